@@ -1,0 +1,3 @@
+from torchgauge.cli import main
+
+main()

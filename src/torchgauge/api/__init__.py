@@ -1,0 +1,1 @@
+"""One function per command. Each returns the record that the command prints and saves."""

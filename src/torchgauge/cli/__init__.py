@@ -1,0 +1,57 @@
+"""The command line: parse, call the library, render. The only package that prints or exits."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from torchgauge import __version__
+from torchgauge.errors import InputError
+
+# command -> (module in this package, one-line help). The help is here so that `--help` imports no command.
+_COMMANDS = {
+    "bench": ("bench", "Find which variant is fastest, and check that all agree."),
+    "studies": ("studies", "List the built-in workloads."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(import_module(f"torchgauge.cli.{_COMMANDS[cmd_name][0]}"), cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InputError, click.UsageError) as error:
+            from torchgauge.reports.cells import printable
+
+            message = error.format_message() if isinstance(error, click.UsageError) else str(error)
+            for line in (f"error: {message}", *"\n".join(getattr(error, "__notes__", ())).splitlines()):
+                click.echo(printable(line), err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            click.echo("interrupted", err=True)
+            ctx.exit(130)
+        except BrokenPipeError:
+            # The reader (`| head`) has gone; keep Python from failing again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="torchgauge")
+def main() -> None:
+    """Which way of running PyTorch code is fastest, why, and what it will cost on another machine."""

@@ -1,0 +1,20 @@
+"""Record -> Document -> terminal, HTML or Markdown.
+
+Each kind of record has one module with a `document(record, view)` function, and each format has one
+with a `render(document)`, so a new kind or format is one file.
+"""
+
+from importlib import import_module
+
+from torchgauge.records.base import Record
+from torchgauge.reports.document import Document, View
+
+# kind -> module in this package
+_MODULES = {
+    "bench": "bench",
+}
+
+
+def to_document(record: Record, view: View | None = None) -> Document:
+    module = import_module(f"torchgauge.reports.{_MODULES[record.kind]}")
+    return module.document(record, view or View())

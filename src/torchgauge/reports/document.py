@@ -1,0 +1,174 @@
+"""What a report holds, with no knowledge of PyTorch or of any output format.
+
+Every string is plain text, and each renderer escapes it. Numbers stay numbers and carry a unit.
+The terminal and Markdown leave charts out, so a chart never holds the only copy of a conclusion.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torchgauge.records.base import Finding
+
+# `share` is a fraction shown as a percentage, `times` a ratio, and `delta_us` a signed time.
+Unit = Literal[
+    "text", "count", "number", "s", "us", "delta_us", "share", "times",
+    "bytes", "flops", "per_s", "bytes_per_s", "flops_per_s",
+]  # fmt: skip
+Tone = Literal["good", "bad", "warn", "muted"]
+
+
+@dataclass(frozen=True)
+class View:
+    """What the reader asked to see. It shapes a document and never changes a record."""
+
+    limit: int | None = 15
+    depth: int | None = 4
+    sort: str | None = None
+
+
+class Range(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+class Marked(NamedTuple):
+    """A word with a colour, such as a verdict."""
+
+    text: str
+    tone: Tone
+
+
+Cell = str | int | float | Range | Marked | None
+
+
+class Column(NamedTuple):
+    title: str
+    unit: Unit = "text"
+
+
+@dataclass
+class Heading:
+    text: str
+
+
+@dataclass
+class Text:
+    text: str
+
+
+@dataclass
+class Table:
+    """`limit` cuts the rows where there is no scrolling. `indents` makes the first column a tree."""
+
+    title: str
+    columns: list[Column]
+    rows: list[list[Cell]]
+    limit: int | None = None
+    indents: list[int] | None = None
+    note: str = ""
+
+
+@dataclass
+class Findings:
+    """Findings, each with what it is about (a variant or a file, say) or an empty subject."""
+
+    items: list[tuple[str, Finding]]
+
+
+@dataclass
+class Chart:
+    title: str
+
+
+@dataclass
+class Intervals(Chart):
+    """A dot and whiskers per name, against an optional reference line."""
+
+    unit: Unit
+    values: list[tuple[str, Range]]
+    reference: float | None = None
+
+
+@dataclass
+class Distributions(Chart):
+    """The raw samples of each name."""
+
+    unit: Unit
+    samples: list[tuple[str, list[float]]]
+
+
+@dataclass
+class Curves(Chart):
+    """A line per name over shared x values. Each mark lies between x[index] and the next x."""
+
+    x_title: str
+    x: list[str] | list[float]
+    unit: Unit
+    lines: list[tuple[str, list[Range | None]]]
+    marks: list[tuple[int, str]] = field(default_factory=list)
+
+
+@dataclass
+class Waterfall(Chart):
+    """Signed steps that add up to a total change."""
+
+    unit: Unit
+    steps: list[tuple[str, float]]
+
+
+@dataclass
+class Icicle(Chart):
+    """A tree given as dotted paths. A value includes its children's."""
+
+    unit: Unit
+    values: list[tuple[str, float]]
+
+
+class RooflinePoint(NamedTuple):
+    name: str
+    flops: float
+    bytes: float
+    seconds: float
+
+
+@dataclass
+class Roofline(Chart):
+    """Achieved rate against arithmetic intensity, under the device's two limits where they are known."""
+
+    points: list[RooflinePoint]
+    peak_flops_per_s: float | None = None
+    peak_bytes_per_s: float | None = None
+
+
+@dataclass
+class Areas(Chart):
+    """Stacked quantities over shared x values, such as memory over a step."""
+
+    x_title: str
+    x_unit: Unit
+    x: list[float]
+    unit: Unit
+    layers: list[tuple[str, list[float]]]
+
+
+@dataclass
+class Bars(Chart):
+    """A bar per name, stacked from the layers."""
+
+    unit: Unit
+    names: list[str]
+    layers: list[tuple[str, list[float]]]
+
+
+Block = Heading | Text | Table | Findings | Chart
+
+
+@dataclass
+class Document:
+    """`summary` is the conclusion in plain sentences; `context` says where and how it was measured."""
+
+    title: str
+    summary: list[str]
+    blocks: list[Block]
+    context: str = ""

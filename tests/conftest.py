@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keep the tests away from the user's calibrations and caches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHGAUGE_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """`public_data("traces")` is that folder of public data; the test skips where it is absent."""
+
+    def find(name):
+        root = Path(os.environ.get("TORCHGAUGE_DATA") or Path(__file__).parents[2] / "shared")
+        if not (root / name).exists():
+            pytest.skip(f"the public data set {name!r} is absent; set TORCHGAUGE_DATA to its parent folder")
+        return root / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Run the command line in a real process."""
+
+    def run(*args, **options):
+        command = [sys.executable, "-m", "torchgauge", *map(str, args)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+    return run
+
+
+@pytest.fixture
+def write_workload(tmp_path):
+    """Write a workload file that has torch and torchgauge imported."""
+
+    def write(source, name="work.py"):
+        path = tmp_path / name
+        path.write_text("import torch\nimport torchgauge as tg\n" + textwrap.dedent(source))
+        return path
+
+    return write
