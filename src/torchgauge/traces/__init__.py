@@ -1,0 +1,1 @@
+"""Read, nest, link, tabulate, diagnose and compare PyTorch profiler traces, without torch."""

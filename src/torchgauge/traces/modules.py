@@ -1,0 +1,117 @@
+"""Attribute time to modules, forward and backward.
+
+Two kinds of range mark a module's forward pass: annotations named `module: GPT.blocks.0.attn`,
+which carry the full path, and the `nn.Module: Linear_0` frames that torch records under
+`with_stack`, whose path is the chain of frames around them. A backward node belongs to the module
+of the forward operator that made it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchgauge.records.trace import ModuleRow
+from torchgauge.traces.events import HOST, NONE, Events, Ints, Kind, Mask
+from torchgauge.traces.model import Trace
+from torchgauge.traces.nesting import follow, nearest, nest
+
+ANNOTATION_PREFIX = "module: "
+_FRAME_PREFIX = "nn.Module: "
+_DEEPEST_PATH = 100
+
+
+@dataclass(eq=False)
+class Attribution:
+    """The module behind each event."""
+
+    paths: list[str]
+    """In order of first call."""
+    module: Ints
+    """For each row, an index into `paths`, or `NONE`."""
+    backward: Mask
+    """Whether the row ran inside a backward node; a recomputed forward pass does."""
+    marks: Ints
+    """The rows of the ranges that mark a module's calls."""
+
+
+def attribute(trace: Trace) -> Attribution | None:
+    """Find the innermost module of every host event and piece of device work, if any is marked."""
+    events = trace.events
+    marked = events.of_kind(Kind.ANNOTATION, Kind.OPERATOR) & events.named(ANNOTATION_PREFIX)
+    if annotated := bool(marked.any()):
+        parent = trace.parent
+    else:
+        marked = events.of_kind(Kind.PYTHON) & events.named(_FRAME_PREFIX)
+        if not marked.any():
+            return None
+        forest = nest(events, marked | events.of_kind(*HOST))
+        parent = np.full(len(events), NONE, np.int32)
+        parent[forest.rows] = follow(forest.rows, forest.parent)
+
+    marks = np.flatnonzero(marked & events.timed)
+    marks = marks[np.lexsort((marks, -events.duration_ns[marks], events.start_ns[marks]))]
+    outer = follow(nearest(parent, marked), parent[marks])
+    paths, path_of_mark = _paths(events, marks, outer, annotated)
+
+    is_node = (events.forward_thread > 0) | events.named("autograd::engine::evaluate_function")
+    # A node with no forward operator (AccumulateGrad) stays unattributed.
+    anchor = nearest(parent, marked | is_node)
+    own = np.full(len(events), NONE, np.int32)
+    own[marks] = path_of_mark
+    nodes = np.flatnonzero(trace.forward >= 0)
+    # The maker of a node may itself have run in a node (second-order gradients): go round again.
+    while len(nodes):
+        found = follow(own, anchor[trace.forward[nodes]])
+        if not (found >= 0).any():
+            break
+        own[nodes] = found
+        nodes = nodes[found < 0]
+
+    module, backward = follow(own, anchor), nearest(parent, is_node) >= 0
+    module[trace.work] = follow(module, trace.origin)
+    backward[trace.work] = backward[trace.origin] & (trace.origin >= 0)
+    return Attribution(paths, module, backward, marks)
+
+
+def module_rows(trace: Trace) -> list[ModuleRow]:
+    """Total each module's time, its children's included, as a tree in order of first call."""
+    found = attribute(trace)
+    if found is None:
+        return []
+    events = trace.events
+    rows = np.flatnonzero(found.module >= 0)
+    slot = 2 * found.module[rows] + found.backward[rows]
+    size = 2 * len(found.paths)
+    on_device = events.kind[rows] >= Kind.KERNEL
+    own = np.column_stack((
+        np.bincount(slot, trace.self_ns[rows], size).reshape(-1, 2),
+        np.bincount(slot, events.duration_ns[rows] * on_device, size).reshape(-1, 2),
+    ))  # fmt: skip
+    calls = np.bincount(found.module[found.marks], minlength=len(found.paths)).tolist()
+
+    # A container that is never called (a ModuleList) still gets a row, from its children.
+    totals: dict[tuple[str, ...], Ints] = {}
+    for path, times in zip(found.paths, own, strict=True):
+        parts = tuple(path.split(".", _DEEPEST_PATH))
+        for depth in range(1, len(parts) + 1):
+            totals[parts[:depth]] = totals.get(parts[:depth], 0) + times
+    seen = {parts: index for index, parts in enumerate(totals)}
+    tree = sorted(totals, key=lambda parts: [seen[parts[: n + 1]] for n in range(len(parts))])
+    called = dict(zip(found.paths, calls, strict=True))
+    return [
+        ModuleRow(".".join(parts), called.get(".".join(parts), 0), *(totals[parts] / 1000).tolist())
+        for parts in tree
+    ]
+
+
+def _paths(events: Events, marks: Ints, outer: Ints, annotated: bool) -> tuple[list[str], list[int]]:
+    """Name each mark, given in order of start with the mark around each."""
+    index: dict[str, int] = {}
+    path_at: dict[int, str] = {}
+    for row, around, name in zip(marks.tolist(), outer.tolist(), events.name[marks].tolist(), strict=True):
+        path = events.names[name].removeprefix(ANNOTATION_PREFIX if annotated else _FRAME_PREFIX)
+        if not annotated and (above := path_at.get(around)):
+            path = f"{above}.{path}" if above.count(".") < _DEEPEST_PATH else above
+        path_at[row] = path
+        index.setdefault(path, len(index))
+    return list(index), [index[path] for path in path_at.values()]

@@ -1,0 +1,324 @@
+"""Split a trace into its metadata and batches of events, in bounded memory.
+
+The text is cut where one event seems to end and the next to begin, and each piece goes to a strict
+decoder. A piece that decodes was cut rightly. One that does not is narrowed down to a single event
+for `mend`, so damage costs time only where it is.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from torchgauge.errors import InputError
+from torchgauge.traces import limits
+from torchgauge.traces.mend import (
+    BETWEEN_EVENTS,
+    LOOKAHEAD_BYTES,
+    Hopeless,
+    Incomplete,
+    TooDeep,
+    mend,
+)
+from torchgauge.traces.source import CHUNK_BYTES, Source
+
+Batch = TypeVar("Batch")
+LOST = "unreadable event"
+
+_LIST_START = re.compile(rb'"traceEvents"\s*:\s*\[')
+_EVENT_START = re.compile(rb'(?<!: )(?<!:)\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args)"\s*:')
+_LIST_END = re.compile(rb'\]\s*(?:,\s*"[^"\n]*"\s*:|\}?\s*\Z)')
+_GAP = re.compile(rb"[\s,]*")
+_STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_SMALLEST_WINDOW = 256
+
+
+class Scanner:
+    """One pass over one trace. The attributes are final once `batches` is exhausted."""
+
+    def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES) -> None:
+        self.path = path
+        self.metadata: dict[str, msgspec.Raw] = {}
+        self.repairs: Counter[str] = Counter()
+        self.truncated = False
+        self._source = Source(path, chunk_bytes)
+        self._chunks = self._source.chunks()
+        self._text = b""
+        self._at = 0
+        self._ended = False
+
+    def batches(self, decode: Callable[[bytes], Batch]) -> Iterator[Batch]:
+        """Yield `decode` of each run of events, which it is given as a JSON array.
+
+        `decode` must raise `msgspec.DecodeError` on invalid JSON.
+        """
+        with closing(self._chunks):
+            try:
+                bare = self._open()
+                closed = yield from self._events(decode, bare)
+                if closed:
+                    self._close(bare)
+            except (TooDeep, RecursionError):
+                raise InputError(
+                    f"{self.path} nests JSON beyond the limit of {limits.JSON_DEPTH} levels, "
+                    "which no profiler trace does"
+                ) from None
+        self.truncated |= self._source.broken
+
+    def _fill(self, wanted: int) -> None:
+        """Hold at least `wanted` unread bytes, or all that are left."""
+        size = len(self._text) - self._at
+        if size >= wanted or self._ended:
+            return
+        parts: list[bytes | memoryview] = [memoryview(self._text)[self._at :]]
+        for chunk in self._chunks:
+            parts.append(chunk)
+            size += len(chunk)
+            if size >= wanted:
+                break
+        else:
+            self._ended = True
+        self._text, self._at = b"".join(parts), 0
+
+    def _grow(self, what: str) -> bool:
+        """Double the unread text, as `what` does not fit in it. False at the end of the file."""
+        size = len(self._text) - self._at
+        if size > limits.EVENT_BYTES:
+            raise InputError(
+                f"{self.path} has {what} beyond the limit of {limits.EVENT_BYTES // limits.MIB} "
+                "MiB, so it is no profiler trace or is badly damaged"
+            )
+        if self._ended:
+            return False
+        self._fill(min(2 * size, limits.EVENT_BYTES) + 1)
+        return True
+
+    def _open(self) -> bool:
+        """Read up to the first event. True if the file is a bare array."""
+        while len(b"".join(self._text.split(None, 2)[:2])) < 2 and self._grow("white space"):
+            pass
+        self._text = self._text.lstrip()
+        if not self._text:
+            cause = "a broken gzip file" if self._source.broken else "empty"
+            raise InputError(f"{self.path} is {cause}; export the trace again")
+        if self._text.startswith(b"["):
+            if self._text[1:].lstrip()[:1] not in b"{]":
+                raise InputError(f"{self.path} is not a profiler trace: it is no list of events")
+            self._at = 1
+            return True
+        if not self._text.startswith(b"{"):
+            raise InputError(
+                f"{self.path} is not a profiler trace: it is not a JSON object or array "
+                f"(it starts with {self._text[:16]!r}); write one with export_chrome_trace"
+            )
+        searched = 0
+        while True:
+            for found in _LIST_START.finditer(self._text, searched):
+                searched = found.end()
+                before = self._text[: found.start()]
+                if not _is_nested(before):
+                    self._keep_metadata(before + b'"traceEvents":0}')
+                    self._at = found.end()
+                    return False
+            if not self._grow('no "traceEvents" list, or metadata before it'):
+                raise InputError(f"{self.path} {_why_no_events(self._text)}")
+
+    def _events(self, decode: Callable[[bytes], Batch], bare: bool) -> Generator[Batch, None, bool]:
+        """Yield the batches, and return whether the list was closed."""
+        largest = window = self._source.chunk_bytes
+        commas, first = 0, True
+        while True:
+            self._fill(min(window, largest // 2) + 1)
+            commas += self._pass_gap()
+            byte = self._text[self._at : self._at + 1]
+            if not byte:
+                if bare and commas:  # the format allows this, and early Kineto wrote it
+                    self.repairs["unclosed event list"] += 1
+                else:
+                    self.truncated = True
+                return False
+            if byte == b"]":
+                self._at += 1
+                if commas:
+                    self.repairs["stray comma"] += 1
+                return True
+            if byte != b"{":
+                if not self._skip("stray text" if byte in b"}\0" else LOST):
+                    return False
+                commas, first = 0, True
+                continue
+            if commas != (0 if first else 1):
+                self.repairs["stray comma" if commas else "missing comma"] += 1
+            commas, first = 0, False
+
+            while (end := self._cut(window)) is not None:
+                piece = b"".join((b"[", memoryview(self._text)[self._at : end], b"]"))
+                try:
+                    if not piece.isascii():
+                        piece.decode()  # msgspec does not check the strings that it skips
+                    batch = decode(piece)
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    window = (end - self._at) // 2
+                    continue
+                self._at = end
+                window = min(2 * window, largest)
+                yield batch
+                break
+            else:
+                window = min(max(2 * window, _SMALLEST_WINDOW), largest)
+                try:
+                    yield decode(b"[" + self._mend_event() + b"]")
+                except Incomplete:
+                    self.truncated = True
+                    return False
+                except (Hopeless, msgspec.DecodeError):
+                    if not self._skip(LOST):
+                        return False
+                    first = True
+
+    def _pass_gap(self) -> int:
+        """Skip white space and commas; return how many commas."""
+        while True:
+            gap = _GAP.match(self._text, self._at)
+            assert gap is not None
+            if gap.end() < len(self._text) or not self._grow("white space"):
+                self._at = gap.end()
+                return gap[0].count(b",")
+
+    def _cut(self, window: int) -> int | None:
+        """Find the last place in the window where an event seems to end."""
+        stop = min(self._at + window, len(self._text))
+        reach = 2048
+        while True:
+            start = max(stop - reach, self._at)
+            ends = [found.start() for found in BETWEEN_EVENTS.finditer(self._text, start, stop)]
+            if ends:
+                return ends[-1] + 1
+            if start == self._at:
+                return None
+            reach *= 8
+
+    def _mend_event(self) -> bytes:
+        # With enough text in view past the event, its reading cannot depend on chunk boundaries.
+        self._fill(2 * LOOKAHEAD_BYTES)
+        while True:
+            try:
+                event, end, repairs = mend(self._text, self._at)
+            except Incomplete:
+                if not self._grow("an event"):
+                    raise
+                continue
+            if self._ended or end + LOOKAHEAD_BYTES <= len(self._text):
+                self._at = end
+                self.repairs.update(repairs)
+                return event
+            self._fill(end - self._at + 2 * LOOKAHEAD_BYTES)
+
+    def _skip(self, kind: str) -> bool:
+        """Give up on the text before the next event. False if the file ends first."""
+        while True:
+            found = _EVENT_START.search(self._text, self._at + 1)
+            if found is None and self._grow("unreadable text"):
+                continue
+            found = found or _LIST_END.search(self._text, self._at + 1)
+            if found is None:
+                self.truncated = True
+                return False
+            self.repairs[kind] += 1
+            self._at = found.start()
+            return True
+
+    def _close(self, bare: bool) -> None:
+        """Read what follows the event list."""
+        while not _LIST_START.search(self._text, self._at) and self._grow("metadata"):
+            pass
+        rest = self._text[self._at :].strip(b" \t\r\n\0\x1a")
+        if not bare and self._keep_metadata(b'{"traceEvents":0' + rest, strict=True):
+            return
+        if _LIST_START.search(rest) or re.search(rb'"ph"\s*:\s*"X"', rest):
+            raise InputError(
+                f"{self.path} has more events after its event list ends: it seems to be several "
+                "traces joined together; pass them as separate files"
+            )
+        if not bare:
+            self.truncated |= not self._keep_metadata(b'{"traceEvents":0' + rest)
+        elif rest:
+            self.repairs["stray text"] += 1
+
+    def _keep_metadata(self, text: bytes, strict: bool = False) -> bool:
+        """Keep the members of an object. False if it is cut short, or invalid under `strict`."""
+        try:
+            members = _MEMBERS.decode(text.decode())
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            if strict:
+                return False
+            try:
+                mended, end, repairs = mend(text)
+                members = _MEMBERS.decode(mended)
+            except (Incomplete, Hopeless, msgspec.DecodeError):
+                self._keep_sound_members(text)
+                whole = text.endswith(b"}") and text.count(b"{") <= text.count(b"}")
+                if whole:
+                    self.repairs["unreadable metadata"] += 1
+                return whole
+            self.repairs.update(repairs or ["stray text"])
+            if end < len(text):
+                self._keep_sound_members(text)
+        self.metadata.update(members)
+        self.metadata.pop("traceEvents", None)
+        return True
+
+    def _keep_sound_members(self, text: bytes) -> None:
+        """Rescue the two members that the analysis uses from metadata that is past mending."""
+        for key in (b"deviceProperties", b"distributedInfo"):
+            for found in re.finditer(b'"' + key + rb'"\s*:\s*(?=[\[{])', text):
+                try:
+                    mended = mend(b'{"' + key + b'":' + _balanced(text, found.end()) + b"}")[0]
+                    self.metadata.update(_MEMBERS.decode(mended))
+                except (Incomplete, Hopeless, msgspec.DecodeError):
+                    pass
+                break
+
+
+def _balanced(text: bytes, start: int) -> bytes:
+    depth = 0
+    for bracket in re.compile(rb"[\[\]{}]").finditer(text, start):
+        depth += 1 if bracket[0] in b"[{" else -1
+        if depth == 0:
+            return text[start : bracket.end()]
+    raise Incomplete
+
+
+def _is_nested(before: bytes) -> bool:
+    """Whether sound JSON that starts like this is inside a member of the outermost object."""
+    closers = bytearray()
+    for bracket in re.findall(rb"[\[\]{}]", _STRINGS.sub(b"", before)):
+        if bracket in b"[{":
+            closers += b"]" if bracket == b"[" else b"}"
+        elif closers:
+            closers.pop()
+    try:
+        _MEMBERS.decode(before + b'"":0' + closers[::-1])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return len(closers) > 1
+
+
+def _why_no_events(text: bytes) -> str:
+    try:
+        keys = _MEMBERS.decode(text).keys()
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return 'has no "traceEvents" list: it is cut off before its events, or is not a trace'
+    if "nodes" in keys:
+        return (
+            "is not a profiler trace but an execution trace, which has no timings; "
+            "pass the file that export_chrome_trace wrote"
+        )
+    if {"schema", "kind"} <= keys:
+        return "is not a profiler trace but a saved result; open it with `torchgauge report`"
+    return 'is not a profiler trace: it is JSON without a "traceEvents" list'
