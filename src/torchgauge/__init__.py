@@ -7,7 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchgauge.api.bench import bench as bench
+    from torchgauge.api.compare import compare as compare
     from torchgauge.errors import InputError as InputError
+    from torchgauge.modes import compile as compile
+    from torchgauge.modes import eager as eager
+    from torchgauge.modes import jit_script as jit_script
+    from torchgauge.modes import jit_trace as jit_trace
     from torchgauge.records.files import load as load
     from torchgauge.workloads import Skip as Skip
     from torchgauge.workloads import Step as Step
@@ -19,6 +25,12 @@ _EXPORTS = {
     "InputError": "errors",
     "Skip": "workloads",
     "Step": "workloads",
+    "bench": "api.bench",
+    "compare": "api.compare",
+    "compile": "modes",
+    "eager": "modes",
+    "jit_script": "modes",
+    "jit_trace": "modes",
     "load": "records.files",
     "workload": "workloads",
 }

@@ -136,6 +136,12 @@ def parse(role: str, spec: GridSpec | None) -> Grid:
     return Listed(combinations)
 
 
+def selection(given: Mapping[str, Any]) -> dict[str, list[Label]]:
+    """The labels that `set={"batch": [1, 8], "mode": tg.eager}` asks for."""
+    lists = {axis: each if isinstance(each, list | tuple | range) else [each] for axis, each in given.items()}
+    return {axis: [choice.label for choice in _axis(axis, values)] for axis, values in lists.items()}
+
+
 def labels_of(combination: Combination) -> Labels:
     return {axis: choice.label for axis, choice in combination.items()}
 

@@ -1,0 +1,91 @@
+"""Raw observations that workers send to the parent. Verdicts and findings are pure functions of these."""
+
+import msgspec
+
+from torchgauge.records.base import Failure, Labels
+
+
+class Block(msgspec.Struct):
+    """Consecutive timed calls.
+
+    `seconds` and `wall_s`, which includes untimed resets, are per call. The counters cover all the calls.
+    """
+
+    calls: int
+    seconds: float
+    wall_s: float
+    page_faults: int = 0
+    system_s: float = 0.0
+    compiles: int = 0
+
+
+class Output(msgspec.Struct):
+    """One tensor or number that a step returned, and where in a file its values are."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    stored_as: str
+    digest: str
+    file: str
+    offset: int
+
+
+class Snapshot(msgspec.Struct):
+    """What the step returned on its `call`-th call in a process, counting from 1."""
+
+    call: int
+    seconds: float
+    outputs: list[Output]
+    drew_random: bool = False
+    compiles: int = 0
+    unreadable: list[str] = []
+
+
+class StepFacts(msgspec.Struct, kw_only=True):
+    """What a process knows about its step after warming it up."""
+
+    items: float | None = None
+    differs: str | None = None
+    notes: Labels = {}
+    rtol: float | None = None
+    atol: float | None = None
+    reduced_precision: str | None = None
+    settings: Labels = {}
+    devices: list[str] = []
+    process_bytes: int = 0
+    device_share: float = 0.0
+    compile_requested: bool = False
+    graphs: int = 0
+    compile_cache_hits: int = 0
+    graph_breaks: list[str] = []
+    fallbacks: list[str] = []
+
+
+class Pilot(msgspec.Struct, kw_only=True):
+    """What a variant's first process found, which sets how later ones are warmed up and timed."""
+
+    facts: StepFacts
+    first_call_s: float
+    start_s: float
+    step_s: float
+    wall_s: float
+    warmup_calls: int
+    levelled: bool
+    snapshots: list[Snapshot]
+
+
+class Measured(msgspec.Struct, kw_only=True):
+    """Everything observed of one case. `rounds[i][j]` was timed in the same turn for every variant."""
+
+    pilot: Pilot | None = None
+    rounds: list[list[Block]] = []
+    last_snapshot: Snapshot | None = None
+    last_facts: StepFacts | None = None
+    peak_bytes: int | None = None
+    failure: Failure | None = None
+    skipped: str | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.failure is None and self.skipped is None

@@ -1,0 +1,65 @@
+"""Importing a workload's file or module, as Python would run it."""
+
+import importlib
+import linecache
+import os
+import sys
+import types
+from pathlib import Path
+
+from torchgauge.errors import InputError, unknown
+from torchgauge.workloads import Workload
+from torchgauge.workloads.sources import Source, no_such_target
+from torchgauge.workloads.stop import importing_workload
+
+_modules: dict[str, types.ModuleType] = {}
+
+
+def load(source: Source) -> dict[str, Workload]:
+    """The workloads that the source names. A process imports each source once."""
+    key = source.path or source.module or ""
+    if key not in _modules:
+        _modules[key] = _run_file(source) if source.path else _import(key)
+    module = _modules[key]
+    found = {name: value for name, value in vars(module).items() if isinstance(value, Workload)}
+    if not found:
+        raise InputError(f"{source.label} has no workload; decorate a setup function with @tg.workload")
+    if source.name:
+        if source.name not in found:
+            raise unknown(f"workload in {source.label},", source.name, found)
+        return {source.name: found[source.name]}
+    # A workload imported in order to be reused is not run, unless there is no other.
+    own = {name: each for name, each in found.items() if each.setup.__module__ == module.__name__} or found
+    first_names = {id(each): name for name, each in reversed(own.items())}
+    return {name: each for name, each in own.items() if first_names[id(each)] == name}
+
+
+def _import(name: str) -> types.ModuleType:
+    if not name.startswith("torchgauge."):
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise no_such_target(name) from None
+        raise
+
+
+def _run_file(source: Source) -> types.ModuleType:
+    path = Path(source.path or "")
+    root, packages = path.parent, []
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, packages = root.parent, [root.name, *packages]
+    sys.path[:0] = dict.fromkeys([str(path.parent), str(root)])
+    sys.argv = [str(path)]
+
+    name = ".".join([*packages, path.stem.replace(".", "_")])
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name += "_workload"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__, module.__package__ = str(path), ".".join(packages)
+    # Tracebacks and TorchScript read source through linecache, which keeps an entry that has no date.
+    linecache.cache[str(path)] = (len(source.text), None, source.text.splitlines(keepends=True), str(path))
+    with importing_workload():
+        exec(compile(source.text, path, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,107 @@
+"""The fork server: imports torch once, forks workers from it, and outlives none of them.
+
+It never runs a tensor operation or touches an accelerator, since thread pools and device contexts do
+not survive a fork. Only Linux forks safely after importing torch; elsewhere each worker starts afresh.
+"""
+
+import ctypes
+import gc
+import os
+import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import psutil
+
+from torchgauge.runtime import serving
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+
+
+class _Server:
+    def __init__(self, channel: int, scratch: str, forks: bool) -> None:
+        self.control = Connection(channel)
+        self.socket = socket.socket(fileno=os.dup(channel))
+        self.scratch, self.forks = scratch, forks
+        self.workers: set[int] = set()
+
+    def run(self) -> NoReturn:
+        # A worker that is suspended or stuck cannot notice that the parent has gone, so this process does.
+        signal.signal(signal.SIGTERM, self.end)
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+        _prctl(_SET_CHILD_SUBREAPER, 1)
+        try:
+            while True:
+                action, arguments = self.control.recv()
+                self.control.send(getattr(self, action)(*arguments))
+        finally:
+            self.end()
+
+    def preload(self, modules: list[str]) -> None:
+        for name in modules if self.forks else ():
+            with suppress(Exception):  # the worker that needs it will report the error
+                import_module(name)
+        gc.freeze()  # a collection in a worker would otherwise copy every page of these modules
+
+    def start(self, output: str, stacks: str) -> int:
+        self.control.send("ready for the socket")
+        _, (channel,), _, _ = socket.recv_fds(self.socket, 1, 1)
+        if pid := os.fork():
+            os.close(channel)
+            with suppress(OSError):
+                os.setpgid(pid, pid)
+            self.workers.add(pid)
+            return pid
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.setpgid(0, 0)
+            _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            self.control.close()
+            self.socket.close()
+            if self.forks:
+                serving.serve(channel, output, stacks)
+            os.set_inheritable(channel, True)
+            python = sys.executable
+            os.execv(python, [python, "-P", "-m", serving.__name__, str(channel), output, stacks])
+        finally:
+            os._exit(1)
+
+    def stop(self, pid: int) -> int:
+        """Kill a worker with everything that it started, and give its exit code."""
+        _kill_descendants(pid)
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        self.workers.discard(pid)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def end(self, *_: Any) -> NoReturn:
+        for pid in list(self.workers):
+            with suppress(OSError):
+                self.stop(pid)
+        _kill_descendants(os.getpid())
+        with suppress(ChildProcessError):
+            while True:
+                os.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        os._exit(0)
+
+
+def _kill_descendants(pid: int) -> None:
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)
+
+
+if __name__ == "__main__":
+    _Server(int(sys.argv[1]), sys.argv[2], forks=sys.argv[3] == "fork").run()

@@ -1,0 +1,68 @@
+"""A worker's main loop: run what the parent asks, and turn whatever goes wrong into a reply."""
+
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchgauge.errors import InputError
+from torchgauge.records.failures import describe
+from torchgauge.workloads import Skip
+
+
+def serve(channel: int, output: str, stacks: str) -> NoReturn:
+    """Answer requests on the socket `channel` until it closes.
+
+    Replies have their own socket, so nothing that a workload prints can reach them. `output` takes
+    what is printed, and `stacks` the Python stack after a crash or on SIGUSR1.
+    """
+    os.set_inheritable(channel, False)
+    log = os.open(output, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    with suppress(OSError):  # when memory runs out, the kernel should pick a worker and not the parent
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    dump = os.open(stacks, os.O_WRONLY)
+    faulthandler.enable(dump, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
+
+    connection, hosted, pid = Connection(channel), None, os.getpid()
+    while True:
+        try:
+            action, name, arguments = connection.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+        reply: tuple[str, Any]
+        try:
+            value = (getattr(hosted, name) if action == "ask" else _find(name))(*arguments)
+            if action == "host":
+                hosted, value = value, None
+            reply = "value", value
+        except Skip as skip:
+            reply = "skip", str(skip)
+        except InputError as error:
+            reply = "input", str(error)
+        except BaseException as error:
+            reply = "failure", describe(error)
+            traceback.clear_frames(error.__traceback__)
+        if os.getpid() != pid:  # a child that the workload forked has run off the end of its code
+            os._exit(0)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        connection.send(reply)
+
+
+def _find(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(module), attribute)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,175 @@
+"""Calling one step: timed in blocks, or once at a time with its outputs kept."""
+
+import itertools
+import random
+import time
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import numpy
+import torch
+
+from torchgauge._torch import compiler
+from torchgauge._torch.settings import numeric_settings
+from torchgauge.records.base import Label
+from torchgauge.records.measurements import Block, Snapshot, StepFacts
+from torchgauge.runtime import machine, resources, snapshots
+from torchgauge.runtime.cases import open_step, seed_everything
+from torchgauge.workloads import Step
+from torchgauge.workloads.sources import Case
+
+
+class Timer:
+    """A step, with the count of its calls. With `cold`, caches are flushed before every call."""
+
+    def __init__(
+        self,
+        step: Step,
+        device: torch.device,
+        seed: int = 0,
+        cold: bool = False,
+        watch: compiler.Watch | None = None,
+        contexts: ExitStack | None = None,
+    ) -> None:
+        self.step, self.device, self.seed = step, device, seed
+        self.calls = 0
+        self._flush = resources.CacheFlush() if cold else None
+        self._watch = watch or compiler.Watch()
+        self._contexts = contexts or ExitStack()
+
+    def finish(self) -> None:
+        """Run the code after a setup's `yield`."""
+        self._contexts.close()
+
+    def block(self, calls: int, lead_in: int = 0) -> Block:
+        """Time `calls` calls, after `lead_in` untimed ones that refill the caches and wake the threads."""
+        compiled = compiler.frames_compiled()
+        with self._watch:
+            if lead_in:
+                self._time(lead_in)
+            began = time.perf_counter()
+            seconds, faults, system_s = self._time(calls)
+            wall_s = time.perf_counter() - began
+        return Block(
+            calls, seconds / calls, wall_s / calls, faults, system_s, compiler.frames_compiled() - compiled
+        )
+
+    def snapshot(self, folder: str, jitter: str | None = None, probe: int = 0) -> Snapshot:
+        """Make one call and keep its outputs. Every such call starts from the same random state."""
+        seed_everything(self.seed + (probe if jitter == "random" else 0))
+        self._prepare()
+        devices = machine.devices_in_use(self.device)
+        state, compiled = _random_state(devices), compiler.frames_compiled()
+        with self._watch, _jitter(jitter, probe + self.calls * 101):
+            self._synchronize()
+            start = time.perf_counter()
+            output = self.step.run()
+            self._synchronize()
+            seconds = time.perf_counter() - start
+        self.calls += 1
+        drew, compiles = state != _random_state(devices), compiler.frames_compiled() - compiled
+        outputs, unreadable = snapshots.store(
+            self.step.result(output) if self.step.result else output, folder
+        )
+        return Snapshot(self.calls, seconds, outputs, drew, compiles, unreadable)
+
+    def advance(self, calls: int, jitter: str | None = None, probe: int = 0) -> None:
+        """Make calls only for their effect on the step's state."""
+        for _ in range(calls):
+            self._prepare()
+            with _jitter(jitter, probe + self.calls * 101):
+                self.step.run()
+            self.calls += 1
+
+    def facts(self) -> StepFacts:
+        step, activity, settings = self.step, self._watch.activity(), numeric_settings()
+        devices = machine.devices_in_use(self.device)
+        kind = devices[0].type if devices else "cpu"
+        reduced = None
+        if torch.is_autocast_enabled(kind):
+            reduced = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+        elif kind == "cuda" and settings["tf32_matmul"]:
+            reduced = "tf32"
+        return StepFacts(
+            items=None if step.items is None else float(step.items),
+            differs=step.differs,
+            notes={str(name): _plain(value) for name, value in (step.notes or {}).items()},
+            rtol=None if step.rtol is None else float(step.rtol),
+            atol=None if step.atol is None else float(step.atol),
+            reduced_precision=reduced,
+            settings=settings,
+            devices=list(map(str, devices)),
+            process_bytes=resources.process_peak_bytes(),
+            device_share=max(map(resources.device_share, devices), default=0.0),
+            compile_requested=activity.requested,
+            graphs=activity.graphs,
+            compile_cache_hits=activity.cache_hits,
+            graph_breaks=activity.graph_breaks,
+            fallbacks=activity.fallbacks,
+        )
+
+    def _time(self, calls: int) -> tuple[float, int, float]:
+        """Seconds, page faults and seconds in the kernel, summed over the calls and nothing else."""
+        run, clock = self.step.run, time.perf_counter
+        one_by_one = self.step.reset is not None or self._flush is not None
+        seconds, faults, system_s = 0.0, 0, 0.0
+        for size in itertools.repeat(1, calls) if one_by_one else [calls]:
+            self._prepare()
+            devices = machine.devices_in_use(self.device)
+            if self._flush:
+                self._flush(devices[0] if devices else self.device)
+            loop = itertools.repeat(None, size)
+            _wait_for(devices)
+            before = resources.usage()
+            start = clock()
+            for _ in loop:
+                run()
+            if devices:
+                _wait_for(devices)
+            seconds += clock() - start
+            after = resources.usage()
+            faults, system_s = faults + after[0] - before[0], system_s + after[1] - before[1]
+            self.calls += size
+        return seconds, faults, system_s
+
+    def _prepare(self) -> None:
+        if self.step.reset is not None and self.calls:
+            self.step.reset()
+
+    def _synchronize(self) -> None:
+        _wait_for(machine.devices_in_use(self.device))
+
+
+def open_timer(case: Case, device_name: str, cold: bool = False) -> Timer:
+    """Set a case up in this worker."""
+    device = machine.find_device(device_name)
+    resources.shuffle_heap()
+    contexts = ExitStack()
+    with compiler.Watch() as watch:
+        step = contexts.enter_context(open_step(case, device))
+    return Timer(step, device, case.seed, cold, watch, contexts)
+
+
+def _wait_for(devices: list[torch.device]) -> None:
+    for device in devices:
+        torch.accelerator.synchronize(device)
+
+
+def _jitter(kind: str | None, seed: int) -> AbstractContextManager[Any]:
+    if kind is None:
+        return nullcontext()
+    from torchgauge._torch import jitter
+
+    return jitter.OtherRandomNumbers(seed) if kind == "random" else jitter.OtherRounding(seed)
+
+
+def _random_state(devices: list[torch.device]) -> list[Any]:
+    states = [torch.get_rng_state(), *(torch.get_device_module(each).get_rng_state(each) for each in devices)]
+    _, key, position, *_ = numpy.random.get_state()
+    return [*(state.tolist() for state in states), random.getstate(), bytes(key), position]  # type: ignore[arg-type]
+
+
+def _plain(value: Any) -> Label:
+    value = value.item() if isinstance(value, torch.Tensor | numpy.generic) else value
+    finite = isinstance(value, int) or (isinstance(value, float) and numpy.isfinite(value))
+    return value if finite else str(value)
