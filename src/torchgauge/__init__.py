@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchgauge.api.bench import bench as bench
     from torchgauge.api.compare import compare as compare
+    from torchgauge.api.diff import diff as diff
+    from torchgauge.api.trace import trace as trace
     from torchgauge.errors import InputError as InputError
     from torchgauge.modes import compile as compile
     from torchgauge.modes import eager as eager
@@ -28,10 +30,12 @@ _EXPORTS = {
     "bench": "api.bench",
     "compare": "api.compare",
     "compile": "modes",
+    "diff": "api.diff",
     "eager": "modes",
     "jit_script": "modes",
     "jit_trace": "modes",
     "load": "records.files",
+    "trace": "api.trace",
     "workload": "workloads",
 }
 __all__ = list(_EXPORTS)

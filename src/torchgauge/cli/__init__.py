@@ -13,6 +13,8 @@ from torchgauge.errors import InputError
 # command -> (module in this package, one-line help). The help is here so that `--help` imports no command.
 _COMMANDS = {
     "bench": ("bench", "Find which variant is fastest, and check that all agree."),
+    "trace": ("trace", "Say where the time in a profiler trace goes, and what is wrong."),
+    "diff": ("diff", "Explain what changed between two traces."),
     "studies": ("studies", "List the built-in workloads."),
 }
 

@@ -14,6 +14,8 @@ from torchgauge.records.base import SCHEMA, Record
 # kind -> module in this package, class
 _KINDS = {
     "bench": ("bench", "BenchRecord"),
+    "trace": ("trace", "TraceRecord"),
+    "diff": ("diff", "DiffRecord"),
 }
 
 

@@ -141,6 +141,11 @@ class TraceResult(msgspec.Struct, kw_only=True):
     modules: list[ModuleRow] = []
     memory: list[MemoryCurve] = []
 
+    @property
+    def own_us(self) -> float:
+        """The mean step without exposed communication, which includes waiting for other ranks."""
+        return self.step_us - self.parts_us.get("communication", 0.0)
+
 
 class TraceRecord(Record, tag="trace", kw_only=True):
     """One result per file. `straggler` is the file of the rank that the others wait for."""

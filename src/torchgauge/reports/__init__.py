@@ -12,6 +12,8 @@ from torchgauge.reports.document import Document, View
 # kind -> module in this package
 _MODULES = {
     "bench": "bench",
+    "trace": "trace",
+    "diff": "diff",
 }
 
 

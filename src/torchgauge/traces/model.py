@@ -36,6 +36,14 @@ class Trace:
         return np.flatnonzero(self.events.of_kind(*DEVICE_WORK) & self.events.timed)
 
     @cached_property
+    def span_ns(self) -> tuple[int, int]:
+        """The first start and the last end of host events and device work."""
+        rows = np.concatenate((self.host.rows, self.work))
+        if not len(rows):
+            return 0, 0
+        return int(self.events.start_ns.take(rows).min()), int(self.events.end_ns.take(rows).max())
+
+    @cached_property
     def parent(self) -> Ints:
         """The innermost operator, annotation or runtime call around each of those."""
         return self._by_row(follow(self.host.rows, self.host.parent), NONE)

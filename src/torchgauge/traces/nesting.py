@@ -35,6 +35,14 @@ class Forest:
         running = np.concatenate(([0], np.cumsum(values)))
         return running[self.stop] - running[:-1]
 
+    def lane(self, chosen: Mask) -> "Forest":
+        """The part of the forest that is on one thread, given a mask of that thread's rows."""
+        inside = np.flatnonzero(chosen.take(self.rows))
+        low, high = (int(inside[0]), int(inside[-1]) + 1) if len(inside) else (0, 0)
+        parent = np.maximum(self.parent[low:high] - low, NONE)
+        part = slice(low, high)
+        return Forest(self.rows[part], parent, self.stop[part] - low, self.start_ns[part], self.end_ns[part])
+
     def segments(self) -> tuple[Ints, Ints]:
         """For a single lane: the times at which the innermost event changes, and its row then."""
         position = np.arange(len(self.rows))

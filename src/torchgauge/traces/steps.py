@@ -59,11 +59,10 @@ def find_steps(trace: Trace, marker: str | None = None) -> Steps:
     if len(rows := _marks(events, ranges & events.named(_LOOP_BODY))):
         return _from_marks(trace, events.names[events.name[rows[0]]].rstrip("0123456789 _#:"), rows)
 
-    active = np.concatenate((trace.host.rows, trace.work))
-    if not len(active):
+    if not len(trace.host.rows) and not len(trace.work):
         nothing = np.empty(0, np.int64)
         return Steps(WHOLE_TRACE, [], NONE, nothing, nothing, nothing, nothing)
-    first, last = events.start_ns[active].min(keepdims=True), events.end_ns[active].max(keepdims=True)
+    first, last = (np.array([time]) for time in trace.span_ns)
     rows = _marks(events, ranges & events.named(r"Optimizer\.step#"))
     if len(rows) > 1:
         rows = rows[events.name[rows] == events.name[rows[-1]]]  # a loop may have two optimizers

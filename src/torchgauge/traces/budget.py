@@ -1,0 +1,175 @@
+"""Give every instant of every step to one event, so that the parts add up to the step.
+
+An instant goes to the first that applies: compute on a device, communication, a transfer; and with
+every device idle, whatever the host was doing.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from torchgauge.traces.classes import Class
+from torchgauge.traces.events import HOST, NONE, Ints, Kind, Mask
+from torchgauge.traces.model import Trace, among
+from torchgauge.traces.nesting import Forest, follow, nest
+from torchgauge.traces.steps import Steps
+
+_BLOCKING_CALL = r"\w*Synchronize|(cuda|hip)Memcpy(2D|3D|WithStream|ToSymbol|FromSymbol)?(_pt\w+)?$"
+
+
+class Part(IntEnum):
+    """Where an instant of a step went."""
+
+    COMPUTE = 0
+    COMMUNICATION = 1
+    TRANSFER = 2
+    INPUT = 3
+    COMPILATION = 4
+    SYNCHRONISATION = 5
+    RUNTIME = 6
+    OPERATORS = 7
+    PYTHON = 8
+    """Also whatever else the profiler did not record, such as a sleep."""
+
+    @property
+    def label(self) -> str:
+        """The name used in records."""
+        return self.name.lower()
+
+
+@dataclass(eq=False)
+class Budget:
+    """Slices of time, each with its step, its part and the row of its event (or `NONE`)."""
+
+    steps: Steps
+    step: Ints
+    part: Ints
+    row: Ints
+    ns: Ints
+
+    @cached_property
+    def by_step(self) -> Ints:
+        """Nanoseconds for each step and part."""
+        cells = self.step.astype(np.intp) * len(Part) + self.part
+        sums = np.bincount(cells, self.ns, len(self.steps) * len(Part))
+        return sums.astype(np.int64).reshape(-1, len(Part))
+
+
+class _Slices(NamedTuple):
+    start: Ints
+    end: Ints
+    step: Ints
+    row: Ints
+
+    def where(self, chosen: Mask) -> "_Slices":
+        index = np.flatnonzero(chosen)
+        return _Slices(*(column.take(index) for column in self))
+
+
+def device_parts(trace: Trace) -> Ints:
+    """For each row of `trace.work`: compute, communication or transfer."""
+    events, work = trace.events, trace.work
+    transfer = (events.kind[work] == Kind.MEMCPY) | events.named("dma_request$")[work]
+    communication = trace.own_class[work] == Class.COMMUNICATION
+    return np.select([communication, transfer], [Part.COMMUNICATION, Part.TRANSFER], Part.COMPUTE)
+
+
+def blocking_calls(trace: Trace) -> Mask:
+    """Mark the runtime calls that make the host wait for the device."""
+    events = trace.events
+    blocking = events.of_kind(Kind.RUNTIME) & events.named(_BLOCKING_CALL)
+    # A copy into pageable memory blocks even when it is called asynchronous.
+    launch = trace.launch[events.named(r"Memcpy DtoH \(Device -> Pageable")]
+    blocking[launch[launch >= 0]] = True
+    return blocking
+
+
+def make_budget(trace: Trace, steps: Steps) -> Budget:
+    """Slice the steps."""
+    events = trace.events
+    number = np.arange(len(steps), dtype=np.int32)
+    free = _Slices(steps.start_ns, steps.end_ns, number, np.full(len(steps), NONE, np.int32))
+    part_of = _parts(trace)
+    taken: list[tuple[Ints, Ints, Ints]] = []
+
+    def take(slices: _Slices, claimed: Mask) -> _Slices:
+        mine = np.flatnonzero(claimed)
+        taken.append((slices.step.take(mine), slices.row.take(mine), (slices.end - slices.start).take(mine)))
+        return slices.where(~claimed)
+
+    on_device = np.zeros(len(events), bool)
+    on_device[trace.work] = True
+    for part in (Part.COMPUTE, Part.COMMUNICATION, Part.TRANSFER):
+        if (chosen := on_device & (part_of[:-1] == int(part))).any():
+            slices = _cut(free, nest(events, chosen, by_thread=False))
+            free = take(slices, slices.row >= 0)
+
+    on_host = events.of_kind(*HOST)
+    driving = _driving_threads(trace, steps, part_of).take(events.thread)
+    lane = on_host & driving
+    threads = np.count_nonzero(np.bincount(events.thread[lane]))
+    forest = trace.host.lane(lane) if threads == 1 else nest(events, lane, by_thread=False)
+    slices = _cut(free, forest)
+    free = take(slices, part_of.take(slices.row) != int(Part.PYTHON))
+
+    # While the loop runs no operator it may be waiting for another thread, such as Gloo's.
+    helps = part_of[:-1] == int(Part.COMMUNICATION)
+    if not len(trace.work):
+        helps |= part_of[:-1] == int(Part.OPERATORS)
+    if (chosen := on_host & ~driving & helps).any():
+        free = _cut(free, nest(events, chosen, by_thread=False))
+    take(free, np.ones(len(free.row), bool))
+    step, row, ns = (np.concatenate(column) for column in zip(*taken, strict=True))
+    return Budget(steps, step, part_of.take(row), row, ns)
+
+
+def _parts(trace: Trace) -> Ints:
+    """The part of each row, and one more entry that answers for `NONE`."""
+    by_class = np.full(len(Class), Part.OPERATORS, np.int8)
+    for name in ("INPUT", "COMPILATION", "COMMUNICATION", "RUNTIME", "PYTHON"):
+        by_class[Class[name]] = Part[name]
+    parts = by_class.take(trace.op_class)
+    exempt = among(trace.op_class, Class.INPUT, Class.COMPILATION)
+    parts[trace.events.of_kind(Kind.RUNTIME) & ~exempt] = Part.RUNTIME
+    parts[blocking_calls(trace) & ~exempt] = Part.SYNCHRONISATION
+    if (trace.own_class[trace.work] == Class.COMMUNICATION).any():
+        # Here the host only enqueues collectives; Gloo's do run on it.
+        parts[(parts == Part.COMMUNICATION) & ~trace.events.named("gloo:|mpi:")] = Part.OPERATORS
+    parts[trace.work] = device_parts(trace)
+    return np.append(parts, np.int8(Part.PYTHON))
+
+
+def _driving_threads(trace: Trace, steps: Steps, part_of: Ints) -> Mask:
+    """The loop's thread, and those that run its backward pass or launch its kernels."""
+    events = trace.events
+    driving = np.zeros(len(events.threads), bool)
+    if steps.thread != NONE:
+        driving[steps.thread] = True
+    driving[events.thread[trace.own_class == int(Class.AUTOGRAD)]] = True
+    launchers = follow(events.thread, trace.origin[part_of[trace.work] == Part.COMPUTE])
+    driving[launchers[launchers >= 0]] = True
+    return driving
+
+
+def _cut(free: _Slices, forest: Forest) -> _Slices:
+    """Cut slices wherever the forest's innermost event changes. Where it has none, the row stays."""
+    times, owner = forest.segments()
+    limits = np.iinfo(np.int64)
+    times = np.concatenate(([limits.min], times, [limits.max]))
+    owner = np.append(np.int32(NONE), owner)
+    first = np.searchsorted(times, free.start, "right") - 1
+    count = np.maximum(np.searchsorted(times, free.end) - first, 0)
+    segment = np.repeat(first - (np.cumsum(count) - count), count)
+    segment += np.arange(len(segment))
+    row = owner.take(segment)
+    slices = _Slices(
+        np.maximum(times.take(segment), np.repeat(free.start, count)),
+        np.minimum(times[1:].take(segment), np.repeat(free.end, count)),
+        np.repeat(free.step, count),
+        np.where(row >= 0, row, np.repeat(free.row, count)),
+    )
+    lasting = slices.end > slices.start
+    return slices if lasting.all() else slices.where(lasting)

@@ -1,0 +1,337 @@
+"""Findings about what the traced program does. Each states the time at stake in a step."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from torchgauge import units
+from torchgauge.records.base import Finding, Severity
+from torchgauge.traces.budget import Budget, Part, blocking_calls
+from torchgauge.traces.classes import Class
+from torchgauge.traces.events import Ints, Kind, Mask
+from torchgauge.traces.intervals import Intervals, union
+from torchgauge.traces.model import Trace, among
+from torchgauge.traces.nesting import follow
+from torchgauge.traces.steps import WHOLE_TRACE
+
+# Shares of the step at which a finding fires.
+_TRACE_OF = 0.01
+_NOTABLE = 0.05
+_LARGE = 0.10
+_DOMINANT = 0.25
+
+_SHORT_GAP_NS = 200_000  # a longer pause is the host doing something else than launching
+_SHORT_KERNEL_NS = 50_000
+_MANY_KERNELS = 10
+_LONG_CHAIN = 4
+_FUSED = r"(graph_\d+_)?(triton_|cpp_fused|fused_)|.*multi_tensor_apply|aten::_foreach"
+_HOST_PARTS = [Part.RUNTIME, Part.OPERATORS, Part.PYTHON]
+
+
+class _Evidence:
+    """What the checks share."""
+
+    def __init__(self, trace: Trace, budget: Budget) -> None:
+        self.trace, self.events, self.budget = trace, trace.events, budget
+        self.parts = budget.by_step.sum(axis=0)
+        self.total = int(self.parts.sum())
+        self.windows = Intervals(budget.steps.start_ns, budget.steps.end_ns)
+        self.on_device = len(trace.work) > 0
+        self.on_cpu = not self.on_device and not self.events.named(r"(cuda|cu|hip)\w*Launch").any()
+
+    @cached_property
+    def busy(self) -> Intervals:
+        return union(self.events, self.trace.work)
+
+    @cached_property
+    def spent(self) -> Ints:
+        """The time of the steps that went to each row."""
+        sums = np.bincount(self.budget.row + 1, self.budget.ns, len(self.events) + 1)
+        return sums[1:].astype(np.int64)
+
+    @cached_property
+    def starved(self) -> tuple[int, Ints]:
+        """The time in short gaps that a late launch ended, and the kernels that ended them."""
+        events, work = self.events, self.trace.work
+        launch = self.trace.launch[work]
+        after = np.searchsorted(self.busy.start, events.start_ns[work], "right") - 1
+        start, end = self.busy.end[after - 1], self.busy.start[after]
+        late = (after > 0) & (events.start_ns[work] == end) & (end - start < _SHORT_GAP_NS)
+        late &= (launch >= 0) & (events.end_ns[launch] > start) & (events.kind[work] != Kind.MEMCPY)
+        gaps = np.flatnonzero(late)[np.unique(after[late], return_index=True)[1]]
+        return int(self.windows.within(start[gaps], end[gaps]).sum()), work[gaps]
+
+    def per_step(self, ns: float) -> float:
+        return float(ns) / 1000 / len(self.budget.steps)
+
+    def cost(self, ns: float) -> str:
+        """Such as `12.0 ms a step (8.5%)`."""
+        per = "" if self.budget.steps.source == WHOLE_TRACE else " a step"
+        return f"{units.microseconds(self.per_step(ns))}{per} ({units.share(ns / self.total)})"
+
+    def largest(self, rows: Ints, ns: Ints) -> dict[str, float]:
+        """The three names with the most time, per step. Calls and kernels go by their operator."""
+        operator = self.trace.operator[rows]
+        sums = np.bincount(self.events.name[np.where(operator >= 0, operator, rows)], ns)
+        top = np.argsort(-sums, kind="stable")[:3]
+        return {self.events.names[name]: self.per_step(sums[name]) for name in top if sums[name]}
+
+    def largest_in(self, chosen: Mask) -> dict[str, float]:
+        """`largest` of some slices of the budget."""
+        chosen = chosen & (self.budget.row >= 0)
+        return self.largest(self.budget.row[chosen], self.budget.ns[chosen])
+
+    def finding(
+        self, code: str, ns: float, message: str, advice: str, severity: Severity = "warning", **more: Any
+    ) -> Finding:
+        evidence = {"at_stake_us": self.per_step(ns), "share": float(ns) / self.total, **more}
+        return Finding(code, severity, message, advice, evidence)
+
+
+def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
+    """Run every check; the finding with the most time at stake comes first."""
+    evidence = _Evidence(trace, budget)
+    if not evidence.total:
+        return []
+    findings = [finding for check in _CHECKS if (finding := check(evidence))]
+    return sorted(findings, key=lambda finding: -finding.evidence["at_stake_us"])
+
+
+def _mostly(largest: dict[str, float]) -> str:
+    name = next(iter(largest), "")
+    return f", most of all in {name if len(name) <= 80 else name[:79] + '…'}" if name else ""
+
+
+def _input_wait(e: _Evidence) -> Finding | None:
+    ns = e.parts[Part.INPUT]
+    if ns < _NOTABLE * e.total:
+        return None
+    in_process = bool(e.events.named(r".*_SingleProcessDataLoaderIter").any())
+    advice = (
+        "The DataLoader runs in the training process: set num_workers above 0"
+        if in_process
+        else "Load ahead in more worker processes (num_workers, persistent_workers=True)"
+    )
+    return e.finding(
+        "input_wait",
+        ns,
+        f"Waiting for input takes {e.cost(ns)}{', with the device idle' if e.on_device else ''}.",
+        f"{advice}, or make decoding and augmentation cheaper.",
+        loads_in_process=in_process,
+    )
+
+
+def _launch_bound(e: _Evidence) -> Finding | None:
+    if not e.on_device:
+        return None
+    ns, kernels = e.starved
+    if ns < _DOMINANT * e.total or len(kernels) < _MANY_KERNELS:
+        return None
+    median = float(np.median(e.events.duration_ns[kernels]))
+    if median > _SHORT_KERNEL_NS:
+        return None
+    return e.finding(
+        "launch_bound",
+        ns,
+        f"Launch-bound: the device waits {e.cost(ns)} for the host to launch kernels that run for a "
+        f"median of {units.microseconds(median / 1000)}.",
+        'Launch fewer, larger kernels: CUDA graphs (torch.compile with mode="reduce-overhead"), fusion or a '
+        "larger batch. The profiler slows the host, so confirm the gain without it.",
+        late_launches=len(kernels),
+        median_kernel_us=median / 1000,
+    )
+
+
+def _device_idle(e: _Evidence) -> Finding | None:
+    """Idle time that the more specific checks leave unexplained."""
+    if not e.on_device or e.events.truncated or not (e.trace.origin >= 0).any():
+        return None
+    ns = e.parts[_HOST_PARTS].sum() - (e.starved[0] if _launch_bound(e) else 0)
+    if ns < 2 * _DOMINANT * e.total:
+        return None
+    largest = e.largest_in((e.budget.part == Part.RUNTIME) | (e.budget.part == Part.OPERATORS))
+    in_python = 2 * e.parts[Part.PYTHON] > e.parts[_HOST_PARTS].sum()
+    return e.finding(
+        "device_idle",
+        ns,
+        f"The device is idle for {e.cost(ns)} while the host works"
+        f"{', mostly outside any operator' if in_python else _mostly(largest)}.",
+        "Warm up before the capture if this is start-up; otherwise move that work to the device or out "
+        "of the loop. with_stack=True shows which Python code it is.",
+        host_operators_us=largest,
+    )
+
+
+def _unrecorded_work(e: _Evidence) -> Finding | None:
+    ns = e.parts[Part.SYNCHRONISATION]
+    if not e.on_device or ns < _DOMINANT * e.total:
+        return None
+    return e.finding(
+        "unrecorded_device_work",
+        ns,
+        f"For {e.cost(ns)} the host waits for a device on which the trace shows nothing, so the device "
+        "is probably less idle than it looks.",
+        "The profiler may have dropped events, or another process may share the device.",
+    )
+
+
+def _synchronisation(e: _Evidence) -> Finding | None:
+    events, trace = e.events, e.trace
+    calls = np.flatnonzero(blocking_calls(trace) & events.timed)
+    if not len(calls):
+        return None
+    # The profiler itself synchronises as it stops; a wait that nothing follows holds nothing up.
+    launched = events.of_kind(Kind.RUNTIME) & events.named(r"\w*Launch")
+    followed = events.start_ns[calls] < events.start_ns[launched].max(initial=np.iinfo(np.int64).min)
+    calls = calls[followed | (trace.operator[calls] >= 0)]
+    blocked = e.windows.within(events.start_ns[calls], events.end_ns[calls])
+    calls, blocked = calls[blocked > 0], blocked[blocked > 0]
+    ns = blocked.sum()
+    if e.on_device:
+        # Unblocked, the host would have been ahead by at most the time that it waited.
+        done = np.searchsorted(e.busy.start, events.end_ns[calls], "right") - 1
+        gaps = np.append(e.busy.start[1:] - e.busy.end[:-1], 0)
+        waited = np.bincount(np.maximum(done, 0), blocked * (done >= 0), len(gaps))
+        ns = min(np.minimum(gaps, waited).sum(), e.parts[_HOST_PARTS].sum())
+    stalls = e.on_device and ns >= _NOTABLE * e.total
+    if not stalls and blocked.sum() < _LARGE * e.total:
+        return None
+    largest = e.largest(calls, blocked)
+    effect = f"; the device then runs dry for {e.cost(ns)}" if e.on_device else ""
+    return e.finding(
+        "synchronisation",
+        ns,
+        f"Host-device synchronisation blocks the host for {e.cost(blocked.sum())}{_mostly(largest)}{effect}.",
+        "Keep .item(), .cpu(), printing and data-dependent shapes out of the step, and copy with "
+        "non_blocking=True from pinned memory.",
+        "warning" if stalls else "info",
+        calls=len(calls),
+        blocked_us=e.per_step(blocked.sum()),
+        operators_us=largest,
+    )
+
+
+def _copies(e: _Evidence) -> Finding | None:
+    budget = e.budget
+    if not (e.on_device or e.on_cpu):
+        return None
+    working = Part.COMPUTE if e.on_device else Part.OPERATORS
+    transfers = budget.part == int(Part.TRANSFER)
+    copying = transfers | (
+        (budget.part == int(working)) & (e.trace.op_class.take(budget.row) == int(Class.COPY))
+    )
+    ns, moved = budget.ns[copying].sum(), e.parts[Part.TRANSFER]
+    if moved < _NOTABLE * e.total and ns < 1.5 * _LARGE * e.total:
+        return None
+    pageable = budget.ns[transfers & e.events.named(r"Memcpy.*Pageable")[budget.row]].sum()
+    if 2 * moved < ns:
+        advice = (
+            "Look for dtype casts, .contiguous() and cat in the step; keep one dtype and layout, or compile."
+        )
+    elif 2 * pageable > moved:
+        advice = "The host memory is pageable: use pin_memory=True and .to(device, non_blocking=True)."
+    else:
+        advice = "Keep the data on the device, or copy on another stream so that compute hides it."
+    largest = e.largest_in(copying)
+    return e.finding(
+        "copies",
+        ns,
+        f"Copies take {e.cost(ns)}{_mostly(largest)}.",
+        advice,
+        transfers_us=e.per_step(moved),
+        pageable_us=e.per_step(pageable),
+        operators_us=largest,
+    )
+
+
+def _pointwise_chains(e: _Evidence) -> Finding | None:
+    events, trace = e.events, e.trace
+    if e.on_device:
+        rows = trace.work[np.lexsort((events.start_ns[trace.work], events.thread[trace.work]))]
+        spent = e.spent[rows]
+    elif e.on_cpu:
+        position = _outermost_work(trace)
+        rows = trace.host.rows[position]
+        spent = trace.host.subtree_sums(e.spent.take(trace.host.rows))[position]
+    else:
+        return None
+    link = (trace.op_class[rows] == Class.POINTWISE) & ~events.named(_FUSED)[rows] & (spent > 0)
+    # A chain ends with its thread or stream, and with its step.
+    step = np.searchsorted(e.windows.start, events.start_ns[rows], "right")
+    joined = link[:-1] & link[1:] & (np.diff(events.thread[rows]) == 0) & (np.diff(step) == 0)
+    chain = np.cumsum(np.append(True, ~joined))[: len(rows)]
+    length = np.bincount(chain)[chain]
+    long = length >= _LONG_CHAIN
+    ns = (spent[long] * (1 - 1 / length[long])).sum()
+    if ns < _NOTABLE * e.total:
+        return None
+    longest = rows[chain == chain[length.argmax()]][:8]
+    operator = trace.operator[longest]
+    example = [
+        events.names[name][:80] for name in follow(events.name, np.where(operator >= 0, operator, longest))
+    ]
+    return e.finding(
+        "unfused_pointwise",
+        ns,
+        f"Chains of up to {length.max()} unfused pointwise operators take {e.cost(spent[long].sum())}; "
+        f"one kernel for each chain could save up to {units.microseconds(e.per_step(ns))}.",
+        "Each passes over memory again. torch.compile fuses such chains.",
+        chains=len(np.unique(chain[long])),
+        longest=int(length.max()),
+        example=example,
+    )
+
+
+def _outermost_work(trace: Trace) -> Ints:
+    """The positions in the host forest of operators that touch data and are inside no other such."""
+    host = trace.host
+    classes = trace.op_class.take(host.rows)
+    leaf = host.stop == np.arange(1, len(classes) + 1)
+    wraps = among(classes, Class.VIEW, Class.AUTOGRAD, Class.PYTHON, Class.RUNTIME)
+    position = np.flatnonzero(~wraps & (leaf | (classes != int(Class.OTHER))))
+    reach = np.maximum.accumulate(host.stop[position])
+    return position[position >= np.append(0, reach[:-1])]
+
+
+def _compilation(e: _Evidence) -> Finding | None:
+    rows = np.flatnonzero((e.trace.own_class == int(Class.COMPILATION)) & e.events.timed)
+    ns = e.windows.within(*union(e.events, rows)).sum()
+    if ns < _TRACE_OF * e.total:
+        return None
+    compiling = np.flatnonzero(union(e.events, rows).within(*e.windows))
+    return e.finding(
+        "compilation",
+        ns,
+        f"Compilation inside the capture takes {e.cost(ns)}, so these are not steady-state times.",
+        "Run a few steps before profiling. If it recurs, TORCH_LOGS=recompiles says why.",
+        steps=[e.budget.steps.names[index] for index in compiling[:10]],
+    )
+
+
+def _exposed_communication(e: _Evidence) -> Finding | None:
+    ns = e.parts[Part.COMMUNICATION]
+    if ns < _NOTABLE * e.total or not (e.on_device or e.on_cpu):
+        return None
+    return e.finding(
+        "exposed_communication",
+        ns,
+        f"Communication that no compute hides takes {e.cost(ns)}.",
+        "A collective also waits for the slowest rank, so pass all ranks' traces to look for a straggler. "
+        "Otherwise overlap it (bucket sizes, prefetching), or send less (no_sync, lower precision).",
+        operators_us=e.largest_in(e.budget.part == int(Part.COMMUNICATION)),
+    )
+
+
+_CHECKS: tuple[Callable[[_Evidence], Finding | None], ...] = (
+    _input_wait,
+    _launch_bound,
+    _device_idle,
+    _unrecorded_work,
+    _synchronisation,
+    _copies,
+    _pointwise_chains,
+    _compilation,
+    _exposed_communication,
+)

@@ -1,0 +1,26 @@
+"""Whether a difference between two traces exceeds the variation from step to step."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Samples = NDArray[np.float64]
+FOR_TOTAL = 0.95
+FOR_ONE_OF_MANY = 0.99
+
+
+def beyond_noise(before: Samples, after: Samples, confidence: float = FOR_ONE_OF_MANY) -> bool | None:
+    """Welch's test on one value per step. `None` unless both sides have two steps or more."""
+    from scipy.special import stdtrit
+
+    if min(len(before), len(after)) < 2:
+        return None
+    delta = abs(after.mean() - before.mean())
+    if delta < 5e-4:  # microseconds: under the resolution of a trace
+        return False
+    variances = [side.var(ddof=1) / len(side) for side in (before, after)]
+    if sum(variances) < 1e-12:
+        return True
+    freedom = sum(variances) ** 2 / (
+        variances[0] ** 2 / (len(before) - 1) + variances[1] ** 2 / (len(after) - 1)
+    )
+    return bool(delta > stdtrit(freedom, (1 + confidence) / 2) * np.sqrt(sum(variances)))
