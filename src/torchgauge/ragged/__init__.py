@@ -1,0 +1,11 @@
+"""Batches of tensors of unequal sizes that pass through unmodified models. See docs/ragged.md."""
+
+from . import layouts, ops  # noqa: F401 (importing `ops` registers the operations)
+from .batch import Ragged
+from .dispatch import fallbacks
+from .errors import RaggedError
+from .loading import collate_fn
+from .sizes import RaggedSize
+from .slicing import ragged_slices
+
+__all__ = ["Ragged", "RaggedError", "RaggedSize", "collate_fn", "fallbacks", "layouts", "ragged_slices"]

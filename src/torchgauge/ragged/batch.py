@@ -1,0 +1,373 @@
+"""The `Ragged` type. Its operations are in `ops`, which registers them with `dispatch`."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgauge._torch.ragged import inside_custom_function
+
+from . import convert, dispatch
+from .errors import RaggedError
+from .operators import TensorOperators
+from .sizes import Dim, Shape, product, public, total, transform
+from .storage import Loose, Packed, Rows, Storage, tail_of
+
+
+class Ragged(TensorOperators):
+    """A batch of tensors of equal rank and unequal sizes, which passes through unmodified models.
+
+    Dimension 0 is the batch, and `model(Ragged(items)).unbind()[i]` equals `model(items[i][None])[0]`, values
+    and gradients. Operations across the batch (a full reduction, a mean loss, batch norm in training) pool the
+    real elements. The items are copied, and gradients flow back to them. A list of lists, or of `Ragged`
+    batches, gives two levels.
+
+    >>> batch = Ragged([torch.ones(2, 4), torch.ones(3, 4)])
+    >>> torch.nn.Linear(4, 8)(batch).shape
+    Shape([2, 2..3, 8])
+    """
+
+    __slots__ = ("__weakref__", "_base", "_batch", "_data", "_twins")
+    _data: Storage
+    # Where the batch dimension is now. None for tensors that vary by item but have none, like `arange(length)`.
+    _batch: int | None
+    # The batch that this is a view of, and those that should share memory with this one but could not.
+    _base: "Ragged | None"
+    _twins: "tuple[weakref.ref[Ragged], ...]"
+
+    def __new__(cls, items: "Iterable[Tensor] | Iterable[Iterable[Tensor]]") -> "Ragged":
+        parts = convert.listed(items)
+        if isinstance(parts[0], Ragged | list | tuple):
+            from .nesting import nest  # It defines a subclass.
+
+            return nest(parts)
+        convert.check_items(parts)
+        loose = wrap(Loose(parts, bare=True), 0)
+        return wrap(loose._packed(), 0)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if inside_custom_function():
+            _refuse_lost_gradients(func, (*args, *(kwargs or {}).values()))
+        return dispatch.call(func, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = None if name.startswith("_") else getattr(Tensor, name, None)
+        if callable(attribute):
+            return lambda *args, **kwargs: self.__torch_function__(attribute, (), (self, *args), kwargs)
+        if name in _SHARED_ATTRIBUTES:
+            return getattr(self._data.tensors[0], name)
+        raise AttributeError(f"'Ragged' object has no attribute {name!r}")
+
+    # Conversions
+
+    @staticmethod
+    def from_packed(values: Tensor, offsets: Tensor | Sequence[int], shape: Shape | None = None) -> "Ragged":
+        """The batch whose item `i` is `values[offsets[i]:offsets[i + 1]]`, without a copy.
+
+        To undo `to_packed` where a dimension other than 1 is ragged, give that batch's `shape` as well.
+        """
+        return wrap(convert.from_packed(values, offsets, shape), 0)
+
+    def to_packed(self) -> tuple[Tensor, Tensor]:
+        """The values, with the ragged dimensions flattened into rows, and `len(self) + 1` row offsets."""
+        return convert.to_packed(self._plain("to_packed"))
+
+    @staticmethod
+    def from_padded(padded: Tensor, mask: Tensor | Sequence[int]) -> "Ragged":
+        """The real elements of a padded batch, given a boolean mask (true where real) or the lengths."""
+        return Ragged(convert.crop(padded, mask))
+
+    def to_padded(self, fill: float = 0, mask_dims: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+        """The items padded to the largest, and a mask that is true where real and broadcasts against them.
+
+        The mask has size 1 except in the batch dimension, the ragged ones and `mask_dims`.
+        """
+        return convert.to_padded(self._plain("to_padded"), fill, mask_dims)
+
+    @staticmethod
+    def from_nested(nested: Tensor) -> "Ragged":
+        """The items of a `torch.nested` tensor of either layout. A plain jagged one is not copied."""
+        return wrap(convert.from_nested(nested), 0)
+
+    def to_nested(self, layout: torch.layout = torch.jagged) -> Tensor:
+        """A `torch.nested` tensor: `torch.jagged` (one ragged dimension at most) or `torch.strided`."""
+        return convert.to_nested(self._plain("to_nested"), layout)
+
+    def to_dense(self) -> Tensor:
+        """The plain tensor that this is once its items have one size, as after global pooling."""
+        if not self._is_dense():
+            raise RaggedError(
+                f"to_dense needs items of one size, but the shape is {self.shape}; use to_padded"
+            )
+        assert self._batch is not None
+        return self._data.pack((self._batch,)).movedim(0, self._batch)
+
+    def map(self, fn: Callable[..., Any], *others: Any) -> Any:
+        """Call `fn` on each item, without a batch dimension, and batch the tensors (or tuples) it returns.
+
+        Other batches give `fn` their matching items; any other argument is passed as it is.
+        """
+        items = self._items("map")
+        columns = [
+            other._items("map") if isinstance(other, Ragged) else [other] * len(items) for other in others
+        ]
+        for position, column in enumerate(columns, 1):
+            if len(column) != len(items):
+                raise RaggedError(
+                    f"map: the batch has {len(items)} items, argument {position} has {len(column)}"
+                )
+        return _batch_results(list(map(fn, items, *columns)))
+
+    # Sizes and attributes
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes: an int where the items agree, else a `RaggedSize`."""
+        sizes = list(self._data.dims)
+        if self._batch is not None:
+            # Code that folded the batch into another dimension wrote `batch * k` there, with k per item.
+            sizes[self._batch] = transform(sizes[self._batch], self._data.n.__mul__)
+        return Shape(map(public, sizes))
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return len(self._data.dims)
+
+    ndimension = dim
+    ndim = property(dim)
+
+    @property
+    def ragged_dims(self) -> tuple[int, ...]:
+        """The dimensions in which the items differ."""
+        return tuple([dim for dim, size in enumerate(self._data.dims) if isinstance(size, tuple)])
+
+    def numel(self) -> int:
+        """The number of real elements in all items."""
+        return total(product(self._data.dims), self._data.n)
+
+    nelement = numel
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._data.tensors[0].dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.tensors[0].device
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unbind())
+
+    def __repr__(self) -> str:
+        notes = [f"[{', '.join(map(str, self.shape))}]", f"dtype={self.dtype}"]
+        if self._batch != 0:
+            notes.append(f"batch_dim={self._batch}")
+        if self.device.type != "cpu":
+            notes.append(f"device='{self.device}'")
+        if self.requires_grad:
+            notes.append("requires_grad=True")
+        shown = min(self._data.n, 4)
+        sizes = [[k[i] if isinstance(k, tuple) else k for k in self._data.dims] for i in range(shown)]
+        if self._batch is not None and self._data.dims[self._batch] == 1:
+            sizes = [size[: self._batch] + size[self._batch + 1 :] for size in sizes]
+        listing = ", ".join(map(str, sizes)) + ", ..." * (self._data.n > shown)
+        return f"Ragged({', '.join(notes)}, items: {listing})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = self._packed()
+        values = data.values
+        if not values.is_leaf and all(tensor.is_leaf for tensor in self._data.tensors):
+            values = values.detach().requires_grad_()
+        return _unpickle, (values, data.n, data.dims, data.rows, self._batch)
+
+    # Autograd
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in self._data.tensors)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Ragged":
+        for tensor in self._data.tensors:
+            tensor.requires_grad_(requires_grad)
+        return self
+
+    @property
+    def grad(self) -> "Ragged | None":
+        return self._gradient([tensor.grad for tensor in self._data.tensors])
+
+    @grad.setter
+    def grad(self, value: "Ragged | None") -> None:
+        grads = [None] * len(self._data.tensors) if value is None else self._arranged(value)
+        for tensor, grad in zip(self._data.tensors, grads, strict=True):
+            tensor.grad = grad
+
+    def backward(self, gradient: "Ragged | Tensor | None" = None, *args: Any, **kwargs: Any) -> None:
+        """As `Tensor.backward`; the gradient is a batch of the same sizes."""
+        self.__torch_function__(torch.autograd.backward, (), (self, gradient, *args), kwargs)
+
+    # For the operations
+
+    def _holding(self, tensors: Sequence[Tensor]) -> "Ragged":
+        """A batch like this one, made of tensors shaped like those of its storage."""
+        return wrap(self._data.holding(tensors), self._batch)
+
+    def _gradient(self, grads: Sequence[Tensor | None]) -> "Ragged | None":
+        if all(grad is None for grad in grads):
+            return None
+        pairs = zip(grads, self._data.tensors, strict=True)
+        return self._holding([torch.zeros_like(tensor) if grad is None else grad for grad, tensor in pairs])
+
+    def _arranged(self, other: "Ragged | Tensor") -> Sequence[Tensor]:
+        """The elements of a batch of the same sizes, as tensors shaped like those of this one's storage."""
+        if isinstance(other, Tensor) and self._batch is not None and self._fits(other, self._batch):
+            other = self._split_like(other, self._batch)
+        data = self._data
+        if not isinstance(other, Ragged) or (other._data.n, other._data.dims) != (data.n, data.dims):
+            raise RaggedError(
+                f"expected a gradient of shape {self.shape}, got {getattr(other, 'shape', other)}"
+            )
+        if isinstance(data, Packed):
+            return [other._data.pack(data.rows)]
+        return other._data.items() if data.bare else other._data.slices()
+
+    def _rows(self, keep: Iterable[int] = ()) -> Rows:
+        """The row dimensions that are cheapest to pack by, given that those in `keep` must not be among them."""
+        if isinstance(self._data, Packed):
+            return tuple([dim for dim in self._data.rows if dim not in keep])
+        return self._fewest_rows()
+
+    def _fewest_rows(self) -> Rows:
+        order = self._data.rows if isinstance(self._data, Packed) else range(self.dim())
+        ragged = [dim for dim in order if dim != self._batch and isinstance(self._data.dims[dim], tuple)]
+        return (*([] if self._batch is None else [self._batch]), *ragged)
+
+    def _packed(self) -> Packed:
+        data = self._data
+        if isinstance(data, Packed):
+            return data
+        rows = self._fewest_rows()
+        return Packed(data.pack(rows), data.n, data.dims, rows)
+
+    def _is_uniform(self, dims: Iterable[int]) -> bool:
+        """Whether these dimensions exist, are not the batch, and have one size for all items."""
+        sizes = self._data.dims
+        return all(
+            0 <= dim < len(sizes) and dim != self._batch and isinstance(sizes[dim], int) for dim in dims
+        )
+
+    def _is_plain(self) -> bool:
+        """Whether the batch is dimension 0, and nothing has been folded into it."""
+        return self._batch == 0 and self._data.dims[0] == 1
+
+    def _is_dense(self) -> bool:
+        return self._batch is not None and set(self.ragged_dims) <= {self._batch}
+
+    def _plain(self, operation: str) -> Storage:
+        data = self._data
+        if not (self._batch == 0 and ((isinstance(data, Loose) and data.bare) or data.dims[0] == 1)):
+            raise RaggedError(
+                f"{operation} needs the batch, and only the batch, in dimension 0, but got {self!r}; "
+                "transpose or reshape it back first"
+            )
+        return data
+
+    def _items(self, operation: str) -> Sequence[Any]:
+        return self._plain(operation).items()
+
+    def _fits(self, tensor: Tensor, dim: int) -> bool:
+        """Whether a dimension of a plain tensor is as long as the batch dimension."""
+        assert self._batch is not None
+        return 0 <= dim < tensor.dim() and tensor.shape[dim] == total(
+            self._data.dims[self._batch], self._data.n
+        )
+
+    def _split_like(self, tensor: Tensor, dim: int) -> "Ragged":
+        """A plain tensor whose dimension `dim` runs along this batch, as a batch."""
+        assert self._batch is not None
+        return from_dense(tensor, dim, self._data.n, self._data.dims[self._batch])
+
+    def _view(self, data: Storage, batch: int | None) -> "Ragged":
+        view = wrap(data, batch)
+        view._base = self if self._base is None else self._base
+        return view
+
+    def _check_writable(self, func: dispatch.Function) -> None:
+        root = self if self._base is None else self._base
+        if root._twins and any(twin() is not None for twin in root._twins):
+            raise RaggedError(
+                f"{dispatch.name_of(func)} writes to a batch that should share memory with a reshaped one, "
+                "but the packed layout made that a copy; use the out-of-place form"
+            )
+
+
+_SHARED_ATTRIBUTES = frozenset(
+    "grad_fn is_cpu is_cuda is_leaf is_meta is_mkldnn is_mps is_nested is_quantized is_sparse is_sparse_csr "
+    "is_xla is_xpu itemsize layout retains_grad".split()
+)
+
+
+def wrap(data: Storage, batch: int | None) -> Ragged:
+    result = object.__new__(Ragged)
+    result._data = data
+    result._batch = batch
+    result._base = None
+    result._twins = ()
+    return result
+
+
+def from_dense(tensor: Tensor, batch: int, n: int, extent: Dim = 1) -> Ragged:
+    """A view of a plain tensor as `n` items, each `extent` long in dimension `batch`."""
+    dims = (*tensor.shape[:batch], extent, *tensor.shape[batch + 1 :])
+    return wrap(Packed(tensor.movedim(batch, 0), n, dims, (batch,)), batch)
+
+
+def from_rows(values: Tensor, like: Ragged, rows: Rows, dropped: Sequence[int] = ()) -> Ragged:
+    """The result of an operation on the rows of `like`, which may have resized or dropped other dimensions."""
+    dims = list(like._data.dims)
+    batch = like._batch
+    if dropped:
+        kept = tail_of(len(dims), tuple(dropped))
+        dims = [dims[dim] for dim in kept]
+        rows = tuple(map(kept.index, rows))
+        batch = None if batch is None else kept.index(batch)
+    for dim, size in zip(tail_of(len(dims), rows), values.shape[1:], strict=True):
+        dims[dim] = size
+    return wrap(Packed(values, like._data.n, tuple(dims), rows), batch)
+
+
+def _batch_results(results: list[Any]) -> Any:
+    if isinstance(results[0], tuple):
+        return tuple(_batch_results(list(column)) for column in zip(*results, strict=True))
+    if isinstance(results[0], Ragged):
+        return Ragged(results)
+    convert.check_items(results, "the result for item")
+    return wrap(Loose(results, bare=True), 0)
+
+
+def _unpickle(values: Tensor, n: int, dims: tuple[Dim, ...], rows: Rows, batch: int | None) -> Ragged:
+    return wrap(Packed(values, n, dims, rows), batch)
+
+
+def _refuse_lost_gradients(func: dispatch.Function, operands: Iterable[Any]) -> None:
+    if any(isinstance(operand, Ragged | Tensor) and operand.requires_grad for operand in operands):
+        raise RaggedError(
+            f"{dispatch.name_of(func)} was called on a Ragged inside a torch.autograd.Function, which tracks "
+            "plain tensors only and would lose the gradients. Use batch.map(TheFunction.apply), checkpoint with "
+            "use_reentrant=False, or torch.inference_mode() if no gradient is wanted."
+        )

@@ -1,0 +1,212 @@
+"""Running a dense operator on buckets of items of similar size, each padded to its largest item."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import Ragged, from_dense, wrap
+from .planning import Groups
+from .sizes import Dim, each
+from .storage import Loose, Packed, inverse, tail_of
+
+# Copying an item by itself costs about 5 microseconds on any device. Smaller items move by row index instead,
+# for the price of one more pass over them.
+_INDEXED_ROWS = {"cpu": 256}
+_INDEXED_ELEMENTS = {"cpu": 16_384}
+_INDEXED_ROWS_ELSEWHERE = 16_384
+
+
+class Tiling:
+    """Where each packed row lies in the padded buckets. `spread` and `collect` are each other's adjoints."""
+
+    def __init__(self, sizes: tuple[Dim, ...], groups: Groups, extents: tuple[tuple[int, ...], ...]) -> None:
+        n = sum(map(len, groups))
+        self.groups = groups
+        self.extents = extents
+        self.shapes = list(zip(*(each(size, n) for size in sizes), strict=True)) if sizes else [()] * n
+        self.offsets = [0, *itertools.accumulate(map(math.prod, self.shapes))]
+        self._indices: dict[torch.device, tuple[list[Tensor], list[Tensor], Tensor]] = {}
+
+    def spread(self, values: Tensor, fill: float) -> list[Tensor]:
+        """Packed rows to one tensor (items, *extents, *tail) per bucket."""
+        tail = values.shape[1:]
+        shapes = [
+            (len(group), *extent, *tail) for group, extent in zip(self.groups, self.extents, strict=True)
+        ]
+        if self._by_index(values.device, tail):
+            sources, holes, _ = self._index(values.device)
+            values = values.contiguous()
+            return [
+                values.index_select(0, source).index_fill_(0, hole, fill).view(shape)
+                for source, hole, shape in zip(sources, holes, shapes, strict=True)
+            ]
+        blocks = []
+        for group, extent, shape in zip(self.groups, self.extents, shapes, strict=True):
+            exact = all(self.shapes[item] == extent for item in group)
+            block = values.new_empty(shape) if exact else values.new_full(shape, fill)
+            for slot, item in enumerate(group):
+                self._corner(block, slot, item).copy_(self._item(values, item))
+            blocks.append(block)
+        return blocks
+
+    def collect(self, blocks: Sequence[Tensor]) -> Tensor:
+        """The real rows of the buckets, packed."""
+        tail = blocks[0].shape[1 + len(self.extents[0]) :]
+        if self._by_index(blocks[0].device, tail):
+            rows = [block.flatten(0, len(self.extents[0])) for block in blocks]
+            joined = torch.cat(rows) if len(rows) > 1 else rows[0].contiguous()
+            return joined.index_select(0, self._index(joined.device)[2])
+        values = blocks[0].new_empty((self.offsets[-1], *tail))
+        for group, block in zip(self.groups, blocks, strict=True):
+            for slot, item in enumerate(group):
+                self._item(values, item).copy_(self._corner(block, slot, item))
+        return values
+
+    def real(self, bucket: int, device: torch.device) -> Tensor | None:
+        """A mask (items, *extents) of a bucket's real rows, or None if it has no padding."""
+        mask = self._masks[bucket]
+        return None if mask.all() else torch.from_numpy(mask).to(device)
+
+    def _item(self, values: Tensor, item: int) -> Tensor:
+        return values[self.offsets[item] : self.offsets[item + 1]].view(*self.shapes[item], *values.shape[1:])
+
+    def _corner(self, block: Tensor, slot: int, item: int) -> Tensor:
+        return block[(slot, *map(slice, self.shapes[item]))]
+
+    def _by_index(self, device: torch.device, tail: Sequence[int]) -> bool:
+        rows = self.offsets[-1] / len(self.shapes)
+        few_rows = 0 < rows <= _INDEXED_ROWS.get(device.type, _INDEXED_ROWS_ELSEWHERE)
+        return few_rows and rows * math.prod(tail) <= _INDEXED_ELEMENTS.get(device.type, math.inf)
+
+    @functools.cached_property
+    def _masks(self) -> list[np.ndarray]:
+        masks = []
+        for group, extent in zip(self.groups, self.extents, strict=True):
+            sizes = np.array([self.shapes[item] for item in group])
+            mask = np.ones(len(group), dtype=bool)
+            for axis, length in enumerate(extent):
+                inside = np.arange(length) < sizes[:, axis, None]
+                mask = mask[..., None] & inside.reshape(len(group), *[1] * axis, length)
+            masks.append(mask)
+        return masks
+
+    def _index(self, device: torch.device) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """Per bucket, the packed row for each of its rows and the padding among them; then the way back."""
+        if device in self._indices:
+            return self._indices[device]
+        order = np.concatenate(self.groups)
+        offsets = np.array(self.offsets)
+        counts = np.diff(offsets)[order]
+        rows = np.repeat(offsets[order] - (np.cumsum(counts) - counts), counts) + np.arange(offsets[-1])
+        real = np.concatenate([mask.ravel() for mask in self._masks])
+        source = np.zeros(len(real), dtype=np.int64)
+        source[real] = rows
+        back = np.empty(len(rows), dtype=np.int64)
+        back[rows] = np.flatnonzero(real)
+        sources = torch.from_numpy(source).to(device).split_with_sizes([mask.size for mask in self._masks])
+        holes = [torch.from_numpy(np.flatnonzero(~mask)).to(device) for mask in self._masks]
+        indices = list(sources), holes, torch.from_numpy(back).to(device)
+        if type(indices[2]) is Tensor:  # A fake tensor must not outlive its mode.
+            self._indices[device] = indices
+        return indices
+
+
+@functools.lru_cache(maxsize=256)
+def tiling(
+    sizes: tuple[Dim, ...], groups: Groups, extents: tuple[tuple[int, ...], ...] | None = None
+) -> Tiling:
+    """The tiling of rows of these sizes; by default, each bucket is just large enough."""
+    if extents is None:
+        extents = tuple(
+            tuple(max(size[item] for item in group) if isinstance(size, tuple) else size for size in sizes)
+            for group in groups
+        )
+    return Tiling(sizes, groups, extents)
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tiles: Tiling, fill: float, values: Tensor) -> tuple[Tensor, ...]:
+        ctx.tiles = tiles
+        return tuple(tiles.spread(values, fill))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, _collect(ctx.tiles, grads)
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tiles: Tiling, *blocks: Tensor) -> Tensor:
+        ctx.tiles = tiles
+        return tiles.collect(blocks)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_spread(ctx.tiles, grads[0], 0)
+
+
+def _spread(tiles: Tiling, values: Tensor, fill: float) -> Sequence[Tensor]:
+    if values.requires_grad and torch.is_grad_enabled():
+        return _Spread.apply(tiles, fill, values)
+    return tiles.spread(values, fill)
+
+
+def _collect(tiles: Tiling, blocks: Sequence[Tensor]) -> Tensor:
+    if blocks[0].requires_grad and torch.is_grad_enabled():
+        return _Collect.apply(tiles, *blocks)
+    return tiles.collect(blocks)
+
+
+def by_bucket(
+    op: Callable[..., Tensor | tuple[Tensor, ...]],
+    operands: Sequence[Ragged],
+    groups: Groups,
+    results: Sequence[dict[int, Dim]],
+    fill: float = 0,
+) -> list[Ragged]:
+    """Call `op(bucket, *padded operands)` for each group, and keep the real part of what it returns.
+
+    The operands must be plain batches. `results` gives, for each tensor returned, the per-item sizes of the
+    dimensions that become its rows, which must include the ragged ones. `bucket` is the group's position, or
+    None where nothing is padded.
+    """
+    n = operands[0]._data.n
+    if not any(operand.ragged_dims for operand in operands):
+        return [from_dense(out, 0, n) for out in _several(op(None, *(x.to_dense() for x in operands)))]
+    if len(groups) == n:
+        slices = zip(*(operand._data.slices() for operand in operands), strict=True)
+        outputs = [_several(op(None, *parts)) for parts in slices]
+        return [wrap(Loose(column), 0) for column in zip(*outputs, strict=True)]
+    padded = zip(*(_padded(operand, groups, fill) for operand in operands), strict=True)
+    outputs = [_several(op(bucket, *blocks)) for bucket, blocks in enumerate(padded)]
+    columns = zip(*outputs, strict=True)
+    return [_real_part(column, groups, sizes, n) for column, sizes in zip(columns, results, strict=True)]
+
+
+def _several(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _padded(x: Ragged, groups: Groups, fill: float) -> Sequence[Tensor]:
+    data = x._data
+    rows = (0, *(dim for dim in x._rows() if dim))
+    blocks = _spread(tiling(tuple(data.dims[dim] for dim in rows[1:]), groups), data.pack(rows), fill)
+    back = inverse((*rows, *tail_of(x.dim(), rows)))
+    return blocks if back == sorted(back) else [block.permute(back) for block in blocks]
+
+
+def _real_part(blocks: Sequence[Tensor], groups: Groups, sizes: dict[int, Dim], n: int) -> Ragged:
+    rows = (0, *sizes)
+    order = [*rows, *tail_of(blocks[0].dim(), rows)]
+    dims = (1, *(sizes.get(dim, blocks[0].shape[dim]) for dim in range(1, len(order))))
+    if order != sorted(order):
+        blocks = [block.permute(order) for block in blocks]
+    extents = tuple(tuple(block.shape[1 : len(rows)]) for block in blocks)
+    return wrap(Packed(_collect(tiling(tuple(sizes.values()), groups, extents), blocks), n, dims, rows), 0)

@@ -1,0 +1,16 @@
+"""The fast paths, by family. Importing a module registers its handlers."""
+
+from . import (  # noqa: F401
+    attention,
+    autograd,
+    creation,
+    indexing,
+    inspection,
+    losses,
+    pointwise,
+    reductions,
+    reshaping,
+    rowwise,
+    spatial,
+    views,
+)

@@ -1,0 +1,179 @@
+"""Attention and products of two batches, on buckets of items of similar length."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..batch import Ragged
+from ..buckets import by_bucket, tiling
+from ..dispatch import Function, handles
+from ..fallback import item_by_item
+from ..planning import Groups, plan, seconds
+from ..sizes import Dim, each
+from .rowwise import is_shared, linear, times_matrix
+from .views import spellings
+
+# Projections and copies grow with the length, and scores with its square; they are equal at about this length.
+_LINEAR_WORK = 24
+
+
+def _plan(x: Ragged, queries: Dim, keys: Dim, width: int) -> Groups:
+    cell_s = seconds(x.device, flops=8 * width, copied=4)
+    return plan([queries, keys], x._data.n, cell_s, copy_s=0, margin=_LINEAR_WORK)
+
+
+def _masking(groups: Groups, queries: Dim, keys: Dim, causal: bool) -> Callable[..., Tensor | None]:
+    """A function from a bucket and its padded queries to a mask of the keys that they may see, if one is needed."""
+    n = sum(map(len, groups))
+    # A causal query sees no key past its own position, so it meets no padding unless it outlasts the keys.
+    unneeded = causal and all(q <= k for q, k in zip(each(queries, n), each(keys, n), strict=True))
+
+    def mask(bucket: int | None, query: Tensor) -> Tensor | None:
+        real = None if bucket is None or unneeded else tiling((keys,), groups).real(bucket, query.device)
+        if real is None:
+            return None
+        real = real.view(len(real), *[1] * (query.dim() - 2), -1)
+        return real & _causal(query.shape[-2], real.shape[-1], real.device) if causal else real
+
+    return mask
+
+
+def _causal(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril()
+
+
+def _are_sequences(batches: Sequence[Any], length_dim: int) -> bool:
+    """Whether these are plain batches of equal rank and count, ragged in one dimension at most."""
+    first = batches[0]
+    return all(
+        isinstance(x, Ragged)
+        and x._is_plain()
+        and (x.dim(), x._data.n) == (first.dim(), first._data.n)
+        and x.ragged_dims in ((), (length_dim,))
+        for x in batches
+    )
+
+
+@handles(F.scaled_dot_product_attention)
+def _attention(
+    func: Function,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    length = query.dim() - 2
+    if attn_mask is not None or length < 1 or not is_shared(options):
+        return NotImplemented
+    if not _are_sequences([query, key, value], length) or key._data.dims[length] != value._data.dims[length]:
+        return NotImplemented
+    queries, keys = query._data.dims[length], key._data.dims[length]
+    groups = _plan(query, queries, keys, math.prod(query.shape[1:length]) * query.shape[-1])
+    masking = _masking(groups, queries, keys, is_causal)
+
+    def attend(bucket: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = masking(bucket, q)
+        return func(q, k, v, mask, dropout_p, is_causal and mask is None, **options)
+
+    return by_bucket(attend, [query, key, value], groups, [{length: queries}])[0]
+
+
+@handles(F.multi_head_attention_forward)
+def _multi_head_attention(
+    func: Function, query: Any, key: Any, value: Any, *args: Any, **options: Any
+) -> Any:
+    """The batch is dimension 1 here: `nn.MultiheadAttention` has already transposed a batch-first one."""
+    width, heads, in_weight, in_bias, bias_k, _, zero_attn, dropout, out_weight, out_bias = args
+    mask, causal = options["attn_mask"], options["is_causal"]
+    if query.dim() != 3 or key.dim() != 3 or value.dim() != 3:
+        return NotImplemented
+    sources = [x.transpose(0, 1) for x in ([query] if query is key is value else [query, key, value])]
+    if not _are_sequences(sources, 1):
+        return NotImplemented
+    queries, keys = sources[0]._data.dims[1], sources[-1]._data.dims[1]
+    if causal and (mask is None or (isinstance(mask, Tensor) and any(x.ragged_dims for x in sources))):
+        # No one mask fits every item, so the hint is all there is to go by.
+        mask = None
+    elif mask is not None:
+        return NotImplemented
+    extras = [options[name] for name in ("key_padding_mask", "static_k", "static_v")]
+    if zero_attn or any(extra is not None for extra in (bias_k, *extras)):
+        if causal:
+            options["attn_mask"] = torch.ones(
+                (query.shape[0], key.shape[0]), dtype=torch.bool, device=query.device
+            ).triu(1)
+        return item_by_item(func, query, key, value, *args, **options)
+    if query.shape[-1] != width or (len(sources) == 3 and sources[1]._data.dims[1] != keys):
+        return NotImplemented
+
+    if len(sources) == 1 and not options["use_separate_proj_weight"]:
+        projected = [linear(F.linear, sources[0], in_weight, in_bias)]
+    else:
+        separate = [options[f"{name}_proj_weight"] for name in "qkv"]
+        weights = separate if options["use_separate_proj_weight"] else in_weight.chunk(3)
+        biases = [None] * 3 if in_bias is None else in_bias.chunk(3)
+        projected = [
+            linear(F.linear, *parts) for parts in zip((sources * 3)[:3], weights, biases, strict=True)
+        ]
+    groups = _plan(query, queries, keys, width)
+    masking = _masking(groups, queries, keys, causal)
+    dropout = dropout if options["training"] else 0.0
+    need_weights, average = options["need_weights"], options["average_attn_weights"]
+
+    def attend(bucket: int | None, *blocks: Tensor) -> tuple[Tensor, ...]:
+        if len(blocks) == 1:
+            q, k, v = blocks[0].unflatten(2, (3, heads, width // heads)).permute(2, 0, 3, 1, 4).unbind()
+        else:
+            q, k, v = (block.unflatten(2, (heads, width // heads)).transpose(1, 2) for block in blocks)
+        seen = masking(bucket, q)
+        if not need_weights:
+            out = F.scaled_dot_product_attention(q, k, v, seen, dropout, causal and seen is None)
+            return (out.transpose(1, 2).flatten(2),)
+        if causal and seen is None:
+            seen = _causal(q.shape[2], k.shape[2], q.device)
+        weights = _attention_weights(q, k, seen, dropout)
+        return (weights @ v).transpose(1, 2).flatten(2), weights.mean(1) if average else weights
+
+    results = [{1: queries}, {1: queries, 2: keys} if average else {2: queries, 3: keys}]
+    mixed, *weights = by_bucket(attend, projected, groups, results[: 1 + need_weights])
+    return linear(F.linear, mixed, out_weight, out_bias).transpose(0, 1), weights[0] if weights else None
+
+
+def _attention_weights(q: Tensor, k: Tensor, seen: Tensor | None, dropout: float) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    if seen is not None:
+        scores = scores.masked_fill_(~seen, -math.inf)
+    return F.dropout(scores.softmax(-1), dropout)
+
+
+@handles(*spellings("matmul", "bmm"), torch.linalg.matmul)
+def _matmul(func: Function, left: Any, other: Any) -> Any:
+    if isinstance(other, Tensor):
+        shared = 1 <= other.dim() <= 2 and func not in (torch.bmm, Tensor.bmm)
+        return times_matrix(left, other) if shared else NotImplemented
+    if not isinstance(left, Ragged) or not isinstance(other, Ragged):
+        return NotImplemented
+    rank, ours, theirs = left.dim(), left._data.dims, other._data.dims
+    if rank < 3 or other.dim() != rank or not (left._is_plain() and other._is_plain()):
+        return NotImplemented
+    if (
+        left._data.n != other._data.n
+        or ours[-1] != theirs[-2]
+        or min((*left.ragged_dims, *other.ragged_dims, rank)) < rank - 2
+    ):
+        return NotImplemented
+    # Zeros in the padding add nothing to any sum.
+    sizes = [ours[-2], ours[-1], theirs[-1]]
+    cell_s = seconds(left.device, flops=6 * math.prod(left.shape[1:-2]))
+    groups = plan(sizes, left._data.n, cell_s, copy_s=cell_s)
+    rows = {
+        dim: size for dim, size in ((rank - 2, sizes[0]), (rank - 1, sizes[2])) if isinstance(size, tuple)
+    }
+    return by_bucket(lambda _, a, b: func(a, b), [left, other], groups, [rows])[0]  # type: ignore[list-item]

@@ -1,0 +1,273 @@
+"""Indexing, splitting and joining. Along the batch dimension these pick or gather items."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import count_items, leaves, normalized, per_item
+from ..batch import Ragged, from_dense, from_rows, wrap
+from ..dispatch import Function, handles, name_of
+from ..errors import RaggedError
+from ..fallback import across, item_by_item
+from ..sizes import RaggedSize
+from ..storage import Loose, Packed, tail_of
+from .pointwise import has_large_items
+from .views import spellings, unsqueeze, view_each
+
+_ALL = slice(None)
+
+
+@handles(Tensor.__getitem__)
+def _getitem(func: Function, x: Any, index: Any) -> Any:
+    if not isinstance(x, Ragged):
+        return NotImplemented
+    entries = _entries(x, index)
+    at = _batch_entry(x, entries)
+    if at is not None and (own := _own_rows(x, entries, at)) is not None:
+        entries[at] = own
+    elif at is not None:
+        return _pick(x, entries, at)
+    if not all(map(_is_basic, entries)):
+        return item_by_item(func, x, tuple(entries))
+    batch = None if at is None else sum(not _is_integer(entry) for entry in entries[:at])
+    return _basic(x, entries, batch)
+
+
+@handles(Tensor.__setitem__)
+def _setitem(func: Function, x: Any, index: Any, value: Any) -> Any:
+    if not isinstance(x, Ragged):
+        return NotImplemented
+    x._check_writable(func)
+    entries = _entries(x, index)
+    at = _batch_entry(x, entries)
+    if all(map(_is_basic, entries)):
+        if at is not None and _is_integer(entries[at]) and x._data.dims[x._batch or 0] == 1:
+            target = _pick(x, entries, at, writable=True)
+        else:
+            target = _getitem(Tensor.__getitem__, x, index)
+        if isinstance(target, Tensor) and at is not None and x._data.dims[x._batch or 0] != 1:
+            return across(func, (x, index, value), {})
+        while isinstance(value, Ragged | Tensor) and value.dim() > target.dim() and value.shape[0] == 1:
+            value = value[0]
+        target.copy_(value) if isinstance(value, Ragged | Tensor) else target.fill_(value)
+        return None
+    if at is not None:
+        own = _own_rows(x, entries, at)
+        if own is None:
+            return across(func, (x, index, value), {})
+        entries[at] = own
+    return item_by_item(func, x, tuple(entries), value)
+
+
+def _is_integer(entry: Any) -> bool:
+    return isinstance(entry, int | RaggedSize) and not isinstance(entry, bool)
+
+
+def _is_basic(entry: Any) -> bool:
+    return entry is None or _is_integer(entry) or isinstance(entry, slice)
+
+
+def _is_whole(entry: Any) -> bool:
+    return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor | Ragged) and entry.dtype in (torch.bool, torch.uint8)
+
+
+def _consumed(entry: Any) -> int:
+    """How many dimensions an entry of an index stands for."""
+    if entry is None or entry is Ellipsis or isinstance(entry, bool):
+        return 0
+    return int(entry.dim()) if _is_mask(entry) else 1
+
+
+def _entries(x: Ragged, index: Any) -> list[Any]:
+    """An index with an entry for every dimension, and its lists and array scalars made tensors and ints."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    for position, entry in enumerate(entries):
+        if not (_is_basic(entry) or entry is Ellipsis or isinstance(entry, Ragged | bool)):
+            entry = torch.as_tensor(
+                entry, dtype=torch.long if isinstance(entry, list) and not entry else None
+            )
+            entries[position] = operator.index(entry) if entry.dim() == 0 and not _is_mask(entry) else entry
+    missing = x.dim() - sum(map(_consumed, entries))
+    if missing < 0:
+        raise IndexError(f"too many indices for a Ragged of dimension {x.dim()}")
+    at = next((position for position, entry in enumerate(entries) if entry is Ellipsis), len(entries))
+    entries[at : at + 1] = [_ALL] * missing
+    return entries
+
+
+def _batch_entry(x: Ragged, entries: Sequence[Any]) -> int | None:
+    if x._batch is None:
+        return None
+    ends = itertools.accumulate(map(_consumed, entries))
+    return next(position for position, end in enumerate(ends) if end > x._batch)
+
+
+def _own_rows(x: Ragged, entries: Sequence[Any], at: int) -> Any:
+    """If the entry for the batch leaves each item to itself, what stands for it per item; else None."""
+    entry, n = entries[at], x._data.n
+    assert x._batch is not None
+    plain = x._data.dims[x._batch] == 1
+    if isinstance(entry, slice):
+        fixed = not any(isinstance(leaf, RaggedSize | Ragged) for leaf in leaves(entry))
+        return _ALL if _is_whole(entry) or (plain and fixed and range(n)[entry] == range(n)) else None
+    if _is_mask(entry):
+        return entry if entry.dim() > 1 or (isinstance(entry, Ragged) and not plain) else None
+    # `x[torch.arange(len(x)), positions]`
+    paired = sum(not _is_basic(other) for other in entries) > 1
+    if plain and paired and isinstance(entry, Tensor) and entry.flatten().tolist() == list(range(n)):
+        return from_dense(torch.zeros_like(entry), entry.shape.index(n), n)
+    return None
+
+
+def _basic(x: Ragged, entries: Sequence[Any], batch: int | None) -> Ragged:
+    data = x._data
+    along = [entry for entry in entries if entry is not None]
+    varies = any(isinstance(leaf, RaggedSize | Ragged) for leaf in leaves(entries))
+    if varies:
+        count_items(Tensor.__getitem__, (x, entries))
+    if varies or not isinstance(data, Packed) or not all(_is_whole(along[dim]) for dim in data.rows):
+        return view_each(x, operator.getitem, batch, tuple(entries))
+    values = data.values[(_ALL, *(along[dim] for dim in tail_of(x.dim(), data.rows)))]
+    dropped = [dim for dim, entry in enumerate(along) if _is_integer(entry)]
+    out = from_rows(values, x, data.rows, dropped)
+    for dim, entry in enumerate(entry for entry in entries if not _is_integer(entry)):
+        if entry is None:
+            out = unsqueeze(Tensor.unsqueeze, out, dim)
+    return x._view(out._data, batch)
+
+
+def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any:
+    """One item as a plain tensor, or several as a batch."""
+    entry, data = entries[at], x._data
+    assert x._batch is not None
+    rest = [*entries[:at], _ALL, *entries[at + 1 :]]
+    if isinstance(entry, Ragged) and entry._is_dense():
+        entry = entry.to_dense()
+    varies = any(isinstance(leaf, RaggedSize | Ragged) for leaf in leaves(entry))
+    if varies or data.dims[x._batch] != 1 or not all(map(_is_basic, rest)) or getattr(entry, "ndim", 1) != 1:
+        return across(Tensor.__getitem__, (x, tuple(entries)), {})
+    if isinstance(entry, int):
+        if not -data.n <= entry < data.n:
+            raise IndexError(f"index {entry} is out of range for a batch of {data.n} items")
+        item = entry % data.n
+        (part,) = data.subset(item, item + 1).slices(writable=writable or isinstance(data, Packed))
+        return part[per_item((*entries[:at], 0, *entries[at + 1 :]), data.n)[item]]
+    if any(isinstance(leaf, RaggedSize) for leaf in leaves(rest)):
+        return _getitem(Tensor.__getitem__, x, tuple(rest))[
+            (*[_ALL] * sum(not _is_integer(other) for other in entries[:at]), entry)
+        ]
+    chosen = range(data.n)[entry] if isinstance(entry, slice) else torch.arange(data.n)[entry.cpu()].tolist()
+    if not chosen:
+        raise RaggedError("the index selects no item, and a Ragged cannot be empty")
+    if isinstance(chosen, range) and chosen.step == 1:
+        subset = x._view(data.subset(chosen.start, chosen.stop), x._batch)
+    else:
+        slices = data.slices()
+        picked = Loose([slices[item] for item in chosen], rederive=lambda: _take(data.slices(True), chosen))
+        subset = x._view(picked, x._batch)
+        if not isinstance(entry, slice):
+            subset = wrap(subset._packed(), x._batch)  # A copy, as from any indexing by a tensor.
+    return subset if all(map(_is_whole, rest)) else _getitem(Tensor.__getitem__, subset, tuple(rest))
+
+
+def _take(slices: Sequence[Tensor], chosen: Sequence[int]) -> list[Tensor]:
+    return [slices[item] for item in chosen]
+
+
+def _along(x: Ragged, dim: int, entry: Any) -> Any:
+    return _getitem(Tensor.__getitem__, x, (*[_ALL] * normalized(dim, x.dim()), entry))
+
+
+@handles(*spellings("select"))
+def _select(func: Function, x: Any, dim: int, index: Any) -> Any:
+    return _along(x, dim, index) if isinstance(x, Ragged) else NotImplemented
+
+
+@handles(*spellings("narrow"))
+def _narrow(func: Function, x: Any, dim: int, start: Any, length: Any) -> Any:
+    if not isinstance(x, Ragged) or not (_is_integer(start) and _is_integer(length)):
+        return NotImplemented
+    if normalized(dim, x.dim()) != x._batch:
+        return view_each(x, Tensor.narrow, x._batch, dim, start, length)
+    if x._data.dims[x._batch] != 1:
+        return across(func, (x, dim, start, length), {})
+    chosen = torch.arange(x._data.n).narrow(0, start, length).tolist()
+    return _along(x, dim, slice(chosen[0], chosen[-1] + 1) if chosen else slice(0))
+
+
+@handles(*spellings("unbind"))
+def _unbind(func: Function, x: Ragged, dim: int = 0) -> Any:
+    data = x._data
+    if dim == 0 and x._batch == 0 and isinstance(data, Loose) and data.bare:
+        return tuple(data.tensors)
+    dim = normalized(dim, x.dim())
+    if dim == x._batch:
+        if data.dims[dim] != 1:
+            raise RaggedError(
+                f"unbind: another dimension was folded into the batch (shape {x.shape}); reshape it back first"
+            )
+        return tuple(data.items() if dim == 0 else (part.squeeze(dim) for part in data.slices()))
+    size = data.dims[dim]
+    if isinstance(size, tuple):
+        raise RaggedError(
+            f"unbind: dimension {dim} of {x.shape} is ragged; the batch is dimension {x._batch}"
+        )
+    if not isinstance(data, Packed) or dim in data.rows:
+        return tuple(_along(x, dim, position) for position in range(size))
+    parts = data.values.unbind(1 + tail_of(x.dim(), data.rows).index(dim))
+    outs = [from_rows(part, x, data.rows, [dim]) for part in parts]
+    return tuple(x._view(out._data, out._batch) for out in outs)
+
+
+@handles(*spellings("chunk", "split", "split_with_sizes", "tensor_split"))
+def _split(func: Function, x: Any, how: Any, dim: int = 0) -> Any:
+    if not isinstance(x, Ragged) or not all(isinstance(leaf, int) for leaf in leaves(how)):
+        return NotImplemented
+    data, dim = x._data, normalized(dim, x.dim())
+    if dim == x._batch and data.dims[dim] == 1:
+        ends = list(itertools.accumulate(map(len, func(torch.empty(data.n), how, 0))))
+        return tuple(_along(x, dim, slice(start, end)) for start, end in itertools.pairwise([0, *ends]))
+    if not isinstance(data, Packed) or dim in data.rows or dim == x._batch:
+        return NotImplemented
+    parts = func(data.values, how, 1 + tail_of(x.dim(), data.rows).index(dim))
+    return tuple(x._view(from_rows(part, x, data.rows)._data, x._batch) for part in parts)
+
+
+@handles(torch.cat, torch.concat, torch.concatenate)
+def _cat(func: Function, tensors: Sequence[Any], dim: int = 0) -> Any:
+    lead = tensors[0]
+    if not all(isinstance(x, Ragged) and (x._batch, x.dim()) == (lead._batch, lead.dim()) for x in tensors):
+        return NotImplemented
+    dim = normalized(dim, lead.dim())
+    if dim == lead._batch:
+        if any(x._data.dims[dim] != 1 for x in tensors):
+            return across(func, (tensors, dim), {})
+        dtype = torch.cat([x._data.tensors[0].new_empty(0) for x in tensors]).dtype
+        joined = wrap(Loose([part.to(dtype) for x in tensors for part in x._data.slices()]), dim)
+        return wrap(joined._packed(), dim)
+    others = [(x._data.n, x._data.dims[:dim], x._data.dims[dim + 1 :]) for x in tensors]
+    if others.count(others[0]) != len(others) or not all(x._is_uniform([dim]) for x in tensors):
+        return NotImplemented
+    if any(isinstance(x._data, Loose) for x in tensors) and has_large_items(lead):
+        columns = zip(*(x._data.slices() for x in tensors), strict=True)
+        return wrap(Loose([torch.cat(parts, dim) for parts in columns]), lead._batch)
+    rows = lead._rows(keep=[dim])
+    values = torch.cat([x._data.pack(rows) for x in tensors], 1 + tail_of(lead.dim(), rows).index(dim))
+    return from_rows(values, lead, rows)
+
+
+@handles(torch.stack)
+def _stack(func: Function, tensors: Sequence[Any], dim: int = 0) -> Any:
+    if not all(isinstance(x, Ragged) for x in tensors):
+        return NotImplemented
+    if len({(x._data.dims, x._data.n) for x in tensors}) > 1:
+        raise RaggedError(f"{name_of(func)} needs batches of equal sizes, got {[x.shape for x in tensors]}")
+    return torch.cat([unsqueeze(func, x, dim) for x in tensors], dim)  # type: ignore[misc]

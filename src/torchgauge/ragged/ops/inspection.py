@@ -1,0 +1,62 @@
+"""Questions about a batch whose answers are not tensors, and those that have no answer."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..arguments import count_items, per_item
+from ..batch import Ragged
+from ..dispatch import Function, handles, name_of, named
+from ..errors import RaggedError
+from .views import spellings
+
+
+@handles(*spellings("is_floating_point", "is_complex", "is_signed", "is_conj", "is_inference"))
+@handles(*spellings("element_size", "get_device", "is_pinned", "is_shared"))
+def _of_any_tensor(func: Function, x: Ragged) -> Any:
+    return func(x._data.tensors[0])
+
+
+@handles(torch.numel)
+def _numel(func: Function, x: Ragged) -> int:
+    return x.numel()
+
+
+@handles(Tensor.is_contiguous)
+def _is_contiguous(func: Function, x: Ragged, **options: Any) -> bool:
+    return all(func(part, **options) for part in x._data.slices())
+
+
+@handles(Tensor.tolist)
+def _tolist(func: Function, x: Ragged) -> Any:
+    return x.to_dense().tolist() if x._is_dense() else [item.tolist() for item in x._items("tolist")]
+
+
+@handles(*spellings("equal", "allclose"))
+def _compare(func: Function, x: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
+    if not (isinstance(x, Ragged) and isinstance(other, Ragged)):
+        x, other = (one.to_dense() if isinstance(one, Ragged) else one for one in (x, other))
+        return bool(func(x, other, *args, **kwargs))
+    if name_of(func) != "equal":
+        return bool(torch.isclose(x, other, *args, **kwargs).all())  # type: ignore[call-overload]
+    if (x._data.n, x._batch) != (other._data.n, other._batch):
+        return False
+    return all(func(*pair) for pair in per_item((x, other), count_items(func, x)))
+
+
+@handles(
+    *named(
+        "as_strided as_strided_scatter data_ptr resize resize_as set storage storage_offset stride",
+        torch,
+        Tensor,
+    ),
+    Tensor.untyped_storage,
+    Tensor.register_post_accumulate_grad_hook,
+    Tensor.new,
+)
+def _refuse(func: Function, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RaggedError(
+        f"{name_of(func)} depends on how a tensor lies in memory, and a Ragged has a layout of its own; "
+        "use Ragged.map, or to_packed for the values"
+    )

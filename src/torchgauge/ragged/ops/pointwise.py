@@ -1,0 +1,215 @@
+"""Elementwise operations and conversions: one call on the packed values, broadcasting as on tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import dispatch
+from ..arguments import count_items, written_by
+from ..batch import Ragged, from_rows, wrap
+from ..dispatch import Function, handles, named
+from ..fallback import across, cut, run_each, runs_along
+from ..sizes import Dim, RaggedSize, each, product
+from ..storage import Loose, Packed, Rows
+from .views import unsqueeze
+
+LARGE_ITEM = 32_768
+"""From this many elements per item, a call for each costs less than a copy that would save those calls."""
+
+_ARITHMETIC = """
+    abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin
+    asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
+    ceil clamp clamp_max clamp_min clip conj_physical copy copysign cos cosh deg2rad digamma div divide eq erf
+    erfc erfinv exp exp2 expm1 fill fix float_power floor floor_divide fmax fmin fmod frac ge greater
+    greater_equal gt heaviside hypot i0 isclose isfinite isinf isnan isneginf isposinf ldexp le lerp less
+    less_equal lgamma log log10 log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor
+    logit lt masked_fill maximum minimum mul multiply nan_to_num ne neg negative nextafter not_equal polar
+    complex positive pow rad2deg reciprocal remainder round rsqrt rsub sgn sigmoid sign signbit sin sinc sinh
+    sqrt square sub subtract tan tanh true_divide trunc xlogy zero
+    __and__ __or__ __xor__ __rand__ __ror__ __rxor__ __iand__ __ior__ __ixor__ __invert__ __eq__ __ne__
+    __floordiv__ __mod__ __pow__ __ipow__ __rfloordiv__ __rmod__ __rpow__ __rsub__ __rtruediv__
+"""
+_ACTIVATIONS = """
+    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu
+    silu softplus softshrink softsign tanhshrink threshold
+"""
+_RANDOM = "alpha_dropout bernoulli cauchy dropout exponential geometric log_normal poisson random uniform"
+_SPECIAL = "entr erf erfc erfcx erfinv exp2 expit expm1 gammaln log1p log_ndtr logit ndtr ndtri xlog1py xlogy"
+_CONVERSIONS = """
+    bfloat16 bool byte cdouble cfloat char clone conj cpu cuda detach double float half int long pin_memory real
+    imag resolve_conj short to type type_as xpu share_memory empty_like full_like ones_like rand_like
+    randint_like randn_like zeros_like
+"""
+
+
+def has_large_items(x: Ragged) -> bool:
+    return x.numel() >= LARGE_ITEM * x._data.n
+
+
+@handles(*named(_ARITHMETIC + _ACTIVATIONS + _RANDOM), *named(_SPECIAL, torch.special), Tensor.normal_)
+def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    written = written_by(func, args, kwargs)
+    if written is not None:
+        if not isinstance(written, Ragged):
+            return across(func, args, kwargs)
+        written._check_writable(func)
+    operands = [*args, *kwargs.values()]
+    lead = args[0] if args else None
+    values = _aligned_values(lead, operands) if isinstance(lead, Ragged) else None
+    if values is None:
+        return _broadcast(func, args, kwargs, written)
+    assert isinstance(lead, Ragged)
+    out = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    return lead if out is values[0] else lead._holding([out])
+
+
+def _aligned_values(lead: Ragged, operands: Sequence[Any]) -> list[Any] | None:
+    """The usual case: batches packed alike, numbers, and plain tensors that span no row dimension."""
+    data = lead._data
+    if not isinstance(data, Packed):
+        return None
+    values = []
+    for operand in operands:
+        if isinstance(operand, Ragged):
+            other = operand._data
+            if not isinstance(other, Packed) or operand._batch != lead._batch:
+                return None
+            if other.rows != data.rows or other.dims != data.dims or other.n != data.n:
+                return None
+            operand = other.values
+        elif isinstance(operand, Tensor) and operand.dim():
+            first = len(data.dims) - operand.dim()
+            if first <= max((*data.rows, lead._batch or 0)) or operand.shape != data.dims[first:]:
+                return None
+        elif isinstance(operand, RaggedSize):
+            return None
+        values.append(operand)
+    return values
+
+
+def _broadcast(func: Function, args: Sequence[Any], kwargs: dict[str, Any], written: Ragged | None) -> Any:
+    operands = [*args, *kwargs.values()]
+    rank = max(operand.dim() if isinstance(operand, Ragged | Tensor) else 0 for operand in operands)
+    batches = [operand for operand in operands if isinstance(operand, Ragged) and operand._batch is not None]
+    if not batches or (written is not None and (written.dim() != rank or written._batch is None)):
+        return NotImplemented
+    places = {x._batch + rank - x.dim() for x in batches if x._batch is not None}
+    if len({x._data.n for x in batches}) > 1:
+        return NotImplemented
+    if len(places) > 1:
+        return across(func, args, kwargs)
+    batch, n = places.pop(), count_items(func, operands)
+    for position, operand in enumerate(operands):
+        if isinstance(operand, Ragged | Tensor) and operand.dim():
+            operands[position] = _beside(operand, batches[0], batch, rank)
+            if operands[position] is None:
+                return across(func, args, kwargs)
+    out = _on_rows(func, operands, list(kwargs), written)
+    if out is None:
+        named_operands = dict(zip(kwargs, operands[len(args) :], strict=True))
+        results = run_each(func, operands[: len(args)], named_operands, n)
+        if not has_large_items(batches[0]):
+            dispatch.note_fallback(func)
+        out = wrap(Loose(results), batch)
+    return out if written is None else written
+
+
+def _beside(operand: Ragged | Tensor, x: Ragged, batch: int, rank: int) -> Ragged | Tensor | None:
+    """An operand at the result's rank, cut by item if it runs along the batch; None if it cannot be."""
+    while operand.dim() < rank:
+        operand = operand[None] if isinstance(operand, Tensor) else unsqueeze(Tensor.unsqueeze, operand, 0)
+    assert x._batch is not None
+    if isinstance(operand, Ragged) and operand._batch is not None:
+        return operand if operand._data.dims[batch] == x._data.dims[x._batch] else None
+    if (operand.shape if isinstance(operand, Tensor) else operand._data.dims)[batch] == 1:
+        return operand
+    return cut(operand, batch, x) if runs_along(operand, batch, x) else None
+
+
+def _on_rows(func: Function, operands: list[Any], names: list[str], written: Ragged | None) -> Ragged | None:
+    """One call for all items, if every operand is either whole or constant over the row dimensions."""
+    batches = [operand for operand in operands if isinstance(operand, Ragged)]
+    if any(isinstance(operand, RaggedSize) for operand in operands) or not all(x.dim() for x in batches):
+        return None
+    lead = written if written is not None else max(batches, key=lambda x: (x._batch is not None, x.numel()))
+    if isinstance(lead._data, Loose) and (written is not None or has_large_items(lead)):
+        return None
+    for rows in [lead._rows()] if written is not None else [lead._rows(), lead._fewest_rows()]:
+        if all(_spans(operand, lead, rows) for operand in operands):
+            break
+    else:
+        return None
+    values = [_rows_of(operand, lead, rows) for operand in operands]
+    split = len(values) - len(names)
+    return from_rows(func(*values[:split], **dict(zip(names, values[split:], strict=True))), lead, rows)
+
+
+def _sizes(dims: Sequence[Dim], rows: Rows) -> list[Dim]:
+    return [dims[dim] for dim in rows]
+
+
+def _spans(operand: Any, lead: Ragged, rows: Rows) -> bool:
+    """Whether an operand can be brought into the lead's rows at little cost."""
+    if isinstance(operand, Tensor):
+        return operand.dim() == 0 or all(operand.shape[dim] == 1 for dim in rows)
+    if not isinstance(operand, Ragged):
+        return True
+    own = _sizes(operand._data.dims, rows)
+    if not set(operand.ragged_dims) <= set(rows):
+        return False
+    # Repeating a value per item sums its gradient one row at a time, which half precision cannot bear.
+    repeatable = not has_large_items(lead) and not (operand.requires_grad and operand.dtype.itemsize < 4)
+    return own == _sizes(lead._data.dims, rows) or (repeatable and all(size == 1 for size in own))
+
+
+def _rows_of(operand: Any, lead: Ragged, rows: Rows) -> Any:
+    if isinstance(operand, Tensor):
+        # Still of rank 1 or more, which matters to type promotion.
+        return operand.squeeze(rows).unsqueeze(0) if operand.dim() else operand
+    if not isinstance(operand, Ragged):
+        return operand
+    values = operand._data.pack(rows)
+    sizes = _sizes(lead._data.dims, rows)
+    if _sizes(operand._data.dims, rows) == sizes:
+        return values
+    counts = each(product(sizes), lead._data.n)
+    return values.repeat_interleave(torch.tensor(counts, device=values.device), 0, output_size=sum(counts))
+
+
+@handles(torch.where, Tensor.where)
+def _where(func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+    return pointwise(func, first, *args, **kwargs) if args or kwargs else NotImplemented
+
+
+@handles(*named(_CONVERSIONS, torch, Tensor))
+def _convert(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """The same function of each stored tensor; another batch among the arguments only lends its type."""
+    if any(isinstance(value, RaggedSize) for value in (*args, *kwargs.values())):
+        return NotImplemented
+    args = tuple(_specimen(arg) for arg in args)
+    kwargs = {name: _specimen(value) for name, value in kwargs.items()}
+    if not isinstance(x, Ragged):
+        return func(x, *args, **kwargs)
+    kwargs.pop("memory_format", None)
+    if func is Tensor.type and not args and not kwargs:
+        return func(x._data.tensors[0])
+    tensors = [func(tensor, *args, **kwargs) for tensor in x._data.tensors]
+    if all(new is old for new, old in zip(tensors, x._data.tensors, strict=True)):
+        return x
+    if dispatch.name_of(func) in ("detach", "conj", "real", "imag"):
+        return x._view(x._data.holding(tensors), x._batch)
+    return x._holding(tensors)
+
+
+def _specimen(value: Any) -> Any:
+    return value._data.tensors[0] if isinstance(value, Ragged) else value
+
+
+@handles(Tensor.contiguous)
+def _contiguous(func: Function, x: Ragged, memory_format: Any = None) -> Ragged:
+    """The layout stays ours. A view is copied as it might be in the loop, lest a later write reach its base."""
+    if x._base is None:
+        return x
+    return x._holding([tensor.clone(memory_format=torch.contiguous_format) for tensor in x._data.tensors])

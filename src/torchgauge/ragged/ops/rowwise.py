@@ -1,0 +1,180 @@
+"""Operations that treat each row by itself: linear maps, embeddings, norms, and work along an even dimension."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..arguments import leaves, normalized, rebuild
+from ..batch import Ragged, from_rows, wrap
+from ..dispatch import Function, handles
+from ..fallback import across
+from ..sizes import RaggedSize
+from ..storage import Loose, Packed, tail_of
+from .pointwise import has_large_items
+from .views import spellings
+
+
+def is_shared(*values: Any) -> bool:
+    """Whether these arguments are the same for all items."""
+    return not any(isinstance(leaf, Ragged | RaggedSize) for leaf in leaves(values))
+
+
+def on_last_dims(x: Any, count: int, op: Callable[[Tensor], Tensor]) -> Any:
+    """Apply a function of the last `count` dimensions, which may resize them, to all rows at once."""
+    if not isinstance(x, Ragged):
+        return NotImplemented
+    last = range(x.dim() - count, x.dim())
+    if not x._is_uniform(last):
+        return NotImplemented
+    rows = x._rows(keep=last)
+    return from_rows(op(x._data.pack(rows)), x, rows)
+
+
+@handles(F.linear)
+def linear(func: Function, x: Any, weight: Any, bias: Any = None) -> Any:
+    if not is_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
+        return NotImplemented
+    return on_last_dims(x, 1, lambda values: func(values, weight, bias))
+
+
+def times_matrix(x: Any, matrix: Tensor) -> Any:
+    """`x @ matrix`, for a matrix or a vector that all items share."""
+    if matrix.dim() == 2:
+        return on_last_dims(x, 1, lambda values: values @ matrix)
+    out = on_last_dims(x, 1, lambda values: values @ matrix[:, None])
+    return out if out is NotImplemented else out.squeeze(-1)
+
+
+@handles(*spellings("mm"))
+def _mm(func: Function, x: Any, mat2: Any) -> Any:
+    return times_matrix(x, mat2) if is_shared(mat2) and x.dim() == mat2.dim() == 2 else NotImplemented
+
+
+@handles(*spellings("addmm"))
+def _addmm(func: Function, bias: Any, mat1: Any, mat2: Any, **scales: Any) -> Any:
+    if not is_shared(bias, mat2, scales) or bias.dim() > 1 or mat1.dim() != 2:
+        return NotImplemented
+    return on_last_dims(
+        mat1,
+        1,
+        lambda values: func(bias, values.flatten(0, -2), mat2, **scales).unflatten(0, values.shape[:-1]),
+    )
+
+
+@handles(F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm)
+def _layer_norm(func: Function, x: Any, normalized_shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if not is_shared(normalized_shape, args, kwargs):
+        return NotImplemented
+    return on_last_dims(
+        x, len(normalized_shape), lambda values: func(values, normalized_shape, *args, **kwargs)
+    )
+
+
+@handles(F.embedding)
+def _embedding(func: Function, x: Any, weight: Any, **options: Any) -> Any:
+    # Frequencies would be counted over the batch, and the loop counts them per item.
+    if not is_shared(weight) or options.get("scale_grad_by_freq"):
+        return NotImplemented
+    return _with_new_last_dim(x, lambda values: func(values, weight, **options))
+
+
+@handles(F.one_hot)
+def _one_hot(func: Function, x: Ragged, num_classes: int = -1) -> Any:
+    if num_classes == -1 or not is_shared(num_classes):
+        return NotImplemented
+    return _with_new_last_dim(x, lambda values: func(values, num_classes))
+
+
+def _with_new_last_dim(x: Ragged, op: Callable[[Tensor], Tensor]) -> Ragged:
+    data = x._packed()
+    values = op(data.values)
+    return wrap(Packed(values, data.n, (*data.dims, values.shape[-1]), data.rows), x._batch)
+
+
+def _per_channel(x: Ragged, op: Callable[[Tensor], Tensor], pooled: bool) -> Any:
+    """Apply a function of (rows, channels) to a batch whose channels are dimension 1."""
+    if not x._is_uniform([1]):
+        return NotImplemented
+    if not pooled and isinstance(x._data, Loose) and has_large_items(x):
+        return wrap(Loose([op(part) for part in x._data.slices()], x._data.dims), x._batch)
+    rows = x._rows(keep=[1])
+    values = x._data.pack(rows)
+    if values.dim() == 2:
+        return from_rows(op(values), x, rows)
+    channels = 1 + tail_of(x.dim(), rows).index(1)
+    return from_rows(op(values.movedim(channels, 1)).movedim(1, channels), x, rows)
+
+
+@handles(F.batch_norm)
+def _batch_norm(func: Function, x: Any, *args: Any, training: bool = False, **options: Any) -> Any:
+    if not isinstance(x, Ragged) or not is_shared(args, options):
+        return NotImplemented
+    out = _per_channel(x, lambda values: func(values, *args, training=training, **options), pooled=training)
+    if out is NotImplemented and training and x._batch is not None:
+        return across(func, (x, *args), {"training": training, **options})
+    return out
+
+
+@handles(torch.batch_norm)
+def _native_batch_norm(
+    func: Function,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> Any:
+    options = {"weight": weight, "bias": bias, "momentum": momentum, "eps": eps}
+    return _batch_norm(F.batch_norm, x, mean, var, training=training, **options)
+
+
+@handles(*spellings("prelu"))
+def _prelu(func: Function, x: Any, weight: Any) -> Any:
+    if not is_shared(weight):
+        return NotImplemented
+    if weight.numel() == 1:
+        return x._holding([func(tensor, weight) for tensor in x._data.tensors])
+    return _per_channel(x, lambda values: func(values, weight), pooled=False)
+
+
+def along_even_dim(x: Ragged, dim: int, op: Callable[[Tensor, int], Any]) -> Any:
+    """Apply `op(values, dim)`, which keeps the rank, along a dimension that has one size for all items."""
+    if not x._is_uniform([dim]):
+        return NotImplemented
+    rows = x._rows(keep=[dim])
+    out = op(x._data.pack(rows), 1 + tail_of(x.dim(), rows).index(dim))
+    if isinstance(out, Tensor):
+        return from_rows(out, x, rows)
+    return rebuild(out, [from_rows(part, x, rows) for part in out])
+
+
+def _along(default: int | None) -> Function:
+    """A handler for functions whose first argument after the input is the dimension."""
+
+    def handler(func: Function, x: Any, dim: Any = default, **options: Any) -> Any:
+        if not isinstance(x, Ragged) or type(dim) is not int or not x.dim() or not is_shared(options):
+            return NotImplemented
+        return along_even_dim(x, normalized(dim, x.dim()), lambda values, at: func(values, dim=at, **options))
+
+    return handler
+
+
+handles(*spellings("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"))(_along(None))
+handles(F.glu, *spellings("sort", "argsort"))(_along(-1))
+handles(F.normalize)(_along(1))
+
+
+@handles(*spellings("topk"))
+def _topk(func: Function, x: Any, k: Any, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+    if not is_shared(k) or not x.dim():
+        return NotImplemented
+    return along_even_dim(
+        x, normalized(dim, x.dim()), lambda values, at: func(values, k, at, *args, **kwargs)
+    )

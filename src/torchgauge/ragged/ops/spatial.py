@@ -1,0 +1,292 @@
+"""Convolution, pooling and resampling, on buckets of items of similar size.
+
+Each operator pads its own buckets afresh from the packed rows, so nothing computed from padding ever
+reaches the next one.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..arguments import count_items, leaves, per_item
+from ..batch import Ragged, from_dense, from_rows, wrap
+from ..buckets import by_bucket
+from ..dispatch import Function, handles, name_of, named
+from ..fallback import across
+from ..planning import equal_groups, plan, seconds
+from ..sizes import Dim, RaggedSize, each, has_empty, transform
+from ..storage import Loose, Packed
+from .pointwise import has_large_items
+from .reductions import mean
+from .rowwise import is_shared
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# Stacking items of equal size saves calls and costs a copy, which pays up to this many elements each.
+_STACKED_ELEMENTS = {"cpu": 8_192}
+_STACKED_ELEMENTS_ELSEWHERE = 1 << 20
+
+
+def _spatial_rank(func: Function, x: Any) -> int | None:
+    """The 2 of `conv2d`, if `x` is a batch of images for it with even channels and no empty item."""
+    rank = next(int(letter) for letter in name_of(func) if letter.isdigit())
+    fits = isinstance(x, Ragged) and x.dim() == rank + 2 and x._is_plain() and x._is_uniform([1])
+    return rank if fits and not has_empty(x._data.dims) else None
+
+
+def _per_axis(value: int | Sequence[int], rank: int) -> Sequence[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * rank if len(values) == 1 else values
+
+
+def _window_counts(x: Ragged, *settings: Any, ceil: bool = False) -> list[Dim] | None:
+    """The output sizes for a kernel, stride, padding and dilation; None if some item is too small."""
+    axes = [_per_axis(setting, x.dim() - 2) for setting in settings]
+    if any(len(axis) != x.dim() - 2 for axis in axes) or min(axes[1]) < 1:
+        return None
+    sizes = [
+        transform(size, lambda k, axis=axis: _windows(k, *axis, ceil=ceil))  # type: ignore[misc]
+        for size, *axis in zip(x._data.dims[2:], *axes, strict=True)
+    ]
+    return sizes if all(min(each(size, 1)) > 0 for size in sizes) else None
+
+
+def _windows(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil: bool) -> int:
+    count = (size + 2 * padding - dilation * (kernel - 1) - 1 + (stride - 1) * ceil) // stride + 1
+    return count - (ceil and (count - 1) * stride >= size + padding)
+
+
+def _windowed(
+    x: Ragged,
+    op: Callable[[Tensor], Tensor],
+    sizes: Sequence[Dim],
+    *,
+    channels: int,
+    cell_s: float,
+    setup_s: float = 0,
+    fill: float = 0,
+) -> Ragged:
+    """Run `op` by bucket. `cell_s` is its time per output position, and `channels` those of the output."""
+    data = x._data
+    inputs_per_output = x.numel() / sum(
+        map(math.prod, zip(*(each(size, data.n) for size in sizes), strict=True))
+    )
+    copy_s = seconds(x.device, copied=1.5 * (inputs_per_output + channels))
+    if x.ragged_dims and x._rows()[1:] != tuple(range(2, x.dim())) and not isinstance(data, Loose):
+        rows = (0, *range(2, x.dim()))
+        x = wrap(Packed(data.pack(rows), data.n, data.dims, rows), 0)
+    groups = plan(sizes, data.n, cell_s, copy_s, setup_s)
+    return by_bucket(lambda _, block: op(block), [x], groups, [dict(enumerate(sizes, 2))], fill)[0]
+
+
+def _as_stored(weight: Tensor, x: Ragged) -> Tensor:
+    """The weight in the order that torch would otherwise convert it to for every bucket."""
+    if x.ragged_dims and weight.dim() in _CHANNELS_LAST:
+        return weight.contiguous(memory_format=_CHANNELS_LAST[weight.dim()])
+    return weight
+
+
+@handles(F.conv1d, F.conv2d, F.conv3d)
+def _convolution(
+    func: Function,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    rank = _spatial_rank(func, x)
+    if rank is None or not is_shared(weight, bias, stride, padding, dilation) or weight.dim() != rank + 2:
+        return NotImplemented
+    kernel = weight.shape[2:]
+    if padding == "same":
+        sizes = list(x._data.dims[2:])
+    else:
+        sizes = _window_counts(x, kernel, stride, 0 if padding == "valid" else padding, dilation)  # type: ignore[assignment]
+    if sizes is None:
+        return NotImplemented
+    weight = _as_stored(weight, x)
+    if x.ragged_dims and set(kernel) == set(_per_axis(stride, 1)) == {1} and tuple(sizes) == x._data.dims[2:]:
+        if not (isinstance(x._data, Loose) and has_large_items(x)):
+            return _pointwise_convolution(x, lambda image: func(image, weight, bias, groups=groups))
+    return _windowed(
+        x,
+        lambda block: func(block, weight, bias, stride, padding, dilation, groups),
+        sizes,
+        channels=len(weight),
+        cell_s=seconds(x.device, flops=1.2 * weight.numel(), copied=len(weight)),
+        setup_s=seconds(x.device, copied=2 * weight.numel())
+        + 4e-5,  # The kernel reorders the weight each call.
+    )
+
+
+def _pointwise_convolution(x: Ragged, op: Callable[[Tensor], Tensor]) -> Ragged:
+    """A kernel of size 1 has no neighbours, so all pixels of all items can form one image."""
+    rows = (0, *range(2, x.dim()))
+    values = x._data.pack(rows)
+    image = values.view(1, len(values), *[1] * (x.dim() - 3), -1).movedim(-1, 1)
+    return from_rows(op(image).movedim(1, -1).flatten(0, -2), x, rows)
+
+
+@handles(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+def _transposed_convolution(
+    func: Function,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    rank = _spatial_rank(func, x)
+    settings = (stride, padding, output_padding, dilation)
+    if rank is None or not is_shared(weight, bias, settings) or weight.dim() != rank + 2:
+        return NotImplemented
+    axes = zip(
+        x._data.dims[2:], weight.shape[2:], *(_per_axis(value, rank) for value in settings), strict=False
+    )
+    sizes = [
+        transform(size, lambda k, s=s, border=d * (kernel - 1) + extra + 1 - 2 * p: (k - 1) * s + border)  # type: ignore[misc]
+        for size, kernel, s, p, extra, d in axes
+    ]
+    if len(sizes) != rank or any(min(each(size, 1)) < 1 for size in sizes):
+        return NotImplemented
+    weight = _as_stored(weight, x)
+    return _windowed(
+        x,
+        lambda block: func(block, weight, bias, stride, padding, output_padding, groups, dilation),
+        sizes,
+        channels=weight.shape[1] * groups,
+        cell_s=seconds(x.device, flops=2 * weight.numel() / math.prod(_per_axis(stride, rank))),
+        setup_s=seconds(x.device, copied=2 * weight.numel()) + 4e-5,
+    )
+
+
+def _pooled(
+    x: Ragged, op: Callable[[Tensor], Tensor], sizes: Sequence[Dim], kernel: Any, fill: float
+) -> Ragged:
+    channels = x.shape[1]
+    cell_s = seconds(x.device, copied=channels * math.prod(_per_axis(kernel, len(sizes))))
+    return _windowed(x, op, sizes, channels=channels, cell_s=cell_s, fill=fill)
+
+
+@handles(F.max_pool1d, F.max_pool2d, F.max_pool3d)
+def _max_pool(
+    func: Function,
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    settings = (kernel_size, stride or kernel_size, padding, dilation)
+    if _spatial_rank(func, x) is None or return_indices:
+        return NotImplemented
+    sizes = _window_counts(x, *settings, ceil=ceil_mode) if is_shared(settings) else None
+    if sizes is None or not x.dtype.is_floating_point:
+        return _by_equal_size(func, x, *settings, ceil_mode)
+    return _pooled(x, lambda block: func(block, *settings, ceil_mode), sizes, kernel_size, -math.inf)
+
+
+@handles(F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
+def _avg_pool(
+    func: Function,
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if _spatial_rank(func, x) is None:
+        return NotImplemented
+    settings = (kernel_size, stride or kernel_size, padding)
+    rest = (ceil_mode, count_include_pad, *args)
+    sizes = _window_counts(x, *settings, 1) if is_shared(settings, args, kwargs) else None
+    # Where the divisor depends on the distance to the edge, the edge must be the item's own.
+    if sizes is None or ceil_mode or (not count_include_pad and any(_per_axis(padding, 1))):
+        return _by_equal_size(func, x, *settings, *rest, **kwargs)
+    return _pooled(x, lambda block: func(block, *settings, *rest, **kwargs), sizes, kernel_size, 0)
+
+
+@handles(F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
+def _adaptive_avg_pool(func: Function, x: Any, output_size: Any) -> Any:
+    rank = _spatial_rank(func, x)
+    if rank is None:
+        return NotImplemented
+    if x.ragged_dims and is_shared(output_size) and output_size in (1, (1,) * rank, [1] * rank):
+        return mean(x, list(range(2, x.dim())), keepdim=True)
+    return _by_equal_size(func, x, output_size)
+
+
+@handles(F.pad)
+def _pad(func: Function, x: Any, pad: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(x, Ragged) or len(pad) // 2 >= x.dim():
+        return NotImplemented
+    return _by_equal_size(func, x, pad, *args, **kwargs)
+
+
+@handles(F.instance_norm)
+def _instance_norm(
+    func: Function, x: Any, running_mean: Any = None, running_var: Any = None, **options: Any
+) -> Any:
+    if running_mean is None or running_var is None or not options.get("use_input_stats", True):
+        return _by_equal_size(func, x, running_mean, running_var, **options)
+    if not isinstance(x, Ragged) or not x._is_plain():
+        return across(func, (x, running_mean, running_var), options)
+    # The running statistics move once, by the mean of the items' statistics, as for a plain batch.
+    means, variances = (running.repeat(x._data.n, 1) for running in (running_mean, running_var))
+    calls = zip(x._data.slices(), means, variances, strict=True)
+    out = wrap(Loose([func(part, mean.data, var.data, **options) for part, mean, var in calls]), 0)
+    running_mean.data.copy_(means.mean(0))
+    running_var.data.copy_(variances.mean(0))
+    return out
+
+
+@handles(*named("group_norm interpolate local_response_norm pixel_shuffle pixel_unshuffle unfold", F))
+def _on_images(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    lowest = 4 if name_of(func) in ("pixel_shuffle", "pixel_unshuffle", "unfold") else 2
+    return _by_equal_size(func, x, *args, **kwargs) if x.dim() >= lowest else NotImplemented
+
+
+@handles(
+    *named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d lp_pool1d lp_pool2d lp_pool3d", F)
+)
+def _other_pool(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if _spatial_rank(func, x) is None else _by_equal_size(func, x, *args, **kwargs)
+
+
+def _by_equal_size(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """For operators that no padding leaves exact: a bucket holds items of one size only."""
+    options = list(leaves((args, kwargs)))
+    if not isinstance(x, Ragged) or not x._is_plain() or any(isinstance(leaf, Ragged) for leaf in options):
+        return NotImplemented
+    n = count_items(func, (x, options))
+    varying = [leaf.values for leaf in options if isinstance(leaf, RaggedSize)]
+    if not x.ragged_dims and not varying:
+        return from_dense(func(x.to_dense(), *args, **kwargs), 0, n)
+    keys = list(zip(*(each(size, n) for size in x._data.dims), *varying, strict=True))
+    stacking_pays = x.numel() < n * _STACKED_ELEMENTS.get(x.device.type, _STACKED_ELEMENTS_ELSEWHERE)
+    groups = equal_groups(keys).values() if stacking_pays else [[item] for item in range(n)]
+    slices, calls = x._data.slices(), per_item((args, kwargs), n)
+    outs: list[Any] = [None] * n
+    for group in groups:
+        own_args, own_kwargs = calls[group[0]]
+        if len(group) == 1:
+            outs[group[0]] = func(slices[group[0]], *own_args, **own_kwargs)
+            continue
+        out = func(torch.cat([slices[item] for item in group]), *own_args, **own_kwargs)
+        for slot, item in enumerate(group):
+            outs[item] = out[slot : slot + 1]
+    return wrap(Loose(outs), 0)

@@ -1,0 +1,146 @@
+"""Views that move, add, drop or broadcast dimensions. On packed values most of them only change labels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import normalized, per_item, sizes_given
+from ..batch import Ragged, from_rows
+from ..dispatch import Function, handles, name_of
+from ..errors import RaggedError
+from ..fallback import across
+from ..sizes import Dim, private
+from ..storage import Loose, Packed, tail_of
+
+
+def spellings(*names: str) -> list[Function]:
+    """The function and the method of each name, without the in-place forms."""
+    return [getattr(space, name) for name in names for space in (torch, Tensor) if hasattr(space, name)]
+
+
+def view_each(x: Ragged, view: Callable[..., Tensor], batch: int | None, *args: Any) -> Ragged:
+    """`view(slice, *args)` for each item, with ragged sizes in `args` resolved."""
+    data = x._data
+    columns = per_item(args, data.n)
+
+    def derive(writable: bool = True) -> list[Tensor]:
+        return [view(part, *own) for part, own in zip(data.slices(writable), columns, strict=True)]
+
+    return x._view(Loose(derive(False), rederive=derive if x.requires_grad else None), batch)
+
+
+@handles(*spellings("permute"))
+def permute(func: Function, x: Ragged, *order: Any, dims: Sequence[int] | None = None) -> Ragged:
+    rank = x.dim()
+    order = tuple(normalized(dim, rank) for dim in (sizes_given(order) if dims is None else dims))
+    if sorted(order) != list(range(rank)):
+        raise RaggedError(f"permute: {order} is not an order of the {rank} dimensions of {x.shape}")
+    batch = None if x._batch is None else order.index(x._batch)
+    data = x._data
+    if not isinstance(data, Packed):
+        return view_each(x, Tensor.permute, batch, order)
+    tail = tail_of(rank, data.rows)
+    values = data.values.permute(0, *(1 + tail.index(dim) for dim in order if dim in tail))
+    sizes = tuple(data.dims[dim] for dim in order)
+    return x._view(Packed(values, data.n, sizes, tuple(map(order.index, data.rows))), batch)
+
+
+@handles(*spellings("transpose", "swapaxes", "swapdims"))
+def _transpose(func: Function, x: Ragged, dim0: int, dim1: int) -> Ragged:
+    order = list(range(x.dim()))
+    first, second = normalized(dim0, len(order)), normalized(dim1, len(order))
+    order[first], order[second] = second, first
+    return permute(func, x, order)
+
+
+@handles(*spellings("t"))
+def _t(func: Function, x: Ragged) -> Any:
+    return _transpose(func, x, 0, -1) if 0 < x.dim() <= 2 else NotImplemented
+
+
+@handles(*spellings("movedim", "moveaxis"))
+def _movedim(func: Function, x: Ragged, source: Any, destination: Any) -> Ragged:
+    # A tensor whose sizes are its dimensions' numbers shows the new order, and torch checks the arguments.
+    return permute(func, x, torch.empty(()).expand(tuple(range(x.dim()))).movedim(source, destination).shape)
+
+
+@handles(*spellings("unsqueeze"))
+def unsqueeze(func: Function, x: Ragged, dim: int) -> Ragged:
+    dim = normalized(dim, x.dim() + 1)
+    batch = None if x._batch is None else x._batch + (dim <= x._batch)
+    data = x._data
+    if not isinstance(data, Packed):
+        return view_each(x, Tensor.unsqueeze, batch, dim)
+    values = data.values.unsqueeze(1 + len(tail_of(dim, data.rows)))
+    rows = tuple(row + (dim <= row) for row in data.rows)
+    return x._view(Packed(values, data.n, (*data.dims[:dim], 1, *data.dims[dim:]), rows), batch)
+
+
+@handles(*spellings("squeeze"))
+def squeeze(func: Function, x: Ragged, *given: Any, dim: Any = None) -> Any:
+    data = x._data
+    if given or dim is not None:
+        dims = [normalized(one, x.dim()) for one in sizes_given(given or (dim,))]
+    else:
+        dims = [one for one in range(x.dim()) if one != x._batch]
+    if x._batch in dims:
+        return across(func, (x, tuple(dims)), {})
+    for one in dims:
+        if isinstance(size := data.dims[one], tuple) and 1 in size:
+            raise RaggedError(
+                f"squeeze would drop dimension {one} of item {size.index(1)}, and not of all items"
+            )
+    dims = [one for one in dims if data.dims[one] == 1]
+    batch = None if x._batch is None else x._batch - sum(one < x._batch for one in dims)
+    if not isinstance(data, Packed):
+        return view_each(x, Tensor.squeeze, batch, tuple(dims))
+    tail = tail_of(x.dim(), data.rows)
+    values = data.values.squeeze(tuple(1 + tail.index(one) for one in dims if one in tail))
+    return x._view(from_rows(values, x, x._rows(keep=dims), dims)._data, batch)
+
+
+@handles(Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_, Tensor.t_, Tensor.swapaxes_, Tensor.swapdims_)
+def _relabel_in_place(func: Function, x: Ragged, *args: Any, **kwargs: Any) -> Ragged:
+    view = getattr(x, name_of(func)[:-1])(*args, **kwargs)
+    if not isinstance(view, Ragged):
+        raise RaggedError(f"{name_of(func)} cannot drop the batch dimension in place")
+    x._data, x._batch = view._data, view._batch
+    return x
+
+
+def expand(x: Ragged, sizes: Sequence[Any]) -> Any:
+    """`Tensor.expand` of a batch."""
+    while x.dim() < len(sizes):
+        x = unsqueeze(Tensor.unsqueeze, x, 0)
+    if x.dim() != len(sizes) or x._batch is None:
+        return NotImplemented
+    data = x._data
+    wanted: list[Dim] = [
+        own if size == -1 else size for size, own in zip(map(private, sizes), data.dims, strict=True)
+    ]
+    if private(sizes[x._batch]) not in (-1, private(x.shape[x._batch])):
+        return across(Tensor.expand, (x, sizes), {})
+    wanted[x._batch] = data.dims[x._batch]
+    changed = [dim for dim, size in enumerate(wanted) if size != data.dims[dim]]
+    if isinstance(data, Packed) and all(
+        data.dims[dim] == 1 and isinstance(wanted[dim], int) for dim in changed
+    ):
+        rows = x._rows(keep=changed)
+        tail: list[Any] = [wanted[dim] for dim in tail_of(x.dim(), rows)]
+        return x._view(Packed(data.pack(rows).expand(-1, *tail), data.n, tuple(wanted), rows), x._batch)
+    return view_each(
+        x, Tensor.expand, x._batch, [-1 if dim == x._batch else size for dim, size in enumerate(sizes)]
+    )
+
+
+@handles(*spellings("repeat", "tile"))
+def _repeat(func: Function, x: Any, *repeats: Any) -> Any:
+    """Tiling the batch dimension interleaves the items, which a trial on copies of one item cannot notice."""
+    given = sizes_given(repeats)
+    if isinstance(x, Ragged) and x._batch is not None:
+        position = x._batch - x.dim()
+        if -position <= len(given) and private(given[position]) != 1:
+            return across(func, (x, *repeats), {})
+    return NotImplemented

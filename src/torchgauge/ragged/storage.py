@@ -1,0 +1,194 @@
+"""The two ways in which a batch holds its items.
+
+Both hold one *slice* per item: the tensor that the per-item loop would have at this point of the model,
+batch dimension and all. Neither knows which dimension that is.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .sizes import Dim, dim_of, dims_of, each, product, total
+
+Rows = tuple[int, ...]
+
+
+def tail_of(rank: int, rows: Rows) -> list[int]:
+    """The dimensions that are not flattened into rows."""
+    return [dim for dim in range(rank) if dim not in rows]
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _pack_slices(slices: Sequence[Tensor], dims: tuple[Dim, ...], rows: Rows) -> Tensor:
+    tail = tail_of(len(dims), rows)
+    sizes = [slices[0].shape[dim] for dim in tail]
+    counts = each(product(dims[dim] for dim in rows), len(slices))
+    order = (*rows, *tail)
+    if order != tuple(range(len(dims))):
+        slices = [part.permute(order) for part in slices]
+    return torch.cat([part.reshape(count, *sizes) for part, count in zip(slices, counts, strict=True)])
+
+
+class Packed:
+    """All slices in one tensor, `values`, of shape (rows of all items, *other dimensions).
+
+    The dimensions `rows` of each slice, which include every ragged one, are flattened in that order. A batch
+    of images is thus (pixels, channels), and a transpose only changes the labels.
+    """
+
+    __slots__ = ("_counts", "_offsets", "dims", "n", "rows", "values")
+
+    def __init__(self, values: Tensor, n: int, dims: tuple[Dim, ...], rows: Rows) -> None:
+        self.values = values
+        self.n = n
+        self.dims = dims
+        self.rows = rows
+        self._counts: tuple[int, ...] | None = None
+        self._offsets: list[int] | None = None
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return (self.values,)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The number of rows of each item."""
+        if self._counts is None:
+            self._counts = each(product(self.dims[dim] for dim in self.rows), self.n)
+        return self._counts
+
+    @property
+    def offsets(self) -> list[int]:
+        """The first row of each item, and the end."""
+        if self._offsets is None:
+            self._offsets = [0, *itertools.accumulate(self.counts)]
+        return self._offsets
+
+    def holding(self, tensors: Sequence[Tensor]) -> "Packed":
+        """The same arrangement of other tensors."""
+        return Packed(tensors[0], self.n, self.dims, self.rows)
+
+    def slices(self, writable: bool = False) -> Sequence[Tensor]:
+        """A view of each item. Those of `split` have the cheaper backward, but autograd bars writing them."""
+        counts = self.counts
+        if writable:
+            return self._shaped([self.values[start:end] for start, end in itertools.pairwise(self.offsets)])
+        if self.rows == (0, 1) and self.dims[0] == 1:
+            return self.values.unsqueeze(0).split_with_sizes(counts, 1)
+        return self._shaped(self.values.split_with_sizes(counts))
+
+    def items(self) -> Sequence[Tensor]:
+        """The slices without their first dimension, which must have size 1."""
+        if self.rows == (0, 1):
+            return self.values.split_with_sizes(self.counts)
+        if self.rows == (0,):
+            return self.values.unbind()
+        rows = tuple(dim - 1 for dim in self.rows if dim)
+        values = self.values if 0 in self.rows else self.values.squeeze(1)
+        return Packed(values, self.n, self.dims[1:], rows).slices()
+
+    def subset(self, start: int, stop: int) -> "Packed":
+        """A view of some neighbouring items."""
+        dims = tuple(dim_of(dim[start:stop]) if isinstance(dim, tuple) else dim for dim in self.dims)
+        return Packed(self.values[self.offsets[start] : self.offsets[stop]], stop - start, dims, self.rows)
+
+    def _shaped(self, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+        if len(self.rows) == 1 and self.rows[0] == 0:
+            return pieces
+        order = (*self.rows, *tail_of(len(self.dims), self.rows))
+        if not order:
+            return [piece.view(()) for piece in pieces]
+        shapes = zip(*(each(self.dims[dim], self.n) for dim in order), strict=True)
+        pieces = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        back = inverse(order)
+        return pieces if back == sorted(back) else [piece.permute(back) for piece in pieces]
+
+    def pack(self, rows: Rows) -> Tensor:
+        """The values with other dimensions as rows: a view where strides allow, else a copy."""
+        if rows == self.rows:
+            return self.values
+        dims = self.dims
+        old = [dim for dim in self.rows if dims[dim] != 1]
+        new = [dim for dim in rows if dims[dim] != 1]
+        while old and new and old[0] == new[0]:
+            del old[0], new[0]
+        if any(isinstance(dims[dim], tuple) for dim in old):
+            return _pack_slices(self.slices(), dims, rows)
+        # What is left to rearrange has one size for all items, so it can be done for all at once.
+        size: dict[int, int] = {dim: k for dim, k in enumerate(dims) if isinstance(k, int)}
+        before = old + [dim for dim in tail_of(len(dims), self.rows) if dims[dim] != 1]
+        tail = tail_of(len(dims), rows)
+        after = new + [dim for dim in tail if dims[dim] != 1]
+        shared = total(product(dims[dim] for dim in self.rows if dim not in old), self.n)
+        values = self.values
+        if before != after:
+            values = values.view(shared, *(size[dim] for dim in before))
+            values = values.permute(0, *(1 + before.index(dim) for dim in after))
+        count = total(product(dims[dim] for dim in rows), self.n)
+        return values.reshape(count, *(size[dim] for dim in tail))
+
+
+class Loose:
+    """A tensor per item, as operations that ran item by item leave them. Packing it makes a copy."""
+
+    __slots__ = ("_dims", "bare", "n", "rederive", "tensors")
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        dims: tuple[Dim, ...] | None = None,
+        *,
+        bare: bool = False,
+        rederive: Callable[[], Sequence[Tensor]] | None = None,
+    ) -> None:
+        """`bare` tensors lack a leading dimension of size 1. `rederive` makes views anew, as writable ones."""
+        self.tensors = tensors
+        self.n = len(tensors)
+        self.bare = bare
+        self.rederive = rederive
+        self._dims = dims
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        if self._dims is None:
+            self._dims = (1,) * self.bare + dims_of([tensor.shape for tensor in self.tensors])
+        return self._dims
+
+    def holding(self, tensors: Sequence[Tensor]) -> "Loose":
+        """The same arrangement of other tensors."""
+        return Loose(tensors, self._dims, bare=self.bare)
+
+    def slices(self, writable: bool = False) -> Sequence[Tensor]:
+        if writable and self.rederive is not None:
+            self.tensors, self.rederive = self.rederive(), None
+        return [tensor.unsqueeze(0) for tensor in self.tensors] if self.bare else self.tensors
+
+    def items(self) -> Sequence[Tensor]:
+        """The slices without their first dimension, which must have size 1."""
+        return self.tensors if self.bare else [tensor.squeeze(0) for tensor in self.tensors]
+
+    def subset(self, start: int, stop: int) -> "Loose":
+        """A view of some neighbouring items."""
+        rederive = self.rederive and (lambda: self.slices(writable=True)[start:stop])
+        return Loose(self.tensors[start:stop], bare=self.bare, rederive=rederive)
+
+    def pack(self, rows: Rows) -> Tensor:
+        dims = self.dims
+        if not self.bare:
+            if rows == (0, 1) and dims[0] == 1:
+                return torch.cat(list(self.tensors), 1).squeeze(0)
+            return _pack_slices(self.tensors, dims, rows)
+        if rows == (0, 1):
+            return torch.cat(list(self.tensors))
+        if rows == (0,):
+            return torch.stack(list(self.tensors))
+        values = _pack_slices(self.tensors, dims[1:], tuple(dim - 1 for dim in rows if dim))
+        return values if 0 in rows else values.unsqueeze(1)
+
+
+Storage = Packed | Loose
