@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -16,7 +17,7 @@ from typing import Any, Self
 
 from torchgauge.errors import InputError
 from torchgauge.launch.workers import Worker, WorkerError
-from torchgauge.records.environment import Environment
+from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workloads import Skip
 from torchgauge.workloads.grids import selection
 from torchgauge.workloads.sources import Plan, Source
@@ -25,6 +26,8 @@ from torchgauge.workloads.stop import stop_if_importing
 DEFAULT_TIMEOUT_S = 900.0
 _MOST_LOGGED_LINES = 40
 _SHORTEST_IMPORT_TIMEOUT_S = 60.0
+# What Kineto prints whenever a profiler starts or stops, or looks for a GPU.
+_PROFILER_CHATTER = re.compile(r"(USDT|STAGE|ERROR|WARNING):[\d-]+ [\d:]+ \d+:\d+ \w+\.cpp:\d+\]")
 
 logger = logging.getLogger("torchgauge.workload")
 
@@ -49,8 +52,7 @@ class Launcher:
         stop_if_importing()
         if os.name != "posix":
             raise InputError("worker processes need Linux or macOS; on Windows use WSL, or tg.compare")
-        if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 4096):
-            raise InputError(f"threads must be a whole number from 1 to 4096, not {threads!r}")
+        check_threads(threads)
         if timeout_s is not None and not 0 < timeout_s <= math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {timeout_s!r}")
         self.threads, self.timeout_s = threads, timeout_s
@@ -169,7 +171,8 @@ class Launcher:
     def _log(self, output: str) -> None:
         """Log what workloads print: everything at DEBUG, and otherwise the first few distinct lines."""
         for line in output.splitlines():
-            if line.strip() and line not in self._logged and len(self._logged) < _MOST_LOGGED_LINES:
+            worth_showing = line.strip() and line not in self._logged and not _PROFILER_CHATTER.match(line)
+            if worth_showing and len(self._logged) < _MOST_LOGGED_LINES:
                 self._logged.add(line)
                 logger.info(line)
             else:

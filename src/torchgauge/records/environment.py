@@ -2,6 +2,7 @@
 
 import msgspec
 
+from torchgauge.errors import InputError
 from torchgauge.records.base import Labels
 
 
@@ -22,3 +23,8 @@ class Environment(msgspec.Struct, kw_only=True):
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
         return f"{self.device_name} ({self.device}), {threads}, torch {self.torch}, Python {self.python}"
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 4096):
+        raise InputError(f"threads must be a whole number from 1 to 4096, not {threads!r}")

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from torchgauge.records.base import Failure, Labels
+from torchgauge.records.base import Failure, Finding, Labels
 
 
 class Block(msgspec.Struct):
@@ -55,6 +55,7 @@ class StepFacts(msgspec.Struct, kw_only=True):
     devices: list[str] = []
     process_bytes: int = 0
     device_share: float = 0.0
+    device_idle: bool = False
     compile_requested: bool = False
     graphs: int = 0
     compile_cache_hits: int = 0
@@ -67,7 +68,6 @@ class Pilot(msgspec.Struct, kw_only=True):
 
     facts: StepFacts
     first_call_s: float
-    start_s: float
     step_s: float
     wall_s: float
     warmup_calls: int
@@ -75,14 +75,25 @@ class Pilot(msgspec.Struct, kw_only=True):
     snapshots: list[Snapshot]
 
 
+class Check(msgspec.Struct):
+    """How a variant's outputs compare with the baseline's. `error` is relative to their scale."""
+
+    mismatch: bool = False
+    error: float | None = None
+    findings: list[Finding] = []
+
+
 class Measured(msgspec.Struct, kw_only=True):
     """Everything observed of one case. `rounds[i][j]` was timed in the same turn for every variant."""
 
     pilot: Pilot | None = None
     rounds: list[list[Block]] = []
+    reference_s: list[dict[str, float]] = []
     last_snapshot: Snapshot | None = None
     last_facts: StepFacts | None = None
     peak_bytes: int | None = None
+    check: Check = msgspec.field(default_factory=Check)
+    alternated: bool = False
     failure: Failure | None = None
     skipped: str | None = None
 

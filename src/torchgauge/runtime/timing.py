@@ -101,6 +101,7 @@ class Timer:
             devices=list(map(str, devices)),
             process_bytes=resources.process_peak_bytes(),
             device_share=max(map(resources.device_share, devices), default=0.0),
+            device_idle=kind == "cuda" and not any(map(torch.cuda.max_memory_allocated, devices)),
             compile_requested=activity.requested,
             graphs=activity.graphs,
             compile_cache_hits=activity.cache_hits,

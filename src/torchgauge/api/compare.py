@@ -1,0 +1,134 @@
+"""`tg.compare`"""
+
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+
+from torchgauge.errors import InputError
+from torchgauge.launch.points import measure
+from torchgauge.launch.workers import WorkerError
+from torchgauge.records.bench import BenchRecord, Options
+from torchgauge.records.failures import describe
+from torchgauge.runtime import machine
+from torchgauge.runtime.cases import as_step
+from torchgauge.runtime.timing import Timer
+from torchgauge.verdicts.results import point_results
+from torchgauge.workloads import Skip, Step
+from torchgauge.workloads.stop import stop_if_importing
+
+
+def compare(
+    steps: Mapping[str, Callable[[], Any] | Step],
+    *,
+    device: object = "cpu",
+    threads: int | None = None,
+    budget: float | None = None,
+    rounds: int | None = None,
+    warmup: float | None = None,
+    max_warmup: float = 5.0,
+    margin: float = 2.0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    cold: bool = False,
+    seed: int = 0,
+) -> BenchRecord:
+    """Time callables in this process, with the statistics, checks and options of `bench`.
+
+    The first is the baseline. Since nothing is isolated, the intervals cover this process only, a crash
+    takes the process with it, and there is no peak memory. Random states and threads are restored.
+    """
+    stop_if_importing()
+    if not isinstance(steps, Mapping) or not steps:
+        raise InputError('compare takes a dict of name: callable, such as {"a": f, "b": g}')
+    for name, step in steps.items():
+        if not callable(step) and not isinstance(step, Step):
+            raise InputError(f"{name!r} is a {type(step).__name__}; give a function such as `lambda: net(x)`")
+    options = Options(
+        device=str(device),
+        threads=threads,
+        budget_s=budget,
+        rounds=rounds,
+        warmup_s=warmup,
+        max_warmup_s=max_warmup,
+        margin_percent=margin,
+        rtol=rtol,
+        atol=atol,
+        cold=cold,
+        seed=seed,
+    )
+    chosen = machine.find_device(options.device)
+    timers = [Timer(as_step(repr(name), step), chosen, seed, cold) for name, step in steps.items()]
+    with tempfile.TemporaryDirectory(prefix="torchgauge-") as folder, _borrowed(chosen, threads):
+        environment = machine.environment(options.device)
+        measured = measure(_InProcess(timers, folder), len(timers), options, lambda _: None)
+    results = point_results("compare", {}, [{"variant": str(name)} for name in steps], measured, options)
+    return BenchRecord(target="compare", environment=environment, options=options, results=results)
+
+
+@contextmanager
+def _borrowed(device: torch.device, threads: int | None) -> Iterator[None]:
+    python_state, numpy_state, own_threads = (
+        random.getstate(),
+        numpy.random.get_state(),
+        torch.get_num_threads(),
+    )
+    used = machine.devices_in_use(device)
+    try:
+        if threads is not None:
+            torch.set_num_threads(threads)
+        with torch.random.fork_rng(used, device_type=used[0].type if used else "cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+        if threads is not None:
+            torch.set_num_threads(own_threads)
+
+
+class _Local:
+    """A runner that is a direct call."""
+
+    def __init__(self, timer: Timer) -> None:
+        self._timer = timer
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._timer, method)(*arguments)
+        except Skip:
+            raise
+        except (Exception, SystemExit) as error:
+            raise WorkerError(describe(error)) from error
+
+    def suspend(self) -> None:
+        """All variants share one pool of threads, so none is left spinning."""
+
+    def close(self) -> None:
+        """The step is the caller's, and lives on."""
+
+
+class _InProcess:
+    """The stage on which the caller's own callables take turns."""
+
+    restarts = False
+    clock = staticmethod(time.monotonic)
+
+    def __init__(self, timers: list[Timer], folder: str) -> None:
+        self._timers, self.folder = timers, folder
+
+    def open(self, variant: int) -> _Local:
+        return _Local(self._timers[variant])
+
+    def open_reference(self) -> None:
+        """Reference kernels would disturb the allocator that the steps share."""
+
+    def learn_from(self, runner: object) -> None:
+        """There are no later processes to prepare."""
+
+    def available_bytes(self) -> float:
+        return float("inf")

@@ -1,0 +1,70 @@
+"""What the measuring code needs of the place where a point's variants run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from torchgauge.launch.workers import WorkerError
+from torchgauge.records.measurements import Measured
+from torchgauge.workloads import Skip
+
+
+class Runner(Protocol):
+    """Holds one `runtime.timing.Timer`, in a worker or in this process."""
+
+    def ask(self, method: str, *arguments: Any) -> Any: ...
+    def suspend(self) -> None: ...
+    def close(self) -> object: ...
+
+
+class Stage(Protocol):
+    """Worker processes for `bench`, this process for `compare`, or a simulation in tests."""
+
+    folder: str
+    """Where outputs are kept while they are compared."""
+    restarts: bool
+    """Whether `open` gives a step in its initial state."""
+
+    def open(self, variant: int) -> Runner: ...
+    def open_reference(self) -> Runner | None: ...
+    def learn_from(self, runner: Runner) -> None: ...
+    def available_bytes(self) -> float: ...
+    def clock(self) -> float: ...
+
+
+@contextmanager
+def opened(stage: Stage, variant: int) -> Iterator[Runner]:
+    runner = stage.open(variant)
+    try:
+        yield runner
+    except Exception:
+        release(runner)
+        raise
+    finish(runner)
+
+
+def finish(runner: Runner) -> None:
+    """Let a setup clean up after its `yield`, then end the process."""
+    try:
+        runner.ask("finish")
+    except Exception:
+        runner.close()
+        raise
+    runner.close()
+
+
+def release(runner: Runner) -> None:
+    """The same after a fault, when a second one would only hide the first."""
+    with suppress(WorkerError, Skip):
+        finish(runner)
+
+
+@contextmanager
+def recording_faults(measured: Measured) -> Iterator[None]:
+    """Make whatever goes wrong inside the case's result, and carry on."""
+    try:
+        yield
+    except WorkerError as error:
+        measured.failure = error.failure
+    except Skip as skip:
+        measured.skipped = str(skip)

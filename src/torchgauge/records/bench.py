@@ -1,0 +1,155 @@
+"""The result of `bench` and `compare`."""
+
+import math
+from numbers import Real
+from typing import Literal
+
+import msgspec
+
+from torchgauge.errors import InputError
+from torchgauge.records.base import Failure, Finding, Label, Labels, Record, Row, case_row
+from torchgauge.records.environment import Environment, check_threads
+
+Status = Literal["ok", "mismatch", "failed", "skipped"]
+Verdict = Literal["baseline", "faster", "slower", "same", "undecided"]
+
+
+class Interval(msgspec.Struct, frozen=True):
+    value: float
+    low: float
+    high: float
+
+
+class Options(msgspec.Struct, kw_only=True, frozen=True):
+    """How a run measures. `tg.bench` documents each option; None means "chosen from the step's cost"."""
+
+    device: str = "cpu"
+    threads: int | None = None
+    budget_s: float | None = None
+    rounds: int | None = None
+    warmup_s: float | None = None
+    max_warmup_s: float = 5.0
+    margin_percent: float = 2.0
+    rtol: float | None = None
+    atol: float | None = None
+    cold: bool = False
+    alternate: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("budget_s", "warmup_s", "max_warmup_s", "margin_percent", "rtol", "atol"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+                raise InputError(
+                    f"{name.removesuffix('_s').removesuffix('_percent')} must be 0 or more, not {value!r}"
+                )
+        if self.budget_s == 0:
+            raise InputError("budget must be more than 0 seconds")
+        if self.rounds is not None and not (isinstance(self.rounds, int) and self.rounds >= 2):
+            raise InputError(f"rounds must be 2 or more, since an interval needs two, not {self.rounds!r}")
+        check_threads(self.threads)
+        if not (isinstance(self.seed, int) and 0 <= self.seed < 2**32):
+            raise InputError(f"seed must be a whole number from 0 to 2**32 - 1, not {self.seed!r}")
+
+
+class CaseResult(msgspec.Struct, kw_only=True):
+    """One variant at one point. What could not be measured is None."""
+
+    workload: str
+    point: Labels
+    variant: Labels
+    status: Status
+    verdict: Verdict | None = None
+    speedup: Interval | None = None
+    median_s: float | None = None
+    low_s: float | None = None
+    high_s: float | None = None
+    mean_s: float | None = None
+    stdev_s: float | None = None
+    first_call_s: float | None = None
+    break_even_calls: int | None = None
+    peak_bytes: int | None = None
+    process_bytes: int | None = None
+    page_faults_per_call: float | None = None
+    items: float | None = None
+    items_per_s: float | None = None
+    output_error: float | None = None
+    differs: str | None = None
+    notes: Labels = {}
+    failure: Failure | None = None
+    findings: list[Finding] = []
+    settings: Labels = {}
+    machine: str | None = None
+    calls_per_sample: int | None = None
+    samples_s: list[list[float]] = []
+    reference_s: dict[str, list[float]] = {}
+
+    @property
+    def point_key(self) -> str:
+        """The same for all variants of a point, in this run or another."""
+        return repr((self.workload, sorted(self.point.items())))
+
+    @property
+    def key(self) -> str:
+        return repr((self.point_key, sorted(self.variant.items())))
+
+
+class Crossover(msgspec.Struct, kw_only=True):
+    """Between two values of `axis`, with the `others` held, the fastest variant changes."""
+
+    workload: str
+    axis: str
+    others: Labels
+    before: Label
+    after: Label
+    winner_before: Labels
+    winner_after: Labels
+
+
+class BenchRecord(Record, tag="bench", kw_only=True):
+    """`complete` is false while a sweep is under way, and in what an interrupted one leaves."""
+
+    target: str
+    environment: Environment
+    options: Options = Options()
+    complete: bool = True
+    source_digest: str | None = None
+    machines: dict[str, Environment] = {}
+    crossovers: list[Crossover] = []
+    results: list[CaseResult]
+
+    def points(self) -> list[list[CaseResult]]:
+        """The results of each point, with the baseline first."""
+        grouped: dict[str, list[CaseResult]] = {}
+        for result in self.results:
+            grouped.setdefault(result.point_key, []).append(result)
+        return list(grouped.values())
+
+    def passed(self, strict: bool = False) -> bool:
+        """Whether the command exits with 0."""
+        statuses = {result.status for result in self.results}
+        return "ok" in statuses and "mismatch" not in statuses and not (strict and "failed" in statuses)
+
+    def rows(self) -> list[Row]:
+        return [case_row(each.workload, each.point, each.variant, _values(each)) for each in self.results]
+
+
+_COLUMNS = (
+    "median_s", "low_s", "high_s", "mean_s", "stdev_s", "first_call_s", "break_even_calls", "peak_bytes",
+    "page_faults_per_call", "items_per_s", "output_error", "differs", "machine",
+)  # fmt: skip
+
+
+def _values(result: CaseResult) -> Row:
+    speedup = result.speedup
+    return {
+        "status": result.status,
+        "verdict": result.verdict,
+        "speedup": speedup.value if speedup else None,
+        "speedup_low": speedup.low if speedup else None,
+        "speedup_high": speedup.high if speedup else None,
+        **{name: getattr(result, name) for name in _COLUMNS},
+        **{f"note_{name}": value for name, value in result.notes.items()},
+        "findings": " ".join(finding.code for finding in result.findings),
+        "error": result.failure.message if result.failure else None,
+    }

@@ -1,0 +1,1 @@
+"""Pure functions from what workers observed to verdicts and findings."""

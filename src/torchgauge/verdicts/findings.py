@@ -1,0 +1,126 @@
+"""Reasons to doubt a timing: code that did not run as labelled, and conditions that blur a verdict."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from torchgauge import stats, units
+from torchgauge.records.base import Finding
+from torchgauge.records.bench import CaseResult
+from torchgauge.records.measurements import Measured, StepFacts
+
+_DRIFT = 1.1
+_UNEVEN = 1.25
+_FAULT_SHARE = 0.1
+
+
+def about_compilation(facts: StepFacts, compiles_while_timed: int) -> Iterator[Finding]:
+    if facts.fallbacks or (facts.compile_requested and not facts.graphs):
+        reason = " and ".join(facts.fallbacks) or "no graph was captured"
+        message = f"Code that was meant to be compiled fell back to eager: {reason}."
+        advice = "Run with TORCH_LOGS=recompiles,graph_breaks and --verbose, or compile with fullgraph=True."
+        yield Finding("eager_fallback", "warning", message, advice, {"graphs": facts.graphs})
+    if breaks := facts.graph_breaks:
+        message = f"Graph breaks split the compiled code, and what lies between ran eagerly: {'; '.join(breaks[:3])}."
+        advice = "Compile with fullgraph=True to get the details of each break as an error."
+        yield Finding("graph_breaks", "warning", message, advice, {"reasons": breaks, "graphs": facts.graphs})
+    if compiles_while_timed:
+        message = "The step recompiled during timing, so some samples include compilation."
+        advice = "Keep shapes and Python values fixed, compile with dynamic=True, or raise --warmup."
+        yield Finding("recompiled", "warning", message, advice)
+
+
+def about_steadiness(measured: Measured, result: CaseResult) -> Iterator[Finding]:
+    assert measured.pilot and result.median_s and result.mean_s
+    change = stats.trend(result.samples_s)
+    drifts = change is not None and (
+        (change.low > 1 and change.value > _DRIFT) or (change.high < 1 and change.value < 1 / _DRIFT)
+    )
+    if drifts or not measured.pilot.levelled:
+        message = "Times never levelled off during warm-up"
+        if change and drifts:
+            message += f": late calls in a process take {change.value:.2f} times as long as early ones"
+        advice = "Raise --warmup or --max-warmup. If the step changes its own cost, give tg.Step a `reset`."
+        evidence = {"late_over_early": change.value if change else None}
+        yield Finding("never_levelled", "warning", f"{message}.", advice, evidence)
+    if result.mean_s > _UNEVEN * result.median_s:
+        message = (
+            f"A few slow samples put the mean ({units.seconds(result.mean_s)}) well above the median "
+            f"({units.seconds(result.median_s)}), which is what verdicts compare."
+        )
+        advice = (
+            "If the step does periodic work, make one call cover a whole period. If not, it is the machine."
+        )
+        yield Finding("uneven", "warning", message, advice, {"mean_s": result.mean_s})
+
+    blocks = [block for process in measured.rounds for block in process]
+    share = min(1.0, fmean(block.system_s / block.calls for block in blocks) / result.mean_s)
+    faults = result.page_faults_per_call or 0.0
+    # The kernel's time is sampled by ticks, so it counts only where the faults could account for it.
+    if share >= _FAULT_SHARE and faults * 5e-6 >= _FAULT_SHARE * result.mean_s:
+        message = (
+            f"{faults:,.0f} page faults a call, with {share:.0%} of the time in the kernel: "
+            "part of this time is the allocator's and not the computation's."
+        )
+        advice = (
+            "To see the rest alone, rerun with MALLOC_MMAP_THRESHOLD_=4000000000 "
+            "MALLOC_TRIM_THRESHOLD_=4000000000 (glibc)."
+        )
+        yield Finding("page_faults", "info", message, advice, {"per_call": faults, "kernel_share": share})
+
+
+def about_verdict(result: CaseResult, margin: float) -> Iterator[Finding]:
+    speedup = result.speedup
+    if speedup and result.verdict == "undecided" and speedup.high / speedup.low > (1 + margin) ** 2:
+        message = (
+            f"The machine was too noisy to decide: the speed-up lies between {speedup.low:.3f} and "
+            f"{speedup.high:.3f}, and the margin for the same is {100 * margin:g}%."
+        )
+        advice = "Raise --rounds and --budget, close other programs, or try --threads 1."
+        yield Finding("noisy", "warning", message, advice, {"low": speedup.low, "high": speedup.high})
+
+
+def about_settings(ours: StepFacts, baseline: StepFacts) -> Iterator[Finding]:
+    if changed := {
+        name: value for name, value in ours.settings.items() if baseline.settings.get(name) != value
+    }:
+        message = (
+            f"Ran with other settings than the baseline: {', '.join(f'{k}={v}' for k, v in changed.items())}."
+        )
+        yield Finding(
+            "settings_differ", "info", message, "Check that this is intended.", {"settings": changed}
+        )
+
+
+def about_device(facts: StepFacts, chosen: str) -> Iterator[Finding]:
+    if chosen == "cpu" and facts.devices:
+        message = (
+            f"The workload put itself on {', '.join(facts.devices)}, which was synchronised and measured."
+        )
+        yield Finding("other_device", "info", message, "Pass --device to have it described in the result.")
+    elif chosen != "cpu" and facts.device_idle:
+        message = f"Nothing was allocated on {chosen}, so this is the time of the CPU."
+        yield Finding("device_unused", "warning", message, "Give setup a `device` parameter, and use it.")
+
+
+def random_step() -> Finding:
+    message = "The step draws random numbers. Every variant is seeded alike before a call that is compared."
+    return Finding(
+        "random", "info", message, "Compiled code draws its own numbers, and cannot match exactly."
+    )
+
+
+def alternated() -> Finding:
+    message = "The variants ran in alternating rounds, one in memory at a time, so intervals are wider."
+    advice = "This happens when they do not fit in memory together. More --rounds narrow the intervals."
+    return Finding("alternating_rounds", "info", message, advice)
+
+
+def no_baseline() -> Finding:
+    message = "The baseline gave no result, so this variant is unchecked and has no verdict."
+    return Finding(
+        "no_baseline", "warning", message, "Fix the baseline, or put another variant first with --set."
+    )
+
+
+def skipped(reason: str) -> Finding:
+    return Finding("skipped", "info", f"Skipped: {reason}" if reason else "Skipped.", "", {"reason": reason})
