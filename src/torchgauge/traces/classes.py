@@ -168,4 +168,5 @@ def kernel_class(name: str) -> Class:
     head = name.replace("(anonymous namespace)::", "").partition("(")[0]
     if _COMMUNICATION_KERNEL.search(head):
         return Class.COMMUNICATION
-    return _first(_KERNELS, head.lower()) or operator_class(head.partition("-dtype")[0])
+    found = _first(_KERNELS, head.lower()) or operator_class(head.partition("-dtype")[0])
+    return Class.OTHER if found in (Class.VIEW, Class.AUTOGRAD, Class.INPUT) else found

@@ -1,20 +1,13 @@
 """Decode batches of events into structs that hold only the fields in use."""
 
-from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 from msgspec import Raw, field
 
-from torchgauge.traces.events import NONE, Ints
+from torchgauge.traces.events import NONE
 
-NO_TIME = np.iinfo(np.int64).min
 _NULL = Raw(b"null")
-_LATEST_US = 4e15  # the year 2096, which leaves room for sums in 64-bit nanoseconds
-_LONGEST_US = 1e13  # four months: an end that was never written, or a wrapped subtraction
-_FLOAT_EXACT_US = 2.0**43  # below this a 64-bit float still tells nanoseconds apart
-_FLOATS = msgspec.json.Decoder(list[float])
 _RAW_ITEMS = msgspec.json.Decoder(list[Raw])
 _RAW_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
@@ -73,7 +66,7 @@ class Decoder:
         self._type = EventWithInputs if inputs else Event
         self._many = msgspec.json.Decoder(list[self._type], strict=False)  # type: ignore[name-defined]
         self._one = msgspec.json.Decoder(self._type, strict=False)
-        self._fields = {
+        self._fields: dict[type, dict[str, msgspec.structs.FieldInfo]] = {
             struct: {each.encode_name: each for each in msgspec.structs.fields(struct)}
             for struct in (Event, EventWithInputs, Args, ArgsWithInputs)
         }
@@ -107,55 +100,3 @@ class Decoder:
                 elif key in ("name", "pid", "tid") and raw != _NULL:
                     values[key] = bytes(raw).decode()
         return struct(**values)
-
-
-def integers(values: list[int]) -> Ints:
-    """Make a column of ids. Those beyond 64 bits wrap, which keeps equal ids equal."""
-    try:
-        return np.fromiter(values, np.int64, len(values))
-    except OverflowError:
-        return np.array([value % (1 << 63) if value != NONE else NONE for value in values])
-
-
-def durations_ns(values: list[float]) -> Ints:
-    """Convert microseconds; a duration that is absent, negative or absurd becomes `NONE`."""
-    micros = np.fromiter(values, float, len(values))
-    usable = (micros >= 0) & (micros < _LONGEST_US)
-    return np.where(usable, _nanoseconds(np.where(usable, micros, 0)), NONE)
-
-
-def timestamps_ns(values: list[Raw]) -> Ints:
-    """Convert microseconds, written in any way, exactly; what is no time becomes `NO_TIME`."""
-    text = b",".join(values).replace(b'"', b"")  # type: ignore[arg-type]
-    try:
-        micros = np.fromiter(_FLOATS.decode(b"[" + text + b"]"), float)
-    except msgspec.DecodeError:
-        micros = np.empty(0)
-    if len(micros) == len(values) > 0:
-        largest = np.abs(micros).max()
-        if largest < _FLOAT_EXACT_US or (largest < _LATEST_US and b"." not in text):
-            return _nanoseconds(micros)
-        if largest < _LATEST_US and _has_three_decimals(text):
-            return integers(msgspec.json.decode(b"[" + text.replace(b".", b"") + b"]"))
-    return np.array([_timestamp_ns(bytes(value)) for value in values], np.int64)
-
-
-def _nanoseconds(micros: Any) -> Ints:
-    whole = np.floor(micros)
-    result: Ints = whole.astype(np.int64) * 1000 + np.rint((micros - whole) * 1000).astype(np.int64)
-    return result
-
-
-def _has_three_decimals(text: bytes) -> bool:
-    characters = np.frombuffer(text + b",", np.uint8)
-    points, commas = (np.flatnonzero(characters == ord(mark)) for mark in ".,")
-    odd = b"e" in text or b"E" in text or b",0" in b"," + text or b"-" in text
-    return not odd and np.array_equal(points + 4, commas)
-
-
-def _timestamp_ns(text: bytes) -> int:
-    try:
-        micros = Decimal(text.strip(b'"').decode())
-        return round(micros * 1000) if micros.copy_abs() < _LATEST_US else NO_TIME
-    except (InvalidOperation, ValueError):
-        return NO_TIME

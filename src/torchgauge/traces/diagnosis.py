@@ -10,7 +10,7 @@ from torchgauge import units
 from torchgauge.records.base import Finding, Severity
 from torchgauge.traces.budget import Budget, Part, blocking_calls
 from torchgauge.traces.classes import Class
-from torchgauge.traces.events import Ints, Kind, Mask
+from torchgauge.traces.events import Ints, Kind, Mask, distinct
 from torchgauge.traces.intervals import Intervals, union
 from torchgauge.traces.model import Trace, among
 from torchgauge.traces.nesting import follow
@@ -278,7 +278,7 @@ def _pointwise_chains(e: _Evidence) -> Finding | None:
         f"Chains of up to {length.max()} unfused pointwise operators take {e.cost(spent[long].sum())}; "
         f"one kernel for each chain could save up to {units.microseconds(e.per_step(ns))}.",
         "Each passes over memory again. torch.compile fuses such chains.",
-        chains=len(np.unique(chain[long])),
+        chains=len(distinct(chain[long])),
         longest=int(length.max()),
         example=example,
     )

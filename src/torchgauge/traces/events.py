@@ -59,6 +59,12 @@ def kind_of(category: str) -> Kind:
     return _KINDS.get(category, Kind.OTHER)
 
 
+def distinct(values: Ints) -> list[int]:
+    """The different values in order. `np.unique` would import `numpy.ma`, which takes longer than this."""
+    ordered = np.sort(values)
+    return [*ordered[:1].tolist(), *ordered[1:][ordered[1:] != ordered[:-1]].tolist()]
+
+
 class Inputs(NamedTuple):
     """An operator's arguments as recorded under `record_shapes`: lists with an item for each."""
 

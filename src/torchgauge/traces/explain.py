@@ -166,7 +166,7 @@ def _replacement(before: Atoms, after: Atoms, group: list[Atom]) -> str:
                 name = (operators and atom.operator) or short_name(atom.kernel)
                 by_name[name] += side[atom].mean()
     text = ""
-    for word, here, there in (("gone", *times), ("new", *reversed(times))):
+    for word, here, there in (("gone", times[0], times[1]), ("new", times[1], times[0])):
         if only := sorted(here.keys() - there.keys() - {""}, key=lambda name: (-here[name], name)):
             text += f"; {word}: {only[0]}" + (f" and {len(only) - 1} more" if len(only) > 1 else "")
     return text

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchgauge.traces.events import DEVICE_WORK, NONE, Events, Ints, Kind
+from torchgauge.traces.events import DEVICE_WORK, NONE, Events, Ints, Kind, distinct
 from torchgauge.traces.nesting import follow, nearest
 
 
@@ -41,12 +41,12 @@ def forwards(events: Events) -> Ints:
     Operators that make no node show the number of the next one, so the maker is the last to show it.
     """
     forward = np.full(len(events), NONE, np.int32)
-    numbered = np.flatnonzero(events.sequence >= 0)
+    numbered = np.flatnonzero((events.sequence >= 0) & events.of_kind(Kind.OPERATOR))
     is_node = events.forward_thread[numbered] > 0
     nodes, makers = numbered[is_node], numbered[~is_node]
-    by_thread = [makers[events.thread[makers] == each] for each in np.unique(events.thread[makers])]
+    by_thread = [makers[events.thread[makers] == each] for each in distinct(events.thread[makers])]
     # Each thread counts for itself, and "Fwd thread id" is no tid: take the thread that fits best.
-    for number in np.unique(events.forward_thread[nodes]):
+    for number in distinct(events.forward_thread[nodes]):
         group = nodes[events.forward_thread[nodes] == number]
         fits = [_match(events, events.sequence, rows, group) for rows in by_thread]
         fits = [np.where(events.start_ns[fit] <= events.start_ns[group], fit, NONE) for fit in fits]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from torchgauge.records.trace import MemoryCurve
-from torchgauge.traces.events import Allocations, Ints
+from torchgauge.traces.events import Allocations, Ints, distinct
 
 _BUCKETS = 250
 # c10::DeviceType
@@ -13,9 +13,9 @@ _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps", 14: "meta"
 def memory_curves(allocations: Allocations, origin_ns: int) -> list[MemoryCurve]:
     """One curve per device, with times counted from `origin_ns`."""
     curves = []
-    for kind in np.unique(allocations.device_type).tolist():
+    for kind in distinct(allocations.device_type):
         of_type = allocations.device_type == kind
-        for number in np.unique(allocations.device_id[of_type]).tolist():
+        for number in distinct(allocations.device_id[of_type]):
             rows = np.flatnonzero(of_type & (allocations.device_id == number))
             rows = rows[np.argsort(allocations.time_ns[rows], kind="stable")]
             device = _DEVICE_TYPES.get(kind, f"device type {kind}") + (f":{number}" if number >= 0 else "")

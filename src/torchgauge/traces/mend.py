@@ -18,7 +18,7 @@ LOOKAHEAD_BYTES = 1 << 16
 
 _SPACE = re.compile(rb"\s*")
 _BODY = rb'[^"\\]*+(?:\\.[^"\\]*+)*+'
-_KEY = rb'(?:"' + _BODY + rb'"|\w[\w ]{0,60}")\s*:'
+_KEY = rb'(?:"' + _BODY + rb'"|\w[\w ]{0,60}"|ph|cat|pid|tid|ts|dur|args)\s*:'
 _CLOSED = rb"(?=\s*(?:[,}\]{]|\Z))"
 _STRING = re.compile(rb'"(' + _BODY + rb')"', re.DOTALL)
 _LOOSE_KEY = re.compile(rb"""["']?([^"':,{}\[\]\n]{1,200}?)["']?\s*:""")
@@ -27,6 +27,7 @@ _ENDS_ITEM = re.compile(rb'\s*(?:,\s*(?:["\[{\d-]|true|false|null)|,?\s*\]' + _C
 _ENDS_FIELD = re.compile(rb"\s*,\s*" + _EVENT_KEY)
 _ENDS_PATH = re.compile(rb',\s*"[^"\\]*"\s*:|\s*\n\s*[}\]]')
 _NEXT_EVENT = re.compile(BETWEEN_EVENTS.pattern + rb'|\{\s*"ph"\s*:')
+_PAST_A_STRING = re.compile(_NEXT_EVENT.pattern + rb'|"(?:ts|dur)"\s*:\s*\d')
 _QUOTE = re.compile(rb'(\\*+)"')
 _LITERAL = rb"-?(?:0|[1-9]\d*+)(?:\.\d++)?(?:[eE][-+]?\d++)?|true|false|null"
 _SCALAR = re.compile(rb"(?:" + _LITERAL + rb')(?=\s*[,}\]]|\s+")')
@@ -152,24 +153,26 @@ class _Mender:
 
     def string(self, ends: re.Pattern[bytes]) -> bytes:
         whole = _STRING.match(self.text, self.at)
-        if whole and ends.match(self.text, whole.end()):
+        if whole is None:
+            raise Incomplete
+        if ends.match(self.text, whole.end()):
             self.at = whole.end()
             return self.quote(whole[1])
         start = self.at + 1
-        end = self.closing_quote(start, ends)
+        end = self.closing_quote(start, whole.end(), ends)
         self.at = end + 1
         body = self.text[start:end]
-        if not whole or self.at != whole.end():
+        if self.at != whole.end():
             self.repairs["unescaped quote" if b'"' in body else "unescaped backslash"] += 1
         return self.quote(body, loose=True)
 
-    def closing_quote(self, start: int, ends: re.Pattern[bytes]) -> int:
+    def closing_quote(self, start: int, first: int, ends: re.Pattern[bytes]) -> int:
         """Choose the quote that ends a string with quotes inside it.
 
         Inner quotes tend to come in pairs, and a real end tends to precede a key of an event.
         """
-        stop = min(start + LOOKAHEAD_BYTES, len(self.text))
-        following = _NEXT_EVENT.search(self.text, start, stop)
+        stop = min(first + LOOKAHEAD_BYTES, len(self.text))
+        following = _PAST_A_STRING.search(self.text, start, stop)
         best, best_score, inner = -1, -1, 0
         for quote in _QUOTE.finditer(self.text, start, following.start() if following else stop):
             escaped = len(quote[1]) % 2 == 1

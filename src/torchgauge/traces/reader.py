@@ -11,14 +11,15 @@ import msgspec
 import numpy as np
 
 from torchgauge.errors import InputError
-from torchgauge.traces.decode import NO_TIME, Decoder, Event, durations_ns, integers, timestamps_ns
-from torchgauge.traces.events import NONE, Allocations, Events, Inputs, Ints, Kind, kind_of
+from torchgauge.traces.columns import NO_TIME, Durations, Integers, Timestamps
+from torchgauge.traces.decode import Decoder, Event
+from torchgauge.traces.events import NONE, Allocations, Events, Inputs, Kind, kind_of
 from torchgauge.traces.scan import Scanner
 from torchgauge.traces.source import CHUNK_BYTES
 
 Key = TypeVar("Key", bound=Hashable)
-Site = tuple[str, str, int | str, int | str]
-_BATCH_EVENTS = 1000
+Site = tuple[str, str, int | str, int | str, int | str | None]
+_ITEMS_TO_JUDGE_BY = 1000
 _FRAME = re.compile(r"[^\0]*?\.py(?=\(\d+\): )")
 _SEPARATORS = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
@@ -27,13 +28,8 @@ def read(path: Path | str, *, inputs: bool = False, chunk_bytes: int = CHUNK_BYT
     """Read a trace, plain or gzipped. `inputs` keeps operators' shapes, types and values."""
     scanner = Scanner(Path(path), chunk_bytes)
     builder = _Builder(scanner, inputs)
-    waiting: list[Event] = []
     for batch in scanner.batches(Decoder(inputs)):
-        waiting += batch
-        if len(waiting) >= _BATCH_EVENTS:
-            builder.add(waiting)
-            waiting = []
-    builder.add(waiting)
+        builder.add(batch)
     return builder.finish()
 
 
@@ -46,17 +42,18 @@ class _Index(dict[Key, int]):
 
 
 class _Sites(dict[Site, int]):
-    """Numbers each (category, name, pid, tid), so that one look-up per event finds all four."""
+    """Numbers each (category, name, pid, tid, device), so that one look-up per event finds them all."""
 
     def __init__(self) -> None:
         super().__init__()
         self.names: _Index[str] = _Index()
         self.threads: _Index[tuple[str, str]] = _Index()
         self.categories: _Index[str] = _Index()
-        self.kind, self.name, self.thread, self.category = (array(code) for code in "biii")
+        self.devices: _Index[str] = _Index()
+        self.kind, self.name, self.thread, self.category, self.device = (array(code) for code in "biiii")
 
     def __missing__(self, site: Site) -> int:
-        category, name, pid, tid = site
+        category, name, pid, tid, device = site
         category = category or str(pid)  # the legacy profiler has no categories
         kind = kind_of(category)
         if kind == Kind.PYTHON and not name.isprintable() and (frame := _FRAME.match(name)):
@@ -66,123 +63,94 @@ class _Sites(dict[Site, int]):
         self.name.append(self.names[name])
         self.thread.append(self.threads[str(pid), str(tid)])
         self.category.append(self.categories[category])
+        self.device.append(
+            self.devices[str(pid if device is None else device)] if kind >= Kind.KERNEL else NONE
+        )
         self[site] = len(self)
         return len(self) - 1
 
 
 class _Builder:
-    """Gathers columns batch by batch, so that decoded events never pile up."""
+    """Gathers columns from each batch while it is still in the processor's cache."""
 
     def __init__(self, scanner: Scanner, inputs: bool) -> None:
         self.scanner = scanner
-        self.inputs = inputs
         self.count = 0
+        self.has_phases = False
         self.sites = _Sites()
-        self.devices: _Index[int | str] = _Index()
-        self.input_sets: _Index[bytes] = _Index()
-        self.parts: dict[str, list[Ints]] = {}
-
-    def keep(self, column: str, values: Ints) -> None:
-        self.parts.setdefault(column, []).append(values)
-
-    def column(self, column: str) -> Ints:
-        return np.concatenate(self.parts.pop(column))
+        self.input_sets: _Index[bytes] | None = _Index() if inputs else None
+        self.start, self.duration = Timestamps(), Durations()
+        self.site, self.inputs, self.forward_thread = (Integers("i") for _ in range(3))
+        self.correlation, self.external_id, self.sequence = (Integers("q") for _ in range(3))
+        self.memory_time, self.memory = Timestamps(), Integers("q")
 
     def add(self, batch: list[Event]) -> None:
-        if batch and not self.count and not any(event.ph for event in batch):
-            raise InputError(f'{self.scanner.path} is not a profiler trace: its items have no "ph" field')
         self.count += len(batch)
+        self.has_phases = self.has_phases or any(event.ph for event in batch)
+        if self.count >= _ITEMS_TO_JUDGE_BY:
+            self.check_phases()
         complete = [event for event in batch if event.ph == "X"]
-        others = batch if len(complete) < len(batch) else []
-        self.add_allocations([event for event in others if event.name == "[memory]"])
-
-        sites = self.sites
-        site = integers([sites[e.cat, e.name, e.pid, e.tid] for e in complete])
-        self.keep("site", site.astype(np.int32))
-        self.keep("start", timestamps_ns([event.ts for event in complete]))
-        self.keep("duration", durations_ns([event.dur for event in complete]))
-
-        # Each argument is gathered only from the kinds that have it; `finish` spreads them out.
-        kind = np.frombuffer(sites.kind, np.int8)[site]
-        operators = [complete[row].args for row in np.flatnonzero(kind == Kind.OPERATOR).tolist()]
-        calls = [complete[row].args for row in np.flatnonzero(kind == Kind.RUNTIME).tolist()]
-        work = [complete[row] for row in np.flatnonzero(kind >= Kind.KERNEL).tolist()]
-        self.keep("operator id", integers([args.external_id for args in operators]))
-        self.keep("sequence", integers([args.sequence for args in operators]))
-        self.keep("forward thread", integers([args.forward_thread for args in operators]))
-        self.keep("call correlation", integers([args.correlation for args in calls]))
-        self.keep("work correlation", integers([event.args.correlation for event in work]))
-        self.keep("work id", integers([event.args.external_id for event in work]))
-        devices = [e.pid if e.args.device is None else e.args.device for e in work]
-        self.keep("device", integers([self.devices[device] for device in devices]))
-        if self.inputs:
-            self.keep("inputs", integers([self.input_sets[_inputs_text(a)] for a in operators]))
+        if len(complete) < len(batch):
+            self.add_allocations([event for event in batch if event.name == "[memory]"])
+        sites, args = self.sites, [event.args for event in complete]
+        self.site.add([sites[e.cat, e.name, e.pid, e.tid, e.args.device] for e in complete])
+        self.start.add([event.ts for event in complete])
+        self.duration.add([event.dur for event in complete])
+        self.correlation.add([each.correlation for each in args])
+        self.external_id.add([each.external_id for each in args])
+        self.sequence.add([each.sequence for each in args])
+        self.forward_thread.add([each.forward_thread for each in args])
+        if self.input_sets is not None:
+            self.inputs.add([self.input_sets[_inputs_text(each)] for each in args])
 
     def add_allocations(self, batch: list[Event]) -> None:
-        if not batch and "memory" in self.parts:
-            return
+        self.memory_time.add([event.ts for event in batch])
         args = [event.args for event in batch]
-        columns = [
-            timestamps_ns([event.ts for event in batch]),
-            integers([each.device_type for each in args]),
-            integers([each.device_id for each in args]),
-            integers([each.change for each in args]),
-            integers([each.allocated for each in args]),
-            integers([each.reserved for each in args]),
-        ]
-        self.keep("memory", np.column_stack(columns)[columns[0] != NO_TIME])
-
-    def finish(self) -> Events:
-        sites, scanner = self.sites, self.scanner
-        site, start, duration = (self.column(name) for name in ("site", "start", "duration"))
-        kind = np.array(sites.kind, np.int8).take(site)
-        repairs = Counter(scanner.repairs)
-        repairs["unusable time"] = int(np.count_nonzero((start == NO_TIME) | (duration < 0)))
-        timed = (start != NO_TIME) & (duration >= 0) & ((start != 0) | (duration != 0))
-        start[start == NO_TIME] = 0
-        duration[~timed] = 0
-        operators, calls, work = (
-            np.flatnonzero(mask)
-            for mask in (kind == Kind.OPERATOR, kind == Kind.RUNTIME, kind >= Kind.KERNEL)
+        self.memory.add(
+            [n for a in args for n in (a.device_type, a.device_id, a.change, a.allocated, a.reserved)]
         )
 
-        def spread(dtype: type, *columns: tuple[Ints, Ints]) -> Ints:
-            full: Ints = np.full(len(site), NONE, dtype)
-            for rows, values in columns:
-                full[rows] = values
-            return full
+    def check_phases(self) -> None:
+        if self.count and not self.has_phases:
+            raise InputError(f'{self.scanner.path} is not a profiler trace: its items have no "ph" field')
 
-        devices: _Index[str] = _Index()  # 0 and "0" are one device
-        device = integers([devices[str(each)] for each in self.devices])[self.column("device")]
-        input_sets = [_parse_inputs(text) for text in self.input_sets]
-        inputs = [(operators, self.column("inputs"))] if self.inputs else []
-        categories = np.bincount(sites.category, np.bincount(site)) if len(site) else []
+    def finish(self) -> Events:
+        self.check_phases()
+        sites, scanner = self.sites, self.scanner
+        site, start, duration = (
+            self.site.column().astype(np.intp),
+            self.start.column(),
+            self.duration.column(),
+        )
+        repairs = Counter(scanner.repairs)
+        unusable = (start == NO_TIME) | (duration < 0)
+        repairs["unusable time"] = int(np.count_nonzero(unusable))
+        timed = ~unusable & ((start != 0) | (duration != 0))
+        start[start == NO_TIME] = 0
+        duration[unusable] = 0
+        memory_time, memory = self.memory_time.column(), self.memory.column().reshape(-1, 5)
+        dated = memory_time != NO_TIME
+        categories = np.bincount(sites.category, np.bincount(site)).tolist() if len(site) else []
         cluster = _member(scanner, "distributedInfo", _Cluster) or _Cluster()
         properties = _member(scanner, "deviceProperties", list[_Device]) or []
         return Events(
-            kind=kind,
+            kind=np.array(sites.kind, np.int8).take(site),
             name=np.array(sites.name, np.int32).take(site),
             thread=np.array(sites.thread, np.int32).take(site),
             start_ns=start,
             duration_ns=duration,
             timed=timed,
-            device=spread(np.int32, (work, device)),
-            correlation=spread(
-                np.int64,
-                (calls, self.column("call correlation")),
-                (work, self.column("work correlation")),
-            ),
-            external_id=spread(
-                np.int64, (operators, self.column("operator id")), (work, self.column("work id"))
-            ),
-            sequence=spread(np.int64, (operators, self.column("sequence"))),
-            forward_thread=spread(np.int32, (operators, self.column("forward thread"))),
-            inputs=spread(np.int32, *inputs),
+            device=np.array(sites.device, np.int32).take(site),
+            correlation=self.correlation.column(),
+            external_id=self.external_id.column(),
+            sequence=self.sequence.column(),
+            forward_thread=self.forward_thread.column(),
+            inputs=np.full(len(site), NONE, np.int32) if self.input_sets is None else self.inputs.column(),
             names=list(sites.names),
             threads=list(sites.threads),
-            devices=list(devices),
-            input_sets=input_sets,
-            allocations=Allocations(*self.column("memory").T),
+            devices=list(sites.devices),
+            input_sets=[_parse_inputs(text) for text in self.input_sets or ()],
+            allocations=Allocations(memory_time[dated], *memory[dated].T),
             count=self.count,
             categories={name: int(n) for name, n in zip(sites.categories, categories, strict=True)},
             truncated=scanner.truncated,

@@ -24,6 +24,7 @@ from torchgauge.traces.mend import (
     TooDeep,
     mend,
 )
+from torchgauge.traces.metadata import is_nested, read_members, why_no_events
 from torchgauge.traces.source import CHUNK_BYTES, Source
 
 Batch = TypeVar("Batch")
@@ -32,10 +33,11 @@ LOST = "unreadable event"
 _LIST_START = re.compile(rb'"traceEvents"\s*:\s*\[')
 _EVENT_START = re.compile(rb'(?<!: )(?<!:)\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args)"\s*:')
 _LIST_END = re.compile(rb'\]\s*(?:,\s*"[^"\n]*"\s*:|\}?\s*\Z)')
+_BETWEEN_OBJECTS = re.compile(rb"\}[\s,]*+(?=\{)")
 _GAP = re.compile(rb"[\s,]*")
-_STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
-_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_SMALLEST_WINDOW = 256
+_PHASE = re.compile(rb'"ph"\s*:\s*"\w"')
+_COMPLETE = re.compile(rb'"ph"\s*:\s*"X"')
+_SMALL_WINDOW = 1024
 
 
 class Scanner:
@@ -121,17 +123,18 @@ class Scanner:
             for found in _LIST_START.finditer(self._text, searched):
                 searched = found.end()
                 before = self._text[: found.start()]
-                if not _is_nested(before):
-                    self._keep_metadata(before + b'"traceEvents":0}')
+                if not is_nested(before):
+                    if any(self._keep(before + b'"traceEvents":0}')):
+                        self.repairs["unreadable metadata"] += 1
                     self._at = found.end()
                     return False
             if not self._grow('no "traceEvents" list, or metadata before it'):
-                raise InputError(f"{self.path} {_why_no_events(self._text)}")
+                raise InputError(f"{self.path} {why_no_events(self._text)}")
 
     def _events(self, decode: Callable[[bytes], Batch], bare: bool) -> Generator[Batch, None, bool]:
         """Yield the batches, and return whether the list was closed."""
         largest = window = self._source.chunk_bytes
-        commas, first = 0, True
+        commas, first, damaged = 0, True, False
         while True:
             self._fill(min(window, largest // 2) + 1)
             commas += self._pass_gap()
@@ -142,44 +145,48 @@ class Scanner:
                 else:
                     self.truncated = True
                 return False
-            if byte == b"]":
+            if byte == b"]" and self._list_ends(damaged):
                 self._at += 1
                 if commas:
                     self.repairs["stray comma"] += 1
                 return True
             if byte != b"{":
-                if not self._skip("stray text" if byte in b"}\0" else LOST):
+                if not self._skip("stray text" if byte in b"]}\0" else LOST):
                     return False
-                commas, first = 0, True
+                commas, first, window = 0, True, min(_SMALL_WINDOW, largest)
                 continue
             if commas != (0 if first else 1):
                 self.repairs["stray comma" if commas else "missing comma"] += 1
             commas, first = 0, False
 
-            while (end := self._cut(window)) is not None:
+            end = self._cut(window) or (self._cut_far() if window == largest else None)
+            while end is not None:
                 piece = b"".join((b"[", memoryview(self._text)[self._at : end], b"]"))
                 try:
                     if not piece.isascii():
                         piece.decode()  # msgspec does not check the strings that it skips
                     batch = decode(piece)
                 except (msgspec.DecodeError, UnicodeDecodeError):
-                    window = (end - self._at) // 2
+                    window = min((end - self._at) // 2, largest)
+                    end = self._cut(window)
                     continue
-                self._at = end
+                self._at, damaged = end, False
                 window = min(2 * window, largest)
                 yield batch
                 break
             else:
-                window = min(max(2 * window, _SMALLEST_WINDOW), largest)
                 try:
-                    yield decode(b"[" + self._mend_event() + b"]")
+                    event, damaged = self._mend_event()
+                    # Where one event is damaged the next often is too, so start small again.
+                    window = min(2 * (len(event) if damaged else max(window, len(event))), largest)
+                    yield decode(b"[" + event + b"]")
                 except Incomplete:
                     self.truncated = True
                     return False
                 except (Hopeless, msgspec.DecodeError):
                     if not self._skip(LOST):
                         return False
-                    first = True
+                    first, damaged, window = True, True, min(_SMALL_WINDOW, largest)
 
     def _pass_gap(self) -> int:
         """Skip white space and commas; return how many commas."""
@@ -193,17 +200,23 @@ class Scanner:
     def _cut(self, window: int) -> int | None:
         """Find the last place in the window where an event seems to end."""
         stop = min(self._at + window, len(self._text))
-        reach = 2048
-        while True:
-            start = max(stop - reach, self._at)
-            ends = [found.start() for found in BETWEEN_EVENTS.finditer(self._text, start, stop)]
-            if ends:
-                return ends[-1] + 1
-            if start == self._at:
-                return None
-            reach *= 8
+        for boundary in (BETWEEN_EVENTS, _BETWEEN_OBJECTS):
+            start, reach = stop, 1024
+            while start > self._at:
+                start, reach = max(stop - reach, self._at), 8 * reach
+                if ends := [found.start() for found in boundary.finditer(self._text, start, stop)]:
+                    return ends[-1] + 1
+        return None
 
-    def _mend_event(self) -> bytes:
+    def _cut_far(self) -> int | None:
+        """Find the end of an event that is larger than the window."""
+        while not (found := _BETWEEN_OBJECTS.search(self._text, self._at)):
+            if not self._grow("an event"):
+                return None
+        return found.start() + 1
+
+    def _mend_event(self) -> tuple[bytes, bool]:
+        """Return the next event as valid JSON, and whether it needed repair."""
         # With enough text in view past the event, its reading cannot depend on chunk boundaries.
         self._fill(2 * LOOKAHEAD_BYTES)
         while True:
@@ -214,9 +227,11 @@ class Scanner:
                     raise
                 continue
             if self._ended or end + LOOKAHEAD_BYTES <= len(self._text):
+                if repairs and _COMPLETE.search(event) and not (b'"ts"' in event and b'"dur"' in event):
+                    raise Hopeless  # what was read is a fragment
                 self._at = end
                 self.repairs.update(repairs)
-                return event
+                return event, bool(repairs)
             self._fill(end - self._at + 2 * LOOKAHEAD_BYTES)
 
     def _skip(self, kind: str) -> bool:
@@ -233,92 +248,33 @@ class Scanner:
             self._at = found.start()
             return True
 
+    def _list_ends(self, after_damage: bool) -> bool:
+        """Whether the bracket ahead closes the event list, or is a stray one with events after it."""
+        self._fill(LOOKAHEAD_BYTES)
+        ahead = self._text[self._at : self._at + LOOKAHEAD_BYTES]
+        event = _PHASE.search(ahead)
+        if event is None or _LIST_START.search(ahead, 0, event.start()):
+            return True
+        return not after_damage and bool(_LIST_END.match(ahead))
+
     def _close(self, bare: bool) -> None:
         """Read what follows the event list."""
-        while not _LIST_START.search(self._text, self._at) and self._grow("metadata"):
+        while self._grow("text after its events"):
             pass
         rest = self._text[self._at :].strip(b" \t\r\n\0\x1a")
-        if not bare and self._keep_metadata(b'{"traceEvents":0' + rest, strict=True):
-            return
-        if _LIST_START.search(rest) or re.search(rb'"ph"\s*:\s*"X"', rest):
+        beyond, self.truncated = (rest, False) if bare else self._keep(b'{"traceEvents":0' + rest)
+        if _PHASE.search(beyond):
             raise InputError(
-                f"{self.path} has more events after its event list ends: it seems to be several "
-                "traces joined together; pass them as separate files"
+                f"{self.path} has more events after its end: it seems to be several traces joined "
+                "together; pass them as separate files"
             )
-        if not bare:
-            self.truncated |= not self._keep_metadata(b'{"traceEvents":0' + rest)
-        elif rest:
+        if beyond:
             self.repairs["stray text"] += 1
 
-    def _keep_metadata(self, text: bytes, strict: bool = False) -> bool:
-        """Keep the members of an object. False if it is cut short, or invalid under `strict`."""
-        try:
-            members = _MEMBERS.decode(text.decode())
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            if strict:
-                return False
-            try:
-                mended, end, repairs = mend(text)
-                members = _MEMBERS.decode(mended)
-            except (Incomplete, Hopeless, msgspec.DecodeError):
-                self._keep_sound_members(text)
-                whole = text.endswith(b"}") and text.count(b"{") <= text.count(b"}")
-                if whole:
-                    self.repairs["unreadable metadata"] += 1
-                return whole
-            self.repairs.update(repairs or ["stray text"])
-            if end < len(text):
-                self._keep_sound_members(text)
-        self.metadata.update(members)
+    def _keep(self, text: bytes) -> tuple[bytes, bool]:
+        """Keep the members of an object. Return the text beyond it, and whether it is cut short."""
+        found = read_members(text)
+        self.metadata.update(found.members)
         self.metadata.pop("traceEvents", None)
-        return True
-
-    def _keep_sound_members(self, text: bytes) -> None:
-        """Rescue the two members that the analysis uses from metadata that is past mending."""
-        for key in (b"deviceProperties", b"distributedInfo"):
-            for found in re.finditer(b'"' + key + rb'"\s*:\s*(?=[\[{])', text):
-                try:
-                    mended = mend(b'{"' + key + b'":' + _balanced(text, found.end()) + b"}")[0]
-                    self.metadata.update(_MEMBERS.decode(mended))
-                except (Incomplete, Hopeless, msgspec.DecodeError):
-                    pass
-                break
-
-
-def _balanced(text: bytes, start: int) -> bytes:
-    depth = 0
-    for bracket in re.compile(rb"[\[\]{}]").finditer(text, start):
-        depth += 1 if bracket[0] in b"[{" else -1
-        if depth == 0:
-            return text[start : bracket.end()]
-    raise Incomplete
-
-
-def _is_nested(before: bytes) -> bool:
-    """Whether sound JSON that starts like this is inside a member of the outermost object."""
-    closers = bytearray()
-    for bracket in re.findall(rb"[\[\]{}]", _STRINGS.sub(b"", before)):
-        if bracket in b"[{":
-            closers += b"]" if bracket == b"[" else b"}"
-        elif closers:
-            closers.pop()
-    try:
-        _MEMBERS.decode(before + b'"":0' + closers[::-1])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return False
-    return len(closers) > 1
-
-
-def _why_no_events(text: bytes) -> str:
-    try:
-        keys = _MEMBERS.decode(text).keys()
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return 'has no "traceEvents" list: it is cut off before its events, or is not a trace'
-    if "nodes" in keys:
-        return (
-            "is not a profiler trace but an execution trace, which has no timings; "
-            "pass the file that export_chrome_trace wrote"
-        )
-    if {"schema", "kind"} <= keys:
-        return "is not a profiler trace but a saved result; open it with `torchgauge report`"
-    return 'is not a profiler trace: it is JSON without a "traceEvents" list'
+        self.repairs.update(found.repairs)
+        return found.beyond, found.cut_short

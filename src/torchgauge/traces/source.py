@@ -12,7 +12,8 @@ from typing import BinaryIO
 from torchgauge.errors import InputError
 from torchgauge.traces import limits
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 16
+"""Small enough that a chunk and its decoded events stay in the processor's cache."""
 _GZIP = b"\x1f\x8b"
 _ARCHIVES = {
     b"PK\x03\x04": "a zip archive",
@@ -74,7 +75,7 @@ class Source:
         pending, packed, size = self._head, 0, 0
         while True:
             if len(pending) < len(_GZIP):
-                more = file.read(max(self.chunk_bytes // 4, 1))
+                more = file.read(4 * self.chunk_bytes)
                 packed += len(more)
                 pending += more
             if inflater.eof:
@@ -83,7 +84,7 @@ class Source:
                 inflater = zlib.decompressobj(wbits=31)  # another member follows
             before = inflater.copy()
             try:
-                text = inflater.decompress(pending, 4 * self.chunk_bytes)
+                text = inflater.decompress(pending, 64 * self.chunk_bytes)
             except zlib.error:
                 self.broken = True
                 yield _salvage(before, pending)
@@ -127,8 +128,8 @@ def _wide_encoding(head: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    zeros = tuple(byte == 0 for byte in head[:4])
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros)
+    zeros = "".join("x" if byte else "0" for byte in head[:4])
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
 
 
 def _salvage(inflater: "zlib._Decompress", data: bytes) -> bytes:

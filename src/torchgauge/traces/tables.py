@@ -80,7 +80,7 @@ def range_rows(trace: Trace, kind: Kind) -> list[RangeRow]:
     groups = Groups(rows, events.name[rows])
     total = groups.micros(events.duration_ns * _outermost(trace, rows, events.name[rows]))
     columns = zip(groups.keys.tolist(), groups.calls, groups.micros(trace.self_ns), total, strict=True)
-    table = [RangeRow(events.names[name], *values) for name, *values in columns]
+    table = [RangeRow(events.names[name], calls, own, whole) for name, calls, own, whole in columns]
     return sorted(table, key=lambda row: (-row.total_us, row.name))
 
 
@@ -182,7 +182,7 @@ def _rows(trace: Trace, chosen: Mask | None, *kinds: Kind) -> Ints:
 def _outermost(trace: Trace, rows: Ints, key: Ints) -> Mask:
     """Mark the rows that are not inside another with the same key."""
     host = trace.host
-    keys = np.full(len(trace.events), -1, np.int16 if key.max(initial=0) < 1 << 15 else np.int32)
+    keys: Ints = np.full(len(trace.events), -1, np.int16 if key.max(initial=0) < 1 << 15 else np.int32)
     keys[rows] = key
     keys = keys.take(host.rows)
     position = np.flatnonzero(keys >= 0)

@@ -1,0 +1,153 @@
+"""Each finding fires on a trace that has its cause, alone, and not on a like trace without it."""
+
+import pytest
+
+import torchgauge as tg
+
+
+def findings(trace):
+    return {finding.code: finding for finding in tg.trace(trace).results[0].findings}
+
+
+def input_wait(trace, start, ill):
+    # Loading takes as long either way; what matters is whether the device has work meanwhile.
+    trace.note("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", start + 10, 400)
+    trace.launch(
+        "aten::mm", start + (410 if ill else 0), "gemm", start + (420 if ill else 5), 580 if ill else 995
+    )
+
+
+def launch_bound(trace, start, ill):
+    for at in range(start, start + 1000, 20):
+        trace.launch("aten::mm", at, "gemm", at + 5, 2 if ill else 15 if at == start + 980 else 20)
+
+
+def device_idle(trace, start, ill):
+    trace.op("aten::linalg_inv", start + 10, 800)
+    trace.launch(
+        "aten::mm", start + (810 if ill else 0), "gemm", start + (820 if ill else 5), 180 if ill else 995
+    )
+
+
+def synchronisation(trace, start, ill):
+    trace.launch("aten::mm", start, "gemm", start + 5, 595)
+    if ill:
+        trace.op("aten::item", start + 10, 595)
+        trace.call("cudaStreamSynchronize", start + 12, 590)
+    trace.launch(
+        "aten::mm", start + (795 if ill else 10), "gemm", start + (800 if ill else 600), 200 if ill else 400
+    )
+
+
+def copies(trace, start, ill):
+    trace.launch("aten::copy_", start, "Memcpy HtoD (Pageable -> Device)", start + 5, 300, 8, "gpu_memcpy")
+    trace.launch("aten::mm", start + 7, "gemm", start + (305 if ill else 12), 695 if ill else 988)
+
+
+def unfused_pointwise(trace, start, ill):
+    for index in range(8):
+        name = "aten::mul" if ill or index % 2 else "aten::mm"
+        trace.launch(name, start + 6 * index, "kernel", start + 40 + 120 * index, 120)
+
+
+def compilation(trace, start, ill):
+    trace.note(
+        "_compile.compile_inner (dynamo_timed)" if ill else "Torch-Compiled Region: 0/0", start + 1, 200
+    )
+    trace.launch("aten::mm", start + 205, "gemm", start + 210, 790)
+
+
+def exposed_communication(trace, start, ill):
+    trace.launch("aten::mm", start, "gemm", start + 5, 595 if ill else 995)
+    trace.launch("c10d::allreduce_", start + 10, "ncclDevKernel_AllReduce", start + 600, 400, stream=8)
+
+
+def unrecorded_device_work(trace, start, ill):
+    trace.launch("aten::mm", start, "gemm", start + 5, 500 if ill else 995)
+    trace.call("cudaDeviceSynchronize", start + 10, 990 if ill else 1)
+
+
+AT_STAKE = {
+    input_wait: 400,
+    launch_bound: 895,
+    device_idle: 820,
+    synchronisation: 200,
+    copies: 300,
+    unfused_pointwise: 840,
+    compilation: 200,
+    exposed_communication: 400,
+}
+
+
+@pytest.mark.parametrize("ill", [True, False])
+@pytest.mark.parametrize("scenario", AT_STAKE)
+def test_finding_needs_its_cause(sketch, scenario, ill):
+    trace = sketch()
+    for start in trace.steps(3, 1000):
+        scenario(trace, start, ill)
+    found = findings(trace)
+    assert set(found) == ({scenario.__name__} if ill else set())
+    for finding in found.values():
+        assert finding.evidence["at_stake_us"] == pytest.approx(AT_STAKE[scenario], abs=6)
+        assert finding.advice
+
+
+@pytest.mark.parametrize("ill", [True, False])
+def test_waiting_for_an_idle_device_is_not_called_idleness(sketch, ill):
+    trace = sketch()
+    unrecorded_device_work(trace, next(trace.steps(1, 1000)), ill)
+    assert set(findings(trace)) == ({"unrecorded_device_work"} if ill else set())
+
+
+def test_the_profilers_closing_synchronisation_is_no_finding(sketch):
+    trace = sketch()
+    trace.launch("aten::mm", 1, "gemm", 6, 1000)
+    trace.call("cudaDeviceSynchronize", 10, 1000)
+    assert not findings(trace)
+
+
+def test_gaps_between_kernels_launched_long_before_are_not_the_hosts_fault(sketch):
+    trace = sketch()
+    trace.call("cudaGraphLaunch", 1, 5, correlation=1)
+    for start in range(10, 1000, 10):
+        trace.add("kernel", "gemm", start, 6, pid=0, correlation=1)
+    assert not findings(trace)
+
+
+def test_launches_without_device_events_mean_not_recorded(sketch):
+    trace = sketch()
+    launch_bound(trace, 1000, ill=True)
+    trace.events = [event for event in trace.events if event["cat"] != "kernel"]
+    assert set(findings(trace)) == {"device_not_recorded"}
+
+
+@pytest.mark.parametrize(
+    ("names", "codes"),
+    [
+        (["aten::mul", "aten::view", "aten::add", "aten::tanh", "aten::mul"], {"unfused_pointwise"}),
+        (["aten::mul", "aten::add", "aten::mm", "aten::tanh", "aten::mul"], set()),
+        (["cpp_fused_add_0"] * 5, set()),
+        (["aten::copy_", "aten::mm"], {"copies"}),
+    ],
+)
+def test_findings_on_the_cpu(sketch, names, codes):
+    trace = sketch()
+    for index, name in enumerate(names):
+        trace.op(name, 1 + 100 * index, 100)
+    assert set(findings(trace)) == codes
+
+
+@pytest.mark.parametrize(("compute", "slow"), [([500, 500, 900, 500], 2), ([900, 890, 900, 895], None)])
+def test_the_straggler_is_the_rank_that_others_wait_for(sketch, tmp_path, compute, slow):
+    for rank, busy in enumerate(compute):
+        trace = sketch(f"worker{9 - rank}")
+        trace.metadata["distributedInfo"] = {"rank": rank, "world_size": 4}
+        for start in trace.steps(2, 1000):
+            trace.launch("aten::mm", start, "gemm", start + 5, busy)
+            trace.launch("c10d::allreduce_", start + 10, "ncclKernel", start + 5 + busy, 995 - busy, stream=8)
+        str(trace)
+    (tmp_path / "notes.txt").write_text("not a trace")
+    record = tg.trace(tmp_path)
+    assert [result.rank for result in record.results] == [0, 1, 2, 3]
+    assert record.straggler == (slow and f"worker{9 - slow}")
+    assert [finding.code for finding in record.findings] == ["straggler"] * bool(slow) + ["skipped_file"]
