@@ -121,7 +121,7 @@ class _InProcess:
     def __init__(self, timers: list[Timer], folder: str) -> None:
         self._timers, self.folder = timers, folder
 
-    def open(self, variant: int) -> _Local:
+    def open(self, variant: int, untouched: bool = False) -> _Local:
         return _Local(self._timers[variant])
 
     def open_reference(self) -> None:

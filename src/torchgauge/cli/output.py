@@ -34,8 +34,16 @@ class Outputs:
 
     @property
     def json_file(self) -> str | None:
-        """Where a long command saves as it goes. A pipe cannot be rewritten, so it gets only the end."""
-        path = self.paths.get("json", "-")
+        """Where a long command saves as it goes."""
+        return self._rewritable("json")
+
+    def update_csv(self, record: Record) -> None:
+        if path := self._rewritable("csv"):
+            write_atomically(path, _encode("csv", record, None))
+
+    def _rewritable(self, name: str) -> str | None:
+        """A pipe cannot be rewritten, so it gets only the final record."""
+        path = self.paths.get(name, "-")
         return None if path == "-" or (os.path.exists(path) and not os.path.isfile(path)) else path
 
     def protect(self, inputs: Iterable[str]) -> None:

@@ -38,7 +38,7 @@ class Launcher:
     Args:
         threads: torch's thread count in every worker, or None for torch's own choice.
         timeout_s: How long one request to a worker may take.
-        variables: Environment variables for the workers, set before torch is imported.
+        variables: Environment variables for the workers, set before torch is imported. None unsets.
         forks: Whether workers inherit an imported torch, or each start a new interpreter.
     """
 
@@ -46,7 +46,7 @@ class Launcher:
         self,
         threads: int | None = None,
         timeout_s: float | None = DEFAULT_TIMEOUT_S,
-        variables: Mapping[str, str] | None = None,
+        variables: Mapping[str, str | None] | None = None,
         forks: bool = sys.platform == "linux",
     ) -> None:
         stop_if_importing()
@@ -66,7 +66,7 @@ class Launcher:
         self._control = Connection(os.dup(self._socket.fileno()))
         command = [sys.executable, "-P", "-m", "torchgauge.runtime.server", str(theirs.fileno())]
         # The server must import this very package, even where only our caller's sys.path leads to it.
-        settings = {**os.environ, **(variables or {})}
+        settings = {k: v for k, v in {**os.environ, **(variables or {})}.items() if v is not None}
         if "site-packages" not in (package_root := Path(__file__).parents[2]).parts:
             search = [str(package_root), settings.get("PYTHONPATH")]
             settings["PYTHONPATH"] = os.pathsep.join(filter(None, search))

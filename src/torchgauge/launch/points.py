@@ -78,8 +78,11 @@ class _Workers:
         self._launcher, self._cases, self._options = launcher, cases, options
         self.folder = tempfile.mkdtemp(dir=launcher.scratch)
 
-    def open(self, variant: int) -> Worker:
-        return self._host("timing:open_timer", self._cases[variant], self._options.device, self._options.cold)
+    def open(self, variant: int, untouched: bool = False) -> Worker:
+        options, case = self._options, self._cases[variant]
+        return self._host(
+            "timing:open_timer", case, options.device, options.cold, untouched or options.fresh_allocator
+        )
 
     def open_reference(self) -> Worker | None:
         with suppress(WorkerError):

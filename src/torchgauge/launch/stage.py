@@ -25,7 +25,10 @@ class Stage(Protocol):
     restarts: bool
     """Whether `open` gives a step in its initial state."""
 
-    def open(self, variant: int) -> Runner: ...
+    def open(self, variant: int, untouched: bool = False) -> Runner:
+        """`untouched` asks for a process whose allocator is as a plain script would find it."""
+        ...
+
     def open_reference(self) -> Runner | None: ...
     def learn_from(self, runner: Runner) -> None: ...
     def available_bytes(self) -> float: ...
@@ -33,8 +36,8 @@ class Stage(Protocol):
 
 
 @contextmanager
-def opened(stage: Stage, variant: int) -> Iterator[Runner]:
-    runner = stage.open(variant)
+def opened(stage: Stage, variant: int, untouched: bool = False) -> Iterator[Runner]:
+    runner = stage.open(variant, untouched)
     try:
         yield runner
     except Exception:

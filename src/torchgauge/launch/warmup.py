@@ -5,7 +5,7 @@ from statistics import median
 
 from torchgauge.launch.stage import Runner, Stage, opened
 from torchgauge.records.bench import Options
-from torchgauge.records.measurements import Block, Pilot, Snapshot
+from torchgauge.records.measurements import Block, Pilot, Snapshot, kernel_share
 
 BLOCK_S = 0.01
 _PILOT_S = 0.5
@@ -16,7 +16,7 @@ _ALWAYS_CALLS, _WANTED_CALLS, _WANTED_WITHIN_S = 3, 25, 2.0
 
 
 def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
-    with opened(stage, variant) as runner:
+    with opened(stage, variant, untouched=True) as runner:
         snapshots: list[Snapshot] = [runner.ask("snapshot", stage.folder)]
         series: list[Block] = []
         calls, spent_s = 1, 0.0
@@ -51,6 +51,8 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
         step_s=step_s,
         wall_s=median(block.wall_s for block in recent),
         warmup_calls=max(_settling_calls(series, step_s) if is_level else 0, usual, 1 if step_s > 5 else 3),
+        page_faults=median(block.page_faults / block.calls for block in recent),
+        kernel_share=kernel_share(recent),
         levelled=is_level,
         snapshots=snapshots,
     )
@@ -84,7 +86,7 @@ def _next_size(last: Block) -> int:
 
 
 def _settling_calls(series: list[Block], step_s: float) -> int:
-    """Twice the calls before times came near their final level, since the rest of the way is lost in noise."""
+    """Twice the calls before times came near their final level: noise hides the rest of the way."""
     near = (at for at in range(len(series)) if median(b.seconds for b in series[at : at + 3]) < 1.4 * step_s)
     settled = max([next(near, 0), *(at + 1 for at, block in enumerate(series) if block.compiles)])
     slow_calls = sum(block.calls for block in series[:settled])

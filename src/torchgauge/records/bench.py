@@ -34,7 +34,9 @@ class Options(msgspec.Struct, kw_only=True, frozen=True):
     atol: float | None = None
     cold: bool = False
     alternate: bool = False
+    fresh_allocator: bool = False
     seed: int = 0
+    preset: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("budget_s", "warmup_s", "max_warmup_s", "margin_percent", "rtol", "atol"):
@@ -50,6 +52,11 @@ class Options(msgspec.Struct, kw_only=True, frozen=True):
         check_threads(self.threads)
         if not (isinstance(self.seed, int) and 0 <= self.seed < 2**32):
             raise InputError(f"seed must be a whole number from 0 to 2**32 - 1, not {self.seed!r}")
+
+
+def point_key(workload: str, point: Labels) -> str:
+    """The same for all variants of a point, in this run or another."""
+    return repr((workload, sorted(point.items())))
 
 
 class CaseResult(msgspec.Struct, kw_only=True):
@@ -86,8 +93,7 @@ class CaseResult(msgspec.Struct, kw_only=True):
 
     @property
     def point_key(self) -> str:
-        """The same for all variants of a point, in this run or another."""
-        return repr((self.workload, sorted(self.point.items())))
+        return point_key(self.workload, self.point)
 
     @property
     def key(self) -> str:
@@ -128,7 +134,8 @@ class BenchRecord(Record, tag="bench", kw_only=True):
     def passed(self, strict: bool = False) -> bool:
         """Whether the command exits with 0."""
         statuses = {result.status for result in self.results}
-        return "ok" in statuses and "mismatch" not in statuses and not (strict and "failed" in statuses)
+        refused = {"mismatch", "failed"} if strict else {"mismatch"}
+        return self.complete and "ok" in statuses and not statuses & refused
 
     def rows(self) -> list[Row]:
         return [case_row(each.workload, each.point, each.variant, _values(each)) for each in self.results]

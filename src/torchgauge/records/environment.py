@@ -20,6 +20,16 @@ class Environment(msgspec.Struct, kw_only=True):
     libraries: dict[str, str] = {}
     settings: Labels = {}
 
+    def changes(self, after: "Environment") -> list[str]:
+        """What differs in ways that can change a timing, as `name: before to after`."""
+        ours, theirs = self._facts(), after._facts()
+        changed = (name for name in ours if name in theirs and ours[name] != theirs[name])
+        return [f"{name}: {ours[name]} to {theirs[name]}" for name in changed]
+
+    def _facts(self) -> Labels:
+        names = ("torch", "python", "system", "cpu", "cores", "threads", "device_name")
+        return {**self.settings, **self.libraries, **{name: getattr(self, name) for name in names}}
+
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
         return f"{self.device_name} ({self.device}), {threads}, torch {self.torch}, Python {self.python}"

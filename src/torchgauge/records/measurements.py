@@ -19,6 +19,10 @@ class Block(msgspec.Struct):
     compiles: int = 0
 
 
+def kernel_share(blocks: list[Block]) -> float:
+    return min(1.0, sum(each.system_s for each in blocks) / sum(each.seconds * each.calls for each in blocks))
+
+
 class Output(msgspec.Struct):
     """One tensor or number that a step returned, and where in a file its values are."""
 
@@ -70,6 +74,8 @@ class Pilot(msgspec.Struct, kw_only=True):
     first_call_s: float
     step_s: float
     wall_s: float
+    page_faults: float = 0.0
+    kernel_share: float = 0.0
     warmup_calls: int
     levelled: bool
     snapshots: list[Snapshot]

@@ -84,7 +84,7 @@ def _name(result: CaseResult) -> str:
 
 def _counts(record: BenchRecord) -> str:
     statuses = [each.status for each in record.results]
-    parts = [] if record.complete else ["The run was interrupted, and these are the points that it finished."]
+    parts = [] if record.complete else ["The run is not complete: some points are missing."]
     if wrong := statuses.count("mismatch"):
         parts.append(f"{wrong} of {len(statuses)} cases gave another answer than the baseline.")
     if failed := statuses.count("failed"):

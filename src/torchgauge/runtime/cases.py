@@ -11,7 +11,7 @@ import torch
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.base import Label
-from torchgauge.runtime.loading import load
+from torchgauge.runtime.loading import import_source, load
 from torchgauge.workloads import Step
 from torchgauge.workloads.grids import labels_of
 from torchgauge.workloads.sources import Case, Plan, Source
@@ -47,7 +47,8 @@ def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | No
             [Case(source, name, labels_of(point), labels_of(variant), preset, seed) for variant in compare]
             for name, (compare, sweep) in chosen.items()
             for point in sweep
-        ]
+        ],
+        file=import_source(source).__file__ or "",
     )
 
 

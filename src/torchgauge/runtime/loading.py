@@ -9,18 +9,23 @@ from pathlib import Path
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.workloads import Workload
-from torchgauge.workloads.sources import Source, no_such_target
+from torchgauge.workloads.sources import Source, no_such_target, package_root
 from torchgauge.workloads.stop import importing_workload
 
 _modules: dict[str, types.ModuleType] = {}
 
 
-def load(source: Source) -> dict[str, Workload]:
-    """The workloads that the source names. A process imports each source once."""
+def import_source(source: Source) -> types.ModuleType:
+    """A process imports each source once."""
     key = source.path or source.module or ""
     if key not in _modules:
-        _modules[key] = _run_file(source) if source.path else _import(key)
-    module = _modules[key]
+        _modules[key] = _run_file(source) if source.path else _import(key, source.folder)
+    return _modules[key]
+
+
+def load(source: Source) -> dict[str, Workload]:
+    """The workloads that the source names."""
+    module = import_source(source)
     found = {name: value for name, value in vars(module).items() if isinstance(value, Workload)}
     if not found:
         raise InputError(f"{source.label} has no workload; decorate a setup function with @tg.workload")
@@ -34,9 +39,9 @@ def load(source: Source) -> dict[str, Workload]:
     return {name: each for name, each in own.items() if first_names[id(each)] == name}
 
 
-def _import(name: str) -> types.ModuleType:
+def _import(name: str, folder: str | None) -> types.ModuleType:
     if not name.startswith("torchgauge."):
-        sys.path.insert(0, os.getcwd())
+        sys.path.insert(0, folder or os.getcwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -47,9 +52,7 @@ def _import(name: str) -> types.ModuleType:
 
 def _run_file(source: Source) -> types.ModuleType:
     path = Path(source.path or "")
-    root, packages = path.parent, []
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, packages = root.parent, [root.name, *packages]
+    root, packages = package_root(path)
     sys.path[:0] = dict.fromkeys([str(path.parent), str(root)])
     sys.argv = [str(path)]
 

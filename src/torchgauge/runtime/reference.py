@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchgauge.runtime import machine
+from torchgauge.runtime import machine, steadying
 
 
 class Reference:
@@ -16,6 +16,7 @@ class Reference:
 
     def __init__(self, device_name: str) -> None:
         self._device = device = machine.find_device(device_name)
+        self._placement = steadying.ThreadPlacement()
         side, length = (256, 2**21) if device.type == "cpu" else (2048, 2**25)
         left, right, product = (torch.rand(side, side, device=device) for _ in range(3))
         source, target = (torch.rand(length, device=device) for _ in range(2))
@@ -32,6 +33,7 @@ class Reference:
         }
 
     def times(self) -> dict[str, float]:
+        self._placement.go_home()
         return {name: [self._time(kernel), self._time(kernel)][1] for name, kernel in self._kernels.items()}
 
     def _time(self, kernel: Callable[[], object]) -> float:

@@ -1,7 +1,6 @@
 """This process's use of memory, caches and the kernel."""
 
 import os
-import random
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,6 @@ import torch
 
 _FALLBACK_CACHE_BYTES = 64 * 2**20
 _CUDA_CONTEXT_BYTES = 600 * 2**20
-_padding: list[bytearray] = []
 
 if sys.platform == "win32":
 
@@ -44,16 +42,6 @@ def device_share(device: torch.device) -> float:
     return (torch.cuda.max_memory_reserved(device) + _CUDA_CONTEXT_BYTES) / (free + ours)
 
 
-def shuffle_heap() -> None:
-    """Give this process a heap layout of its own.
-
-    Forked workers would all repeat one layout, and its luck (alignment, cache conflicts) would pass
-    for a property of the variant. See Curtsinger and Berger, "Stabilizer", ASPLOS 2013.
-    """
-    chance = random.SystemRandom()
-    _padding.extend(bytearray(chance.randrange(600, 2**size)) for size in (11, 12, 13, 14, 15, 16, 17))
-
-
 class CacheFlush:
     """Evicts the last-level cache by passing a buffer of twice its size through it."""
 
@@ -62,11 +50,11 @@ class CacheFlush:
 
     def __call__(self, device: torch.device) -> None:
         if device not in self._buffers:
-            self._buffers[device] = torch.zeros(_cache_bytes(device) // 2, dtype=torch.int32, device=device)
+            self._buffers[device] = torch.zeros(cache_bytes(device) // 2, dtype=torch.int32, device=device)
         self._buffers[device].add_(1)
 
 
-def _cache_bytes(device: torch.device) -> int:
+def cache_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).L2_cache_size or _FALLBACK_CACHE_BYTES
     with suppress(OSError, ValueError):

@@ -13,7 +13,7 @@ from torchgauge._torch import compiler
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.records.base import Label
 from torchgauge.records.measurements import Block, Snapshot, StepFacts
-from torchgauge.runtime import machine, resources, snapshots
+from torchgauge.runtime import machine, resources, snapshots, steadying
 from torchgauge.runtime.cases import open_step, seed_everything
 from torchgauge.workloads import Step
 from torchgauge.workloads.sources import Case
@@ -30,12 +30,14 @@ class Timer:
         cold: bool = False,
         watch: compiler.Watch | None = None,
         contexts: ExitStack | None = None,
+        placement: steadying.ThreadPlacement | None = None,
     ) -> None:
         self.step, self.device, self.seed = step, device, seed
         self.calls = 0
         self._flush = resources.CacheFlush() if cold else None
         self._watch = watch or compiler.Watch()
         self._contexts = contexts or ExitStack()
+        self._placement = placement
 
     def finish(self) -> None:
         """Run the code after a setup's `yield`."""
@@ -44,6 +46,8 @@ class Timer:
     def block(self, calls: int, lead_in: int = 0) -> Block:
         """Time `calls` calls, after `lead_in` untimed ones that refill the caches and wake the threads."""
         compiled = compiler.frames_compiled()
+        if self._placement:
+            self._placement.go_home()
         with self._watch:
             if lead_in:
                 self._time(lead_in)
@@ -141,14 +145,17 @@ class Timer:
         _wait_for(machine.devices_in_use(self.device))
 
 
-def open_timer(case: Case, device_name: str, cold: bool = False) -> Timer:
+def open_timer(case: Case, device_name: str, cold: bool = False, fresh_allocator: bool = False) -> Timer:
     """Set a case up in this worker."""
     device = machine.find_device(device_name)
-    resources.shuffle_heap()
+    placement = steadying.ThreadPlacement()
+    steadying.shuffle_heap()
+    if not fresh_allocator:
+        steadying.settle_allocator()
     contexts = ExitStack()
     with compiler.Watch() as watch:
         step = contexts.enter_context(open_step(case, device))
-    return Timer(step, device, case.seed, cold, watch, contexts)
+    return Timer(step, device, case.seed, cold, watch, contexts, placement)
 
 
 def _wait_for(devices: list[torch.device]) -> None:

@@ -61,7 +61,8 @@ def declared(reason: str, found: dict[str, Difference], ours: bool) -> Check:
     """The check of a variant that says it differs (`ours`), or whose baseline does."""
     worst = max(found.values(), key=lambda each: (not each.agrees, each.error), default=Difference("output"))
     seen = "Here it agrees with the baseline" if worst.agrees else f"Here {_describe(worst)}"
-    message = f"{'Declared' if ours else 'The baseline is declared'} to give another answer: {reason.rstrip('.')}. {seen}."
+    who = "Declared" if ours else "The baseline is declared"
+    message = f"{who} to give another answer: {reason.rstrip('.')}. {seen}."
     advice = "It is timed, but it does not solve the same problem."
     evidence = {"reason": reason, **_evidence(Fault(1, 0, worst))}
     finding = Finding("differs", "info" if worst.agrees else "warning", message, advice, evidence)
@@ -82,10 +83,8 @@ def _describe(difference: Difference) -> str:
     if difference.problem:
         return f"{difference.name} {difference.problem}"
     where = f"{difference.wrong:,} of {difference.elements:,} elements, " if difference.elements > 1 else ""
-    return (
-        f"{difference.name} differs by up to {units.number(difference.largest)}, or "
-        f"{units.number(100 * difference.error)}% of its scale ({where}tolerance {100 * difference.allowed:g}%)"
-    )
+    size = f"{units.number(difference.largest)}, or {units.number(100 * difference.error)}% of its scale"
+    return f"{difference.name} differs by up to {size} ({where}tolerance {100 * difference.allowed:g}%)"
 
 
 def _evidence(fault: Fault) -> dict[str, Any]:

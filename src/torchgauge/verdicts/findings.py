@@ -1,16 +1,16 @@
 """Reasons to doubt a timing: code that did not run as labelled, and conditions that blur a verdict."""
 
 from collections.abc import Iterator
-from statistics import fmean
 
 from torchgauge import stats, units
 from torchgauge.records.base import Finding
 from torchgauge.records.bench import CaseResult
-from torchgauge.records.measurements import Measured, StepFacts
+from torchgauge.records.measurements import Measured, StepFacts, kernel_share
 
 _DRIFT = 1.1
 _UNEVEN = 1.25
 _FAULT_SHARE = 0.1
+_SLOWEST_FAULT_S = 5e-6
 
 
 def about_compilation(facts: StepFacts, compiles_while_timed: int) -> Iterator[Finding]:
@@ -20,7 +20,7 @@ def about_compilation(facts: StepFacts, compiles_while_timed: int) -> Iterator[F
         advice = "Run with TORCH_LOGS=recompiles,graph_breaks and --verbose, or compile with fullgraph=True."
         yield Finding("eager_fallback", "warning", message, advice, {"graphs": facts.graphs})
     if breaks := facts.graph_breaks:
-        message = f"Graph breaks split the compiled code, and what lies between ran eagerly: {'; '.join(breaks[:3])}."
+        message = f"Graph breaks left part of the compiled code eager: {'; '.join(breaks[:3])}."
         advice = "Compile with fullgraph=True to get the details of each break as an error."
         yield Finding("graph_breaks", "warning", message, advice, {"reasons": breaks, "graphs": facts.graphs})
     if compiles_while_timed:
@@ -52,11 +52,13 @@ def about_steadiness(measured: Measured, result: CaseResult) -> Iterator[Finding
         )
         yield Finding("uneven", "warning", message, advice, {"mean_s": result.mean_s})
 
-    blocks = [block for process in measured.rounds for block in process]
-    share = min(1.0, fmean(block.system_s / block.calls for block in blocks) / result.mean_s)
-    faults = result.page_faults_per_call or 0.0
-    # The kernel's time is sampled by ticks, so it counts only where the faults could account for it.
-    if share >= _FAULT_SHARE and faults * 5e-6 >= _FAULT_SHARE * result.mean_s:
+
+def about_page_faults(measured: Measured, result: CaseResult) -> Iterator[Finding]:
+    assert measured.pilot and result.mean_s
+    pilot, faults = measured.pilot, result.page_faults_per_call or 0.0
+    share = kernel_share([block for process in measured.rounds for block in process])
+    evidence = {"per_call": faults, "per_call_in_fresh_process": pilot.page_faults}
+    if _faults_matter(faults, share, result.mean_s):
         message = (
             f"{faults:,.0f} page faults a call, with {share:.0%} of the time in the kernel: "
             "part of this time is the allocator's and not the computation's."
@@ -65,7 +67,22 @@ def about_steadiness(measured: Measured, result: CaseResult) -> Iterator[Finding
             "To see the rest alone, rerun with MALLOC_MMAP_THRESHOLD_=4000000000 "
             "MALLOC_TRIM_THRESHOLD_=4000000000 (glibc)."
         )
-        yield Finding("page_faults", "info", message, advice, {"per_call": faults, "kernel_share": share})
+        yield Finding("page_faults", "info", message, advice, evidence)
+    elif (
+        _faults_matter(pilot.page_faults, pilot.kernel_share, pilot.step_s) and pilot.page_faults > 2 * faults
+    ):
+        message = (
+            f"In a fresh process this took {pilot.page_faults:,.0f} page faults a call, with "
+            f"{pilot.kernel_share:.0%} of the time in the kernel. It was timed with malloc as a "
+            f"long-running program has it, and took {faults:,.0f}."
+        )
+        advice = "A short script may therefore be slower than this. --fresh-allocator times it that way."
+        yield Finding("page_faults", "info", message, advice, evidence)
+
+
+def _faults_matter(per_call: float, share_in_kernel: float, step_s: float) -> bool:
+    # The kernel's time has other causes too, so it counts only where the faults could account for it.
+    return share_in_kernel >= _FAULT_SHARE and per_call * _SLOWEST_FAULT_S >= _FAULT_SHARE * step_s
 
 
 def about_verdict(result: CaseResult, margin: float) -> Iterator[Finding]:

@@ -139,7 +139,7 @@ def _chunks(output: Output) -> Iterator[numpy.ndarray]:
 
 
 def _widened(ours: Output, theirs: Output) -> Iterator[tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]]:
-    """Both sides in double precision, and where they are the same. Large integers are compared as they are."""
+    """Both sides in double precision, and where they are the same before widening."""
     for left, right in zip(_chunks(ours), _chunks(theirs), strict=True):
         wide = numpy.result_type(left, right, numpy.float64)
         yield left.astype(wide), right.astype(wide), (left == right) | ((left != left) & (right != right))

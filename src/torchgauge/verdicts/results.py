@@ -68,6 +68,7 @@ def _summarise(result: CaseResult, case: Measured, options: Options) -> None:
         *case.check.findings,
         *findings.about_compilation(compiled, sum(block.compiles for block in blocks)),
         *findings.about_steadiness(case, result),
+        *findings.about_page_faults(case, result),
         *findings.about_device(facts, options.device),
     ]
     if case.pilot.snapshots[-1].drew_random and all(each.code != "random" for each in result.findings):

@@ -29,6 +29,7 @@ class Source(msgspec.Struct, frozen=True):
     module: str | None = None
     path: str | None = None
     text: str = ""
+    folder: str | None = None  # where to look for `module`, in place of the current folder
 
 
 class Case(msgspec.Struct, frozen=True):
@@ -46,6 +47,7 @@ class Plan(msgspec.Struct):
     """The cases of a target: a list per point, with the baseline first."""
 
     points: list[list[Case]]
+    file: str = ""
 
     @property
     def cases(self) -> list[Case]:
@@ -78,6 +80,14 @@ def resolve(target: Target) -> Source:
     if not all(part.isidentifier() for part in place.split(".")):
         raise no_such_target(place)
     return Source(place, name or None, module=place)
+
+
+def package_root(file: Path) -> tuple[Path, list[str]]:
+    """The folder above the packages that hold the file, and those packages' names."""
+    root, packages = file.parent, list[str]()
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, packages = root.parent, [root.name, *packages]
+    return root, packages
 
 
 def no_such_target(name: str) -> InputError:
