@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchgauge.api.bench import bench as bench
     from torchgauge.api.compare import compare as compare
+    from torchgauge.api.devices import calibrate as calibrate
+    from torchgauge.api.devices import devices as devices
     from torchgauge.api.diff import diff as diff
+    from torchgauge.api.estimate import estimate as estimate
     from torchgauge.api.trace import trace as trace
+    from torchgauge.cost.declared import formula as formula
     from torchgauge.errors import InputError as InputError
     from torchgauge.modes import compile as compile
     from torchgauge.modes import eager as eager
@@ -28,10 +32,14 @@ _EXPORTS = {
     "Skip": "workloads",
     "Step": "workloads",
     "bench": "api.bench",
+    "calibrate": "api.devices",
     "compare": "api.compare",
     "compile": "modes",
+    "devices": "api.devices",
     "diff": "api.diff",
     "eager": "modes",
+    "estimate": "api.estimate",
+    "formula": "cost.declared",
     "jit_script": "modes",
     "jit_trace": "modes",
     "load": "records.files",

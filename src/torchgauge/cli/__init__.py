@@ -15,6 +15,9 @@ _COMMANDS = {
     "bench": ("bench", "Find which variant is fastest, and check that all agree."),
     "trace": ("trace", "Say where the time in a profiler trace goes, and what is wrong."),
     "diff": ("diff", "Explain what changed between two traces."),
+    "estimate": ("estimate", "Estimate a step's time and memory, here or on a GPU that you lack."),
+    "calibrate": ("devices", "Measure this machine for `estimate`."),
+    "devices": ("devices", "List the devices that `estimate` knows."),
     "studies": ("studies", "List the built-in workloads."),
 }
 

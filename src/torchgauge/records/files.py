@@ -16,6 +16,9 @@ _KINDS = {
     "bench": ("bench", "BenchRecord"),
     "trace": ("trace", "TraceRecord"),
     "diff": ("diff", "DiffRecord"),
+    "estimate": ("estimate", "EstimateRecord"),
+    "devices": ("device", "DevicesRecord"),
+    "calibrate": ("device", "CalibrationRecord"),
 }
 
 

@@ -14,6 +14,9 @@ _MODULES = {
     "bench": "bench",
     "trace": "trace",
     "diff": "diff",
+    "estimate": "estimate",
+    "devices": "devices",
+    "calibrate": "devices",
 }
 
 

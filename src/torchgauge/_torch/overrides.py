@@ -1,0 +1,115 @@
+"""Hooks into the dispatcher and the autograd engine, for the length of a capture."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils._device
+import torch.utils.checkpoint
+
+_AUTOCAST = torch._C.DispatchKey.AutocastCUDA
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(_AUTOCAST) | torch._C.DispatchKeySet(
+    torch._C.DispatchKey.AutocastCPU
+)
+
+
+@contextlib.contextmanager
+def kernels(key: str, functions: Mapping[torch._ops.OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """Put Python functions in the place of ATen's kernels under one dispatch key."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            for operator, function in functions.items():
+                library.impl(operator, function, key)
+        yield
+
+
+def cuda_autocasts(operator: torch._ops.OpOverload) -> bool:
+    """Whether this torch has the operator on any of CUDA autocast's lists."""
+    name = operator.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "AutocastCUDA"
+    )
+
+
+@contextlib.contextmanager
+def cuda_autocast_for_all_tensors() -> Iterator[None]:
+    """Send CPU tensors through CUDA's autocast kernels too, while CUDA autocast is on."""
+    with torch._C._IncludeDispatchKeyGuard(_AUTOCAST):
+        yield
+
+
+def below_autocast() -> contextlib.AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+@contextlib.contextmanager
+def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Run every backward pass, whichever function starts it, inside a fresh `context()`."""
+    run = torch.autograd._engine_run_backward
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run(*args, **kwargs)
+
+    with mock.patch.object(torch.autograd, "_engine_run_backward", wrapped):
+        yield
+
+
+def next_node_number() -> int:
+    """The sequence number that the next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[int, torch.Tensor | None] | None:
+    """The number of the autograd node that is running, and the leaf it accumulates into if it does that."""
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return None
+    return node._sequence_nr(), node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def default_device_for(function: Callable[..., Any]) -> torch.device | None:
+    """The device that `with torch.device(...)` or `set_default_device` would give a factory function."""
+    device = torch.utils._device.CURRENT_DEVICE
+    return device if device is not None and function in torch.utils._device._device_constructors() else None
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@contextlib.contextmanager
+def no_script_fusion() -> Iterator[None]:
+    """TorchScript's fused kernels bypass the dispatcher, so a capture would not see their work."""
+    with torch.jit.optimized_execution(False):
+        yield
+
+
+@contextlib.contextmanager
+def no_nested_fast_path() -> Iterator[None]:
+    """Keep `nn.TransformerEncoder` from packing a padded batch, whose shape depends on the mask's values."""
+    with mock.patch.object(torch, "_nested_tensor_from_mask_left_aligned", lambda *_: False):
+        yield
+
+
+@contextlib.contextmanager
+def devices_as_python_sees_them() -> Iterator[None]:
+    """Keep two helpers from comparing a tensor's real device with the one that a function mode reports."""
+    group = torch._C._group_tensors_by_device_and_dtype
+
+    def regroup(*args: Any) -> Any:
+        return {(lists[0][0].device, dtype): (lists, at) for (_, dtype), (lists, at) in group(*args).items()}
+
+    checks = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}}
+    with (
+        mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", regroup),
+        mock.patch.dict(torch.utils.checkpoint._allowed_determinism_checks_to_fns, checks),
+    ):
+        yield

@@ -1,0 +1,138 @@
+"""`tg.estimate`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torchgauge.cost import devices
+from torchgauge.errors import InputError, unknown
+from torchgauge.launch.calibrating import Progress, local_device
+from torchgauge.launch.estimating import Estimator, Target
+from torchgauge.launch.launcher import DEFAULT_TIMEOUT_S, Launcher
+from torchgauge.records.atomic import check_writable
+from torchgauge.records.base import name_labels
+from torchgauge.records.device import Device
+from torchgauge.records.environment import Environment
+from torchgauge.records.estimate import EstimateRecord, Method
+from torchgauge.workloads import sources
+
+
+def estimate(
+    target: sources.Target,
+    *,
+    set: Mapping[str, Any] | None = None,
+    preset: str | None = None,
+    device: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "cpu",
+    threads: int | None = None,
+    method: Method = "model",
+    fit: str | None = None,
+    check: bool = False,
+    timeout: float | None = DEFAULT_TIMEOUT_S,
+    save: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> EstimateRecord:
+    """Estimate the time and memory of every case's step, without running it.
+
+    Args:
+        target: A workload, `file.py`, `file.py::name`, a dotted module or a study.
+        set: Values or labels by axis.
+        preset: One of the workload's other sizes.
+        device: One name, several with commas, or a list: `cpu` or `cuda` for this machine's own, a key from
+            `tg.devices()`, or the path of a device file.
+        threads: The CPU thread count. The default is torch's own choice.
+        method: `model` prices operators by formula; `operators` times each distinct one on this machine.
+        fit: An axis of whole numbers. Each device is estimated at the largest value that fits it.
+        check: Also run the step, on the devices that this machine has.
+        timeout: Seconds allowed for one capture.
+        save: A JSON file that is rewritten after every case.
+        progress: Called with what is being done and the share that is complete.
+    """
+    if method not in ("model", "operators"):
+        raise unknown("method", method, ("model", "operators"))
+    if save is not None:
+        check_writable(save)
+    source, report = sources.resolve(target), progress or (lambda *_: None)
+    named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
+    with Launcher(threads, timeout) as launcher:
+        launcher.preload(["torchgauge.runtime.capture.session"])
+        here = {
+            name: _environment(launcher, name, each, check or method == "operators")
+            for name, each in named.items()
+        }
+        if method == "operators" and (absent := [name for name, local in here.items() if local is None]):
+            raise InputError(
+                f"--method operators times on this machine, which has no {absent[0]}; use --method model"
+            )
+        if check and not any(here.values()):
+            raise InputError(
+                f"--check runs the step, and this machine has no {' or '.join(named)}; add cpu to --device"
+            )
+        cases = launcher.plan(source, set, preset, planner="torchgauge.runtime.capture.session:plan").cases
+        cases = cases if fit is None else _one_per_search(cases, fit)
+        environment = next(filter(None, here.values()), None) or launcher.environment("cpu")
+        record, targets = EstimateRecord(target=source.label, method=method, environment=environment), []
+        for name, found in named.items():
+            if found is None:
+                found, findings = local_device(launcher, here[name] or environment, report)
+                record.findings += findings
+            targets.append(Target(name if _is_local(name) else found.key, found, here[name]))
+        estimator = Estimator(launcher, targets, method, check)
+        for done, case in enumerate(cases):
+            report(f"{case.workload} {name_labels(case.point | case.variant)}", done / len(cases))
+            record.results += estimator.estimate(case, fit)
+            if save is not None:
+                record.save(save)
+    return record
+
+
+def _names(device: Any) -> list[str]:
+    given = (
+        device.split(",")
+        if isinstance(device, str)
+        else device
+        if isinstance(device, list | tuple)
+        else [device]
+    )
+    names = [str(name).strip() for name in given]
+    if not names or not all(names):
+        raise InputError(
+            f"--device takes NAME or NAME,NAME, not {device!r}; `torchgauge devices` lists the names"
+        )
+    return [name.lower() if _is_local(name.lower()) else name for name in names]
+
+
+def _is_local(name: str) -> bool:
+    return name.partition(":")[0] in ("cpu", "cuda")
+
+
+def _environment(launcher: Launcher, name: str, device: Device | None, wanted: bool) -> Environment | None:
+    """The description of a device that is in this machine. A named GPU is looked for only if `wanted`."""
+    if device is None:
+        try:
+            return launcher.environment(name)
+        except InputError as error:
+            raise InputError(f"{error}. To estimate for a GPU, name it, as in --device h100-sxm") from None
+    if wanted:
+        with suppress(InputError):
+            local = launcher.environment("cuda" if device.backend == "gpu" else "cpu")
+            if device.name == local.device_name or device.key == devices.local_key(local):
+                return local
+    return None
+
+
+def _one_per_search(cases: list[sources.Case], axis: str) -> list[sources.Case]:
+    """The first of each group of cases that differ only in `axis`."""
+    values = [labels[axis] for case in cases if axis in (labels := case.point | case.variant)]
+    if not values:
+        raise unknown(
+            "axis for --fit,",
+            axis,
+            dict.fromkeys(name for case in cases for name in case.point | case.variant),
+        )
+    if wrong := [value for value in values if type(value) is not int or value < 1]:
+        raise InputError(f"--fit needs an axis of positive whole numbers, and {axis} has {wrong[0]!r}")
+    firsts: dict[str, sources.Case] = {}
+    for case in cases:
+        firsts.setdefault(repr((case.workload, case.point | case.variant | {axis: None})), case)
+    return list(firsts.values())

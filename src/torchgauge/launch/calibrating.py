@@ -1,0 +1,87 @@
+"""Calibrating this machine in a worker, and finding its calibration again."""
+
+import datetime
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from torchgauge.cost import devices
+from torchgauge.errors import InputError
+from torchgauge.launch.launcher import Launcher
+from torchgauge.launch.workers import WorkerError
+from torchgauge.records.atomic import check_writable
+from torchgauge.records.base import Finding
+from torchgauge.records.device import CalibrationRecord, Device
+from torchgauge.records.environment import Environment
+from torchgauge.records.failures import shareable
+
+Progress = Callable[[str, float], None]
+
+_PARTS = 8
+_NOISY_ERROR = 0.25
+
+
+def calibrate(
+    launcher: Launcher, environment: Environment, name: str | None, progress: Progress
+) -> CalibrationRecord:
+    if environment.device.partition(":")[0] not in ("cpu", "cuda"):
+        raise InputError(f"only a CPU or a CUDA device can be calibrated, not {environment.device!r}")
+    key, began = name or devices.local_key(environment), time.monotonic()
+    check_writable(devices.calibration_path(key))
+    doing = f"calibrating {environment.device_name} (about a minute)"
+    progress(doing, 0.0)
+    with launcher.worker() as worker:
+        worker.timeout_s = None
+        try:
+            worker.host("torchgauge.runtime.calibration:Calibration", environment.device, _PARTS)
+            for part in range(_PARTS):
+                progress(doing, (part + 1) / (_PARTS + 1))
+                worker.ask("measure", part)
+            device, probes, errors = worker.ask("finish")
+        except WorkerError as error:
+            refusal = InputError(f"cannot calibrate {environment.device}: {error.failure.message}")
+            refusal.add_note(error.failure.traceback)
+            raise refusal from None
+    today, threads = datetime.date.today().isoformat(), environment.threads
+    device = replace(
+        device,
+        key=key,
+        name=environment.device_name
+        + (f", {threads} thread{'s' * (threads > 1)}" if device.backend == "cpu" else ""),
+        machine=devices.machine_of(environment, today),
+        evidence=[f"{probes:,} operators timed on {today} with torch {environment.torch}"],
+    )
+    findings = []
+    if max(errors["matmul"], errors["convolution"]) > _NOISY_ERROR:
+        message = (
+            "The cost model fits this calibration poorly, which usually means that the machine was busy."
+        )
+        findings.append(
+            Finding("noisy", "warning", message, "Run `torchgauge calibrate` when it is idle.", errors)
+        )
+    file = shareable(str(devices.save(device)))
+    return CalibrationRecord(
+        device=device,
+        file=file,
+        probes=probes,
+        errors=errors,
+        elapsed_s=time.monotonic() - began,
+        findings=findings,
+    )
+
+
+def local_device(
+    launcher: Launcher, environment: Environment, progress: Progress
+) -> tuple[Device, list[Finding]]:
+    """This machine's calibration, made now if there is none or it is stale."""
+    saved = devices.saved_calibration(environment)
+    stale = saved and devices.staleness(saved, environment)
+    if saved and not stale:
+        return saved, []
+    record = calibrate(launcher, environment, None, progress)
+    if stale:
+        message = f"The calibration {record.device.key} was stale ({stale}), and has been made again."
+        advice = "To keep another machine's calibration, give its file a name of its own."
+        record.findings.append(Finding("stale-calibration", "warning", message, advice))
+    return record.device, record.findings

@@ -1,0 +1,125 @@
+"""The record of `estimate`."""
+
+from typing import Literal
+
+import msgspec
+
+from torchgauge.records.base import Finding, Labels, Record, Row, case_row
+from torchgauge.records.environment import Environment
+from torchgauge.records.oplog import ROLES, ModuleOrder
+
+Method = Literal["model", "operators"]
+
+
+class ModuleCost(msgspec.Struct):
+    """Times and FLOPs include the module's children. Recomputation counts as backward."""
+
+    name: str
+    forward_s: float
+    backward_s: float
+    flops: float
+
+
+class OperatorCost(msgspec.Struct):
+    """All the calls of one operator on one set of input shapes."""
+
+    name: str
+    shapes: str
+    dtype: str
+    calls: int
+    total_s: float
+    flops: float
+    bytes: float
+    bound: str
+
+
+class MemoryCurve(msgspec.Struct):
+    """Bytes by role at moments of the step, thinned so as to keep every local peak."""
+
+    at_s: list[float] = []
+    bytes: dict[str, list[int]] = {}
+
+
+class Fit(msgspec.Struct):
+    """The largest value of an axis that fits. None if even 1 does not, or if memory does not depend on it."""
+
+    axis: str
+    largest: int | None
+    next_peak_bytes: int | None = None
+
+
+class Check(msgspec.Struct):
+    """A real run. An error is the estimate over the measurement, less one."""
+
+    measured_s: float
+    time_error: float
+    measured_peak_bytes: int | None = None
+    peak_error: float | None = None
+
+
+class Estimate(msgspec.Struct, kw_only=True):
+    """One case on one device.
+
+    Attributes:
+        host_s: The part of the step in which a GPU waits for the host; on a CPU, Python and page faults.
+        flops: Of matrix products, convolutions and attention, as utilisation conventionally counts them.
+        utilization: The time that `flops` would take at the device's peak rates, over `step_s`.
+        memory: The peak's bytes by role.
+        capacity_bytes: The device's memory less a reserve for the driver and the allocator.
+        attention: The attention kernels that were assumed.
+    """
+
+    workload: str
+    point: Labels
+    variant: Labels
+    device: str
+    status: Literal["ok", "failed", "skipped"]
+    device_name: str = ""
+    step_s: float | None = None
+    low_s: float | None = None
+    high_s: float | None = None
+    forward_s: float | None = None
+    backward_s: float | None = None
+    optimizer_s: float | None = None
+    host_s: float | None = None
+    bound: str | None = None
+    items_per_s: float | None = None
+    flops: float | None = None
+    utilization: float | None = None
+    peak_flops_per_s: float | None = None
+    peak_bytes_per_s: float | None = None
+    peak_bytes: int | None = None
+    memory: dict[str, int] = {}
+    capacity_bytes: int | None = None
+    fits: bool | None = None
+    attention: list[str] = []
+    fit: Fit | None = None
+    check: Check | None = None
+    unpriced: list[str] = []
+    findings: list[Finding] = []
+    modules: list[ModuleCost] = []
+    module_order: ModuleOrder = msgspec.field(default_factory=ModuleOrder)
+    operators: list[OperatorCost] = []
+    memory_curve: MemoryCurve = msgspec.field(default_factory=MemoryCurve)
+
+    def row(self) -> Row:
+        names = "device status step_s low_s high_s forward_s backward_s optimizer_s host_s bound items_per_s \
+            flops utilization peak_bytes fits"
+        values: Row = {name: getattr(self, name) for name in names.split()}
+        values |= {f"{role}_bytes": self.memory.get(role) for role in ROLES}
+        if self.fit:
+            values["largest_that_fits"] = self.fit.largest
+        if self.check:
+            values |= msgspec.structs.asdict(self.check)
+        values["findings"] = " ".join(dict.fromkeys(finding.code for finding in self.findings))
+        return case_row(self.workload, self.point, self.variant, values)
+
+
+class EstimateRecord(Record, tag="estimate", kw_only=True):
+    target: str
+    method: Method
+    environment: Environment
+    results: list[Estimate] = []
+
+    def rows(self) -> list[Row]:
+        return [result.row() for result in self.results]

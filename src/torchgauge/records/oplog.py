@@ -1,0 +1,157 @@
+"""The operator log: what one step would run and allocate, before any device is chosen."""
+
+import math
+from typing import Any, Literal
+
+import msgspec
+
+from torchgauge.records.base import Finding
+
+Backend = Literal["cpu", "gpu"]
+Phase = Literal["forward", "backward", "optimizer"]
+Role = Literal["parameters", "gradients", "optimizer_state", "activations", "temporaries", "inputs"]
+PHASES: tuple[Phase, ...] = ("forward", "backward", "optimizer")
+ROLES: tuple[Role, ...] = (
+    "parameters", "gradients", "optimizer_state", "inputs", "activations", "temporaries",
+)  # fmt: skip
+
+_ITEM_BYTES = {
+    "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "complex128": 16, "complex64": 8, "complex32": 4,
+    "int64": 8, "int32": 4, "int16": 2, "uint64": 8, "uint32": 4, "uint16": 2,
+}  # fmt: skip
+
+
+def item_bytes(dtype: str) -> int:
+    """The size of an element. Every dtype not listed (bool, 8-bit and packed types) takes one byte."""
+    return _ITEM_BYTES.get(dtype, 1)
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    """A tensor without its values. `dtype` is torch's name (`float32`); no strides means contiguous."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, worked out where they were not given."""
+        if self.strides is not None:
+            return self.strides
+        return tuple(math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of distinct elements: an expanded dimension counts once."""
+        if self.strides is None or not self.numel:
+            return self.numel * item_bytes(self.dtype)
+        distinct = math.prod(size for size, step in zip(self.shape, self.strides, strict=True) if step)
+        return distinct * item_bytes(self.dtype)
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether this is an image or volume whose channels vary fastest."""
+        if self.strides is None or len(self.shape) not in (4, 5):
+            return False
+        return self.strides[1] == 1 and self.strides[-1] >= self.shape[1] and self.strides[-1] > 1
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.shape)) or "scalar"
+
+
+class Constant(msgspec.Struct, frozen=True):
+    """An argument such as a dtype, a layout or a memory format, by its name in `torch`."""
+
+    name: str
+
+
+class Call(msgspec.Struct, frozen=True):
+    """One use of an operator.
+
+    Attributes:
+        name: `aten::addmm`.
+        args: Every argument in the order of the schema: a `TensorSpec`, a `Constant`, a scalar, None,
+            or a tuple of those. Trailing ones may be left out.
+        outputs: The tensors returned, or None where they are not known, as in a profiler trace.
+        overload: `Tensor` in `aten::add.Tensor`.
+        tag: What torch's schema says about the operator, for those that no formula names.
+        tf32: Whether a float32 product may use TF32.
+        place: `host` for work that a GPU step leaves on the CPU, `transfer` for a copy between the two.
+        waits: Whether the host has to wait for the device, as it does for `.item()`.
+    """
+
+    name: str
+    args: tuple[Any, ...]
+    outputs: tuple[TensorSpec, ...] | None = None
+    overload: str = ""
+    tag: Literal["", "view", "pointwise", "reduction"] = ""
+    tf32: bool = False
+    place: Literal["device", "host", "transfer"] = "device"
+    waits: bool = False
+
+    def arg(self, index: int, default: Any = None) -> Any:
+        value = self.args[index] if index < len(self.args) else None
+        return default if value is None else value
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return specs_in(self.args)
+
+
+def specs_in(value: Any) -> list[TensorSpec]:
+    if isinstance(value, TensorSpec):
+        return [value]
+    if isinstance(value, tuple | list):
+        return [spec for item in value for spec in specs_in(item)]
+    return []
+
+
+class Event(msgspec.Struct):
+    """An operator at its place in the step.
+
+    `call` indexes the log's calls. `entered` and `nodes` count the module calls and the autograd nodes that
+    began since the previous event, which is host work. `reads` has, for each large operand, its bytes and the
+    bytes that other operators touched since its last use, which says whether it is still in a cache.
+    """
+
+    call: int
+    module: str
+    phase: Phase
+    entered: int = 0
+    nodes: int = 0
+    reads: tuple[tuple[int, int], ...] = ()
+
+
+class Allocation(msgspec.Struct):
+    """A storage that is alive during events `born` to `died - 1`. `born` is -1 if it predates the step."""
+
+    nbytes: int
+    role: Role
+    born: int
+    died: int
+
+
+class ModuleOrder(msgspec.Struct):
+    """Module names in the order in which their calls are entered (pre) and left (post)."""
+
+    forward_pre: list[str] = []
+    forward_post: list[str] = []
+    backward_pre: list[str] = []
+    backward_post: list[str] = []
+
+
+class OpLog(msgspec.Struct):
+    """One step. `declared` maps a call's index to the FLOPs and bytes that a user's formula gave."""
+
+    backend: Backend
+    calls: list[Call]
+    events: list[Event]
+    allocations: list[Allocation]
+    module_order: ModuleOrder
+    declared: dict[int, tuple[float, float]] = {}
+    findings: list[Finding] = []
+    items: float | None = None

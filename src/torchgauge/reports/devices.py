@@ -1,0 +1,48 @@
+"""The reports of `devices` and `calibrate`."""
+
+from torchgauge import units
+from torchgauge.records.device import CalibrationRecord, Device, DevicesRecord
+from torchgauge.reports.document import Block, Cell, Column, Document, Findings, Table, View
+
+_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+
+
+def document(record: DevicesRecord | CalibrationRecord, view: View) -> Document:
+    findings = Findings([("", finding) for finding in record.findings])
+    if isinstance(record, DevicesRecord):
+        advice = (
+            "Pass a name to `estimate --device`. `cpu` and `cuda` mean this machine, calibrated on first use."
+        )
+        return Document("Devices", [advice], [_table(record.results), findings])
+    summary = [
+        f"Calibrated {record.device.name} with {record.probes:,} operators in {units.seconds(record.elapsed_s)}.",
+        f"Saved as {record.file}. On another machine, pass a copy of that file to `estimate --device`.",
+    ]
+    errors = Table(
+        "Fit to its own measurements",
+        [Column("operators"), Column("median error", "share")],
+        [[kind, error] for kind, error in sorted(record.errors.items())],
+    )
+    blocks: list[Block] = [_table([record.device]), errors, findings]
+    return Document("Calibration", summary, blocks)
+
+
+def _table(devices: list[Device]) -> Table:
+    columns = [
+        Column("device"),
+        Column("name"),
+        Column("memory", "bytes"),
+        Column("bandwidth", "bytes_per_s"),
+    ]
+    columns += [Column(name, "number") for name in _PRECISIONS] + [Column("evidence")]
+    rows: list[list[Cell]] = []
+    for device in devices:
+        rates = [
+            device.flops_per_s[name] / 1e12 if name in device.flops_per_s else None for name in _PRECISIONS
+        ]
+        assumed = [f"assumed {', '.join(device.assumed)}"] if device.assumed else []
+        evidence = "; ".join(device.evidence + assumed)
+        rows.append([device.key, device.name, device.memory_bytes, device.bytes_per_s, *rates, evidence])
+    return Table(
+        "", columns, rows, note="Rates are peak TFLOP/s of matrix products; a blank means no support."
+    )

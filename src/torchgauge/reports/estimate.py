@@ -1,0 +1,254 @@
+"""The report of `estimate`: every case and device side by side, then where the time and memory go."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from torchgauge import units
+from torchgauge.records.base import Finding, name_labels
+from torchgauge.records.estimate import Estimate, EstimateRecord
+from torchgauge.records.oplog import ROLES
+from torchgauge.reports import document as parts
+from torchgauge.reports.document import Block, Cell, Column, Document, Marked, Range, Table, View
+
+# Past this many results, details would bury the comparison; they are all in the JSON.
+_MOST_DETAILED, _MOST_ORDERED, _MOST_MODULES = 6, 24, 80
+_METHODS = {"model": "cost model", "operators": "operators timed one by one"}
+_BOUNDS = {"compute": "arithmetic", "memory": "memory traffic", "host": "the host", "transfer": "transfers"}
+
+
+def document(record: EstimateRecord, view: View) -> Document:
+    name = _namer(record.results)
+    priced = [result for result in record.results if result.status == "ok"]
+    blocks: list[Block] = [_times(record.results, name)]
+    if priced:
+        blocks += [_memory(priced, name), *_checks(priced, name)]
+    blocks.append(parts.Findings([("", each) for each in record.findings] + _findings(record.results, name)))
+    if len(priced) > 1:
+        titles = [_title(result, name) for result in priced]
+        layers = [(role.replace("_", " "), [float(each.memory[role]) for each in priced]) for role in ROLES]
+        blocks.append(parts.Intervals("Step time", "s", list(zip(titles, map(_step, priced), strict=True))))
+        blocks.append(parts.Bars("Peak memory", "bytes", titles, layers))
+    cases = [list(group) for _, group in groupby(priced, name)]
+    if len(cases) <= _MOST_DETAILED:
+        for results in cases:
+            blocks += [parts.Heading(name(results[0])), *_details(results, view)]
+    else:
+        blocks.append(
+            parts.Text("Narrow the cases with --set to see modules and operators, or read the JSON.")
+        )
+    summary = [_sentence(result, name) for result in priced] if len(priced) <= _MOST_DETAILED else []
+    context = f"Method: {_METHODS[record.method]}. Captured with torch {record.environment.torch}."
+    return Document(
+        f"Estimate of {record.target}",
+        summary if priced else ["Nothing could be estimated."],
+        blocks,
+        context,
+    )
+
+
+def _namer(results: list[Estimate]) -> Callable[[Estimate], str]:
+    """Names a case by the labels that tell it from the others."""
+    labels = [result.point | result.variant for result in results]
+    varied = {
+        axis
+        for each in labels
+        for axis, label in each.items()
+        if any(o.get(axis, label) != label for o in labels[:500])
+    }
+    varied |= {result.fit.axis for result in results if result.fit}
+    several = len({result.workload for result in results}) > 1
+
+    def name(result: Estimate) -> str:
+        own = name_labels(
+            {axis: label for axis, label in (result.point | result.variant).items() if axis in varied}
+        )
+        return f"{result.workload} {own}".strip() if several or not own else own
+
+    return name
+
+
+def _title(result: Estimate, name: Callable[[Estimate], str]) -> str:
+    return f"{name(result)} on {result.device}"
+
+
+def _step(result: Estimate) -> Range:
+    return Range(result.step_s or 0.0, result.low_s or 0.0, result.high_s or 0.0)
+
+
+def _sentence(result: Estimate, name: Callable[[Estimate], str]) -> str:
+    step, peak = _step(result), units.size(result.peak_bytes or 0)
+    bound = f", bound by {_BOUNDS[result.bound]}" if result.bound else ""
+    verdict = "fits" if result.fits else "does not fit"
+    if result.fit and result.fit.largest:
+        verdict = f"is the largest {result.fit.axis} that fits"
+    return f"{_title(result, name)}: about {units.seconds(step.value)} a step{bound}; at {peak} it {verdict}."
+
+
+def _times(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
+    columns = [Column("case"), Column("device"), Column("step (interval)", "s")]
+    columns += [Column(title, "s") for title in ("forward", "backward", "optimizer")]
+    columns += [
+        Column("items", "per_s"),
+        Column("work", "flops"),
+        Column("utilisation", "share"),
+        Column("attention"),
+    ]
+    rows: list[list[Cell]] = []
+    for each in results:
+        step = (
+            _step(each)
+            if each.status == "ok"
+            else Marked(each.status, "bad" if each.status == "failed" else "muted")
+        )
+        phases = [seconds or None for seconds in (each.forward_s, each.backward_s, each.optimizer_s)]
+        rates = [each.items_per_s, each.flops or None, each.utilization or None]
+        rows.append([name(each), each.device, step, *phases, *rates, ", ".join(each.attention) or None])
+    return _without_blanks(Table("Time", columns, rows))
+
+
+def _memory(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
+    columns = [Column("case"), Column("device"), Column("peak", "bytes")]
+    columns += [Column(role.replace("_", " "), "bytes") for role in ROLES] + [
+        Column("usable", "bytes"),
+        Column("fits"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            name(each), each.device, each.peak_bytes, *(each.memory[role] or None for role in ROLES),
+            each.capacity_bytes, Marked("yes", "good") if each.fits else Marked("no", "bad"),
+        ]
+        for each in results
+    ]  # fmt: skip
+    return _without_blanks(Table("Memory at its peak", columns, rows))
+
+
+def _checks(results: list[Estimate], name: Callable[[Estimate], str]) -> Iterator[Table]:
+    columns = [
+        Column("case"),
+        Column("device"),
+        Column("estimated", "s"),
+        Column("measured", "s"),
+        Column("error"),
+    ]
+    columns += [Column("estimated peak", "bytes"), Column("measured peak", "bytes"), Column("peak error")]
+    rows: list[list[Cell]] = [
+        [
+            name(each), each.device, each.step_s, check.measured_s, f"{check.time_error:+.1%}", each.peak_bytes,
+            check.measured_peak_bytes, None if check.peak_error is None else f"{check.peak_error:+.1%}",
+        ]
+        for each in results
+        if (check := each.check)
+    ]  # fmt: skip
+    if rows:
+        yield Table("Against a real run", columns, rows)
+
+
+def _without_blanks(table: Table) -> Table:
+    kept = [at for at in range(len(table.columns)) if any(row[at] is not None for row in table.rows)]
+    table.columns, table.rows = (
+        [table.columns[at] for at in kept],
+        [[row[at] for at in kept] for row in table.rows],
+    )
+    return table
+
+
+def _findings(results: list[Estimate], name: Callable[[Estimate], str]) -> list[tuple[str, Finding]]:
+    """A finding that several results share is given once."""
+    groups: dict[str, tuple[Finding, list[Estimate]]] = {}
+    for result in results:
+        for finding in result.findings:
+            groups.setdefault(finding.message, (finding, []))[1].append(result)
+    devices = {result.device for result in results}
+
+    def subject(owners: list[Estimate]) -> str:
+        if len(owners) == len(results):
+            return ""
+        everywhere = len(owners) == len(set(map(name, owners))) * len(devices)
+        titles = list(dict.fromkeys(name(each) if everywhere else _title(each, name) for each in owners))
+        return "; ".join(titles[:3]) + (f" and {len(titles) - 3} more" if len(titles) > 3 else "")
+
+    return [(subject(owners), finding) for finding, owners in groups.values()]
+
+
+def _details(results: list[Estimate], view: View) -> Iterator[Block]:
+    def shown(module: str) -> bool:
+        return view.depth is None or module.count(".") < view.depth
+
+    first = results[0]
+    if names := [module.name for module in first.modules if shown(module.name)]:
+        costs = [{module.name: module for module in result.modules} for result in results]
+        phases = ("forward", "backward") if first.backward_s else ("forward",)
+        columns = [
+            Column(f"{each.device} {phase}" if len(results) > 1 else phase, "s")
+            for each in results
+            for phase in phases
+        ]
+        rows: list[list[Cell]] = [
+            [
+                module.rpartition(".")[2],
+                *(getattr(cost.get(module), f"{phase}_s", None) for cost in costs for phase in phases),
+            ]
+            for module in names
+        ]
+        yield Table(
+            "Modules",
+            [Column("module"), *columns],
+            rows,
+            _MOST_MODULES,
+            [module.count(".") for module in names],
+        )
+        yield parts.Icicle(
+            f"Time by module on {first.device}",
+            "s",
+            [(each.name, each.forward_s + each.backward_s) for each in first.modules],
+        )
+        order = first.module_order
+        lists = [
+            list(filter(shown, each))
+            for each in (order.forward_pre, order.forward_post, order.backward_pre, order.backward_post)
+        ]
+        titles = ("forward: entered", "forward: left", "backward: entered", "backward: left")
+        rows = [
+            [each[at] if at < len(each) else None for each in lists] for at in range(max(map(len, lists)))
+        ]
+        if len(rows) > 1:
+            yield _without_blanks(Table("Module order", list(map(Column, titles)), rows, _MOST_ORDERED))
+    for result in results:
+        yield from _operators(result, view)
+
+
+def _operators(result: Estimate, view: View) -> Iterator[Block]:
+    if not result.step_s:
+        return
+    columns = [
+        Column("operator"),
+        Column("inputs"),
+        Column("dtype"),
+        Column("calls", "count"),
+        Column("time", "s"),
+    ]
+    columns += [Column("share", "share"), Column("bound by")]
+    rows: list[list[Cell]] = [
+        [
+            each.name.removeprefix("aten::"),
+            each.shapes,
+            each.dtype,
+            each.calls,
+            each.total_s,
+            each.total_s / result.step_s,
+            each.bound,
+        ]
+        for each in result.operators
+    ]
+    yield Table(f"Operators on {result.device}", columns, rows, view.limit)
+    points = [
+        parts.RooflinePoint(f"{each.name} {each.shapes}", each.flops, each.bytes, each.total_s)
+        for each in result.operators
+        if each.flops and each.bytes and each.total_s
+    ]
+    yield parts.Roofline(
+        f"Roofline on {result.device}", points, result.peak_flops_per_s, result.peak_bytes_per_s
+    )
+    curve = result.memory_curve
+    layers = [(role.replace("_", " "), list(map(float, sizes))) for role, sizes in curve.bytes.items()]
+    yield parts.Areas(f"Memory over the step on {result.device}", "time", "s", curve.at_s, "bytes", layers)

@@ -1,0 +1,82 @@
+"""What happens when code asks for values that a capture does not have."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections import Counter
+from typing import Literal
+
+import torch
+
+from torchgauge.records.base import Finding
+
+Use = Literal["number", "branch", "shape"]
+
+_OURS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_MOST_READS_OF_A_LINE = 5000
+_WORDS: dict[Use, tuple[str, str]] = {
+    "number": (
+        "reads a number that depends on the data, and was given a stand-in",
+        "That is harmless if the number is only logged. If it steers the step, other data may cost more or less.",
+    ),
+    "branch": (
+        "depends on the values of the data, and the estimate follows one outcome",
+        "Other data may take another path. To choose the path, decide it with a constant or an axis.",
+    ),
+    "shape": (
+        "makes a tensor whose size depends on the data; it was sized from random data, or else at its largest",
+        "Real data may give other sizes. `--check` compares with a real run.",
+    ),
+}
+
+
+class CannotCapture(RuntimeError):
+    """The step does something that cannot be followed without real values."""
+
+
+def user_line() -> tuple[str, str]:
+    """Where the code that is running now was written, as `file.py:12`, and the text of that line.
+
+    Inside a model library, the place names both the library's line and the user's that led to it.
+    """
+    frame, places, text = sys._getframe(), [], ""
+    while frame := frame.f_back:  # type: ignore[assignment]
+        path = frame.f_code.co_filename
+        library = path.startswith(_LIBRARIES)
+        if path.startswith((*_OURS, "<")) or (library and places):
+            continue
+        places.append(f"{os.path.basename(path)}:{frame.f_lineno}")
+        text = text or linecache.getline(path, frame.f_lineno).strip()
+        if not library:
+            break
+    return ", called from ".join(places) or "torch", text
+
+
+class Reads:
+    """The lines that read values which were absent or random."""
+
+    def __init__(self) -> None:
+        self.lines: Counter[tuple[str, str, Use]] = Counter()
+
+    def add(self, use: Use) -> None:
+        place, text = user_line()
+        self.lines[place, text, use] += 1
+        if use != "shape" and self.lines[place, text, use] > _MOST_READS_OF_A_LINE:
+            raise CannotCapture(
+                f"{place} loops until the data meets a condition (`{text}`), and an estimate has no data; "
+                "give the loop a fixed number of rounds"
+            )
+
+    def findings(self) -> list[Finding]:
+        return [
+            Finding(
+                "value-read" if use == "number" else "data-dependent",
+                "info" if use == "number" else "warning",
+                f"{place} (`{text}`) {_WORDS[use][0]}.",
+                _WORDS[use][1],
+                {"line": place, "source": text},
+            )
+            for place, text, use in self.lines
+        ]
