@@ -23,6 +23,23 @@ def operator_signatures(name: str) -> list[list[tuple[str, Any]]]:
     ]
 
 
+def is_foreign_operator(func: Any) -> bool:
+    """Whether this is an operator of `torch.ops` from outside ATen."""
+    if isinstance(func, torch._ops.OpOverload):
+        func = func.overloadpacket
+    return isinstance(func, torch._ops.OpOverloadPacket) and not func._qualified_op_name.startswith("aten::")
+
+
+def hollow_tensor(cls: type) -> Any:
+    """An instance of a tensor subclass with no data. Even asking its size goes to `__torch_dispatch__`."""
+    return torch.Tensor._make_wrapper_subclass(cls, (), dispatch_sizes_strides_policy="sizes")
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """How often a tensor has been written to; None where inference mode keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that autograd takes this one to be a view of."""
     return tensor._base

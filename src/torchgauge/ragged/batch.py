@@ -1,22 +1,31 @@
 """The `Ragged` type. Its operations are in `ops`, which registers them with `dispatch`."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from torchgauge._torch.ragged import inside_custom_function
+from torchgauge._torch.ragged import hollow_tensor, inside_custom_function, write_count
 
 from . import convert, dispatch
 from .errors import RaggedError
-from .operators import TensorOperators
 from .sizes import Dim, Shape, product, public, total, transform
 from .storage import Loose, Packed, Rows, Storage, tail_of
 
 
-class Ragged(TensorOperators):
+# The sizes of a Ragged are not all ints, so to a type checker its methods cannot be overrides of a tensor's.
+_Tensor: Any = Tensor
+
+
+def _of_storage(names: str) -> list[Any]:
+    """Properties that the stored tensors answer."""
+    return [property(lambda self, name=name: getattr(self._data.tensors[0], name)) for name in names.split()]  # type: ignore[misc]
+
+
+class Ragged(_Tensor):
     """A batch of tensors of equal rank and unequal sizes, which passes through unmodified models.
 
     Dimension 0 is the batch, and `model(Ragged(items)).unbind()[i]` equals `model(items[i][None])[0]`, values
@@ -29,13 +38,13 @@ class Ragged(TensorOperators):
     Shape([2, 2..3, 8])
     """
 
-    __slots__ = ("__weakref__", "_base", "_batch", "_data", "_twins")
+    # This is a tensor, though a hollow one, because torch takes any other sequence in `table[batch]` for a tuple.
     _data: Storage
     # Where the batch dimension is now. None for tensors that vary by item but have none, like `arange(length)`.
     _batch: int | None
     # The batch that this is a view of, and those that should share memory with this one but could not.
-    _base: "Ragged | None"
-    _twins: "tuple[weakref.ref[Ragged], ...]"
+    _root: "Ragged | None" = None
+    _twins: "tuple[weakref.ref[Ragged], ...]" = ()
 
     def __new__(cls, items: "Iterable[Tensor] | Iterable[Iterable[Tensor]]") -> "Ragged":
         parts = convert.listed(items)
@@ -53,13 +62,12 @@ class Ragged(TensorOperators):
             _refuse_lost_gradients(func, (*args, *(kwargs or {}).values()))
         return dispatch.call(func, args, kwargs or {})
 
-    def __getattr__(self, name: str) -> Any:
-        attribute = None if name.startswith("_") else getattr(Tensor, name, None)
-        if callable(attribute):
-            return lambda *args, **kwargs: self.__torch_function__(attribute, (), (self, *args), kwargs)
-        if name in _SHARED_ATTRIBUTES:
-            return getattr(self._data.tensors[0], name)
-        raise AttributeError(f"'Ragged' object has no attribute {name!r}")
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RaggedError(
+            f"{func} was reached from outside Python (TorchScript, an extension or a function transform), "
+            "which cannot see inside a Ragged; use Ragged.map"
+        )
 
     # Conversions
 
@@ -119,7 +127,10 @@ class Ragged(TensorOperators):
                 raise RaggedError(
                     f"map: the batch has {len(items)} items, argument {position} has {len(column)}"
                 )
-        return _batch_results(list(map(fn, items, *columns)))
+        if self._is_row_major() and all(x._is_row_major() for x in others if isinstance(x, Ragged)):
+            return _batch_results(list(map(fn, items, *columns)))
+        owned = [True, *(isinstance(other, Ragged) for other in others)]
+        return _batch_results([_on_contiguous(fn, args, owned) for args in zip(items, *columns, strict=True)])
 
     # Sizes and attributes
 
@@ -152,13 +163,14 @@ class Ragged(TensorOperators):
 
     nelement = numel
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._data.tensors[0].dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._data.tensors[0].device
+    dtype, device, layout, itemsize = _of_storage("dtype device layout itemsize")
+    is_cpu, is_cuda, is_meta, is_nested = _of_storage("is_cpu is_cuda is_meta is_nested")
+    grad_fn, is_leaf, retains_grad = _of_storage("grad_fn is_leaf retains_grad")
+    T = property(lambda self: self.permute(*reversed(range(self.dim()))))
+    mT = property(lambda self: self.transpose(-2, -1))
+    mH = property(lambda self: self.mT.conj())
+    real, imag = property(torch.real), property(torch.imag)
+    data = property(Tensor.detach)
 
     @property
     def nbytes(self) -> int:
@@ -185,7 +197,13 @@ class Ragged(TensorOperators):
         listing = ", ".join(map(str, sizes)) + ", ..." * (self._data.n > shown)
         return f"Ragged({', '.join(notes)}, items: {listing})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ragged":
+        return self._holding(copy.deepcopy(list(self._data.tensors), memo))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         data = self._packed()
         values = data.values
         if not values.is_leaf and all(tensor.is_leaf for tensor in self._data.tensors):
@@ -217,10 +235,6 @@ class Ragged(TensorOperators):
         for tensor, grad in zip(self._data.tensors, grads, strict=True):
             tensor.grad = grad
 
-    def backward(self, gradient: "Ragged | Tensor | None" = None, *args: Any, **kwargs: Any) -> None:
-        """As `Tensor.backward`; the gradient is a batch of the same sizes."""
-        self.__torch_function__(torch.autograd.backward, (), (self, gradient, *args), kwargs)
-
     # For the operations
 
     def _holding(self, tensors: Sequence[Tensor]) -> "Ragged":
@@ -235,7 +249,7 @@ class Ragged(TensorOperators):
 
     def _arranged(self, other: "Ragged | Tensor") -> Sequence[Tensor]:
         """The elements of a batch of the same sizes, as tensors shaped like those of this one's storage."""
-        if isinstance(other, Tensor) and self._batch is not None and self._fits(other, self._batch):
+        if is_ordinary(other) and self._batch is not None and self._fits(other, self._batch):
             other = self._split_like(other, self._batch)
         data = self._data
         if not isinstance(other, Ragged) or (other._data.n, other._data.dims) != (data.n, data.dims):
@@ -275,6 +289,12 @@ class Ragged(TensorOperators):
         """Whether the batch is dimension 0, and nothing has been folded into it."""
         return self._batch == 0 and self._data.dims[0] == 1
 
+    def _is_row_major(self) -> bool:
+        """Whether the items are known to be contiguous."""
+        data = self._data
+        in_order = isinstance(data, Packed) and data.rows == tuple(range(len(data.rows)))
+        return in_order and data.tensors[0].is_contiguous()
+
     def _is_dense(self) -> bool:
         return self._batch is not None and set(self.ragged_dims) <= {self._batch}
 
@@ -304,11 +324,11 @@ class Ragged(TensorOperators):
 
     def _view(self, data: Storage, batch: int | None) -> "Ragged":
         view = wrap(data, batch)
-        view._base = self if self._base is None else self._base
+        view._root = self if self._root is None else self._root
         return view
 
     def _check_writable(self, func: dispatch.Function) -> None:
-        root = self if self._base is None else self._base
+        root = self if self._root is None else self._root
         if root._twins and any(twin() is not None for twin in root._twins):
             raise RaggedError(
                 f"{dispatch.name_of(func)} writes to a batch that should share memory with a reshaped one, "
@@ -316,19 +336,16 @@ class Ragged(TensorOperators):
             )
 
 
-_SHARED_ATTRIBUTES = frozenset(
-    "grad_fn is_cpu is_cuda is_leaf is_meta is_mkldnn is_mps is_nested is_quantized is_sparse is_sparse_csr "
-    "is_xla is_xpu itemsize layout retains_grad".split()
-)
-
-
 def wrap(data: Storage, batch: int | None) -> Ragged:
-    result = object.__new__(Ragged)
+    result: Ragged = hollow_tensor(Ragged)
     result._data = data
     result._batch = batch
-    result._base = None
-    result._twins = ()
     return result
+
+
+def is_ordinary(value: Any) -> TypeGuard[Tensor]:
+    """Whether this is a tensor, and no `Ragged`."""
+    return isinstance(value, Tensor) and not isinstance(value, Ragged)
 
 
 def from_dense(tensor: Tensor, batch: int, n: int, extent: Dim = 1) -> Ragged:
@@ -351,13 +368,35 @@ def from_rows(values: Tensor, like: Ragged, rows: Rows, dropped: Sequence[int] =
     return wrap(Packed(values, like._data.n, tuple(dims), rows), batch)
 
 
+def _on_contiguous(fn: Callable[..., Any], args: Sequence[Any], owned: Sequence[bool]) -> Any:
+    """Call `fn` on items laid out as it would find them in the loop, and pass on what it writes to them."""
+    copies = [arg.contiguous() if own else arg for arg, own in zip(args, owned, strict=True)]
+    pairs = [
+        (arg, copy, write_count(copy)) for arg, copy in zip(args, copies, strict=True) if copy is not arg
+    ]
+    result = fn(*copies)
+    for arg, changed, count in pairs:
+        if not torch.equal(arg, changed) if count is None else write_count(changed) != count:
+            arg.copy_(changed)
+    return result
+
+
 def _batch_results(results: list[Any]) -> Any:
     if isinstance(results[0], tuple):
         return tuple(_batch_results(list(column)) for column in zip(*results, strict=True))
     if isinstance(results[0], Ragged):
         return Ragged(results)
     convert.check_items(results, "the result for item")
+    if results[0].dim() > 2:
+        # On the CPU, the backward of batch and instance norm misreads a channels-last gradient for one image.
+        for result in results:
+            if result.grad_fn is not None:
+                result.register_hook(_made_contiguous)
     return wrap(Loose(results, bare=True), 0)
+
+
+def _made_contiguous(grad: Tensor | None) -> Tensor | None:
+    return grad if grad is None else grad.contiguous()
 
 
 def _unpickle(values: Tensor, n: int, dims: tuple[Dim, ...], rows: Rows, batch: int | None) -> Ragged:
@@ -365,7 +404,7 @@ def _unpickle(values: Tensor, n: int, dims: tuple[Dim, ...], rows: Rows, batch: 
 
 
 def _refuse_lost_gradients(func: dispatch.Function, operands: Iterable[Any]) -> None:
-    if any(isinstance(operand, Ragged | Tensor) and operand.requires_grad for operand in operands):
+    if any(isinstance(operand, Tensor) and operand.requires_grad for operand in operands):
         raise RaggedError(
             f"{dispatch.name_of(func)} was called on a Ragged inside a torch.autograd.Function, which tracks "
             "plain tensors only and would lose the gradients. Use batch.map(TheFunction.apply), checkpoint with "

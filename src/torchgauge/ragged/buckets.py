@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .batch import Ragged, from_dense, wrap
-from .planning import Groups
+from .planning import MOST_PADDING, Groups, rounded
 from .sizes import Dim, each
 from .storage import Loose, Packed, inverse, tail_of
 
@@ -31,6 +31,7 @@ class Tiling:
         self.extents = extents
         self.shapes = list(zip(*(each(size, n) for size in sizes), strict=True)) if sizes else [()] * n
         self.offsets = [0, *itertools.accumulate(map(math.prod, self.shapes))]
+        self._biases: dict[tuple[torch.device, torch.dtype], list[Tensor | None]] = {}
         self._indices: dict[torch.device, tuple[list[Tensor], list[Tensor], Tensor]] = {}
 
     def spread(self, values: Tensor, fill: float) -> list[Tensor]:
@@ -68,10 +69,21 @@ class Tiling:
                 self._item(values, item).copy_(self._corner(block, slot, item))
         return values
 
-    def real(self, bucket: int, device: torch.device) -> Tensor | None:
-        """A mask (items, *extents) of a bucket's real rows, or None if it has no padding."""
-        mask = self._masks[bucket]
-        return None if mask.all() else torch.from_numpy(mask).to(device)
+    def bias(self, bucket: int, like: Tensor) -> Tensor | None:
+        """For rows of one dimension, (items, 1, 1, extent): 0 if real, else -inf. None if all are real."""
+        key = (like.device, like.dtype)
+        biases = self._biases.get(key)
+        if biases is None:
+            with torch.inference_mode(False):  # Autograd may have to save these for a later call.
+                biases = [
+                    None
+                    if mask.all()
+                    else torch.from_numpy(np.where(mask, 0, -np.inf)[:, None, None]).to(*key)
+                    for mask in self._masks
+                ]
+            if type(like) is Tensor:
+                self._biases[key] = biases
+        return biases[bucket]
 
     def _item(self, values: Tensor, item: int) -> Tensor:
         return values[self.offsets[item] : self.offsets[item + 1]].view(*self.shapes[item], *values.shape[1:])
@@ -117,17 +129,21 @@ class Tiling:
         return indices
 
 
+_tiling = functools.lru_cache(maxsize=256)(Tiling)
+
+
 @functools.lru_cache(maxsize=256)
-def tiling(
-    sizes: tuple[Dim, ...], groups: Groups, extents: tuple[tuple[int, ...], ...] | None = None
-) -> Tiling:
-    """The tiling of rows of these sizes; by default, each bucket is just large enough."""
-    if extents is None:
-        extents = tuple(
-            tuple(max(size[item] for item in group) if isinstance(size, tuple) else size for size in sizes)
-            for group in groups
-        )
-    return Tiling(sizes, groups, extents)
+def tiling(sizes: tuple[Dim, ...], groups: Groups, step: int) -> Tiling:
+    """Buckets just large enough for rows of these sizes, or where memory allows, a multiple of `step`."""
+
+    def extent(size: Dim, group: Sequence[int]) -> int:
+        if isinstance(size, int):
+            return size
+        own = [size[item] for item in group]
+        ample = rounded(max(own), step)
+        return ample if ample * len(own) <= MOST_PADDING * sum(own) else max(own)
+
+    return _tiling(sizes, groups, tuple(tuple(extent(size, group) for size in sizes) for group in groups))
 
 
 class _Spread(torch.autograd.Function):
@@ -170,6 +186,7 @@ def by_bucket(
     groups: Groups,
     results: Sequence[dict[int, Dim]],
     fill: float = 0,
+    step: int = 1,
 ) -> list[Ragged]:
     """Call `op(bucket, *padded operands)` for each group, and keep the real part of what it returns.
 
@@ -184,7 +201,7 @@ def by_bucket(
         slices = zip(*(operand._data.slices() for operand in operands), strict=True)
         outputs = [_several(op(None, *parts)) for parts in slices]
         return [wrap(Loose(column), 0) for column in zip(*outputs, strict=True)]
-    padded = zip(*(_padded(operand, groups, fill) for operand in operands), strict=True)
+    padded = zip(*(_padded(operand, groups, fill, step) for operand in operands), strict=True)
     outputs = [_several(op(bucket, *blocks)) for bucket, blocks in enumerate(padded)]
     columns = zip(*outputs, strict=True)
     return [_real_part(column, groups, sizes, n) for column, sizes in zip(columns, results, strict=True)]
@@ -194,10 +211,10 @@ def _several(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _padded(x: Ragged, groups: Groups, fill: float) -> Sequence[Tensor]:
+def _padded(x: Ragged, groups: Groups, fill: float, step: int) -> Sequence[Tensor]:
     data = x._data
     rows = (0, *(dim for dim in x._rows() if dim))
-    blocks = _spread(tiling(tuple(data.dims[dim] for dim in rows[1:]), groups), data.pack(rows), fill)
+    blocks = _spread(tiling(tuple(data.dims[dim] for dim in rows[1:]), groups, step), data.pack(rows), fill)
     back = inverse((*rows, *tail_of(x.dim(), rows)))
     return blocks if back == sorted(back) else [block.permute(back) for block in blocks]
 
@@ -209,4 +226,4 @@ def _real_part(blocks: Sequence[Tensor], groups: Groups, sizes: dict[int, Dim], 
     if order != sorted(order):
         blocks = [block.permute(order) for block in blocks]
     extents = tuple(tuple(block.shape[1 : len(rows)]) for block in blocks)
-    return wrap(Packed(_collect(tiling(tuple(sizes.values()), groups, extents), blocks), n, dims, rows), 0)
+    return wrap(Packed(_collect(_tiling(tuple(sizes.values()), groups, extents), blocks), n, dims, rows), 0)

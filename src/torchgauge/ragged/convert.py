@@ -12,7 +12,7 @@ from .errors import RaggedError
 from .sizes import Dim, Shape, dim_of, each, private, product
 from .storage import Loose, Packed, Rows, Storage, tail_of
 
-_KIND = operator.attrgetter("ndim", "dtype", "device")
+_KIND = operator.attrgetter("ndim", "dtype", "device", "layout", "is_nested")
 
 
 def listed(items: Iterable[Any]) -> list[Any]:
@@ -29,11 +29,11 @@ def check_items(items: Sequence[Any], noun: str = "item") -> None:
     if set(map(type, items)) == {Tensor} and len(set(map(_KIND, items))) == 1 and _is_ordinary(items[0]):
         return
     for index, item in enumerate(items):
-        if not isinstance(item, Tensor):
+        if not isinstance(item, Tensor) or hasattr(item, "ragged_dims"):
             raise RaggedError(f"{noun} {index} is a {type(item).__name__}, not a tensor")
         if not _is_ordinary(item):
             raise RaggedError(f"{noun} {index} is a sparse or nested tensor; only dense ones can be batched")
-        for what, own, first in zip(("rank", "dtype", "device"), _KIND(item), _KIND(items[0]), strict=True):
+        for what, own, first in zip(("rank", "dtype", "device"), _KIND(item), _KIND(items[0]), strict=False):
             if own != first:
                 raise RaggedError(f"{noun} {index} has {what} {own}, but {noun} 0 has {what} {first}")
 

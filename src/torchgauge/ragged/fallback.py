@@ -7,17 +7,18 @@ mixes the items. A *trial* answers them: the operation runs on one small item, a
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgauge._torch.ragged import view_base
+from torchgauge._torch.ragged import is_foreign_operator, view_base
 
 from . import dispatch
 from .arguments import count_items, leaves, named_dims, per_item, rebuild, substitute, written_by
-from .batch import Ragged, wrap
+from .batch import Ragged, is_ordinary, wrap
 from .dispatch import Function, name_of
 from .errors import RaggedError
 from .sizes import RaggedSize, dims_of, each, product, total
@@ -28,9 +29,13 @@ _DIM_IS_HARMLESS = frozenset(["stack", "diag_embed", "repeat_interleave", "unsqu
 # These may change how many rows of the batch dimension an item has, and keep the items in order.
 _RESIZES_BATCH = frozenset(["__getitem__", "masked_select", "repeat_interleave"])
 # A trial cannot see that these depend on the other items, or on an item's position among them.
-_ACROSS = frozenset(
-    "argwhere batch_norm_stats bincount native_batch_norm nonzero nonzero_static put put_ take unique "
-    "unique_consecutive where __bool__ __float__ __int__ item numpy".split()
+_ACROSS = re.compile(
+    r"argwhere|bincount|nonzero(_static)?|put_?|renorm_?|take|unique(_consecutive)?|where|item|numpy|__(array|bool|complex|contains|dlpack|float|index|int)__"
+    r"|.*batch_norm.*|.*roi_(align|pool)"
+)
+# These work along dimensions that no argument names.
+_IMPLIED_DIMS: dict[str, Sequence[int]] = {"flipud": [0], "fliplr": [1], "msort": [0]} | dict.fromkeys(
+    ["tril", "tril_", "triu", "triu_"], (-2, -1)
 )
 _MOST_TRIALS = 64
 
@@ -45,9 +50,18 @@ def run_each(func: Function, args: Sequence[Any], kwargs: dict[str, Any], n: int
         written._check_writable(func)
     results: list[Any] = []
     calls = zip(per_item(tuple(args), n, written), per_item(kwargs, n, written), strict=True)
+    # Views of one tensor share a version counter, so writing to the next item would void what autograd saved
+    # of this one.
+    aside = written is not None and written is args[0] and torch.is_grad_enabled()
+    aside = aside and any(isinstance(x, Tensor) and x.requires_grad for x in leaves((args, kwargs)))
     try:
         for item_args, item_kwargs in calls:
-            results.append(func(*item_args, **item_kwargs))
+            if aside and view_base(item_args[0]) is not None:
+                target, copy = item_args[0], item_args[0].clone()
+                results.append(func(copy, *item_args[1:], **item_kwargs))
+                target.copy_(copy)
+            else:
+                results.append(func(*item_args, **item_kwargs))
     except Exception as error:
         error.add_note(f"in {name_of(func)}, on item {len(results)} of a Ragged batch")
         raise
@@ -59,7 +73,7 @@ def across(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = written_by(func, args, kwargs)
     for leaf in leaves((args, kwargs)):
         if isinstance(leaf, RaggedSize) or (isinstance(leaf, Ragged) and not leaf._is_dense()):
-            if isinstance(written, Tensor):
+            if is_ordinary(written):
                 problem = "writes values that differ in size by item into a plain tensor"
             else:
                 problem = "works across the batch dimension, which has no meaning for items of unequal sizes"
@@ -80,6 +94,8 @@ def across(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 @dispatch.handles(dispatch.OTHERWISE)
 def item_by_item(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if name_of(func) in ("__get__", "__set__", "__delete__"):
+        return _attribute(func, args[0])
     operands = list(leaves((args, kwargs)))
     if not any(isinstance(leaf, Ragged | RaggedSize) for leaf in operands):
         raise RaggedError(f"{name_of(func)} got a Ragged inside an argument that cannot be split by item")
@@ -109,9 +125,17 @@ def item_by_item(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _gather(func, results, places, args[0] if args else None)
 
 
+def _attribute(accessor: Any, x: Ragged) -> Any:
+    """A tensor attribute that `Ragged` does not define: flags such as `is_sparse` hold for every item."""
+    name = getattr(accessor.__self__, "__name__", "")
+    if name_of(accessor) == "__get__" and name.startswith("is_"):
+        return accessor(x._data.tensors[0])
+    raise AttributeError(f"a Ragged has no attribute {name!r} to read or set")
+
+
 def cut(operand: Tensor | Ragged, dim: int, batch: Ragged) -> Ragged:
     """Give each item its own part of an operand whose dimension `dim` runs along the batch."""
-    if isinstance(operand, Tensor):
+    if is_ordinary(operand):
         return batch._split_like(operand, dim)
     assert batch._batch is not None
     extents = each(batch._data.dims[batch._batch], batch._data.n)
@@ -121,7 +145,7 @@ def cut(operand: Tensor | Ragged, dim: int, batch: Ragged) -> Ragged:
 
 def runs_along(operand: Any, dim: int, batch: Ragged) -> bool:
     """Whether a dimension of an operand without a batch dimension is as long as the batch."""
-    if isinstance(operand, Tensor):
+    if is_ordinary(operand):
         return batch._fits(operand, dim)
     assert batch._batch is not None
     return bool(operand._data.dims[dim] == product([batch._data.dims[batch._batch], batch._data.n]))
@@ -130,11 +154,15 @@ def runs_along(operand: Any, dim: int, batch: Ragged) -> bool:
 def _mixes(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the name and the arguments already tell that a call works across the batch."""
     name = name_of(func).split(".")[0]
-    if name in _ACROSS and (name != "where" or len(args) + len(kwargs) == 1):
+    if isinstance(func, torch.ScriptMethod):
+        raise RaggedError(f"the scripted method {name} cannot see inside a Ragged; use Ragged.map")
+    if _ACROSS.fullmatch(name) and (name != "where" or len(args) + len(kwargs) == 1):
         return True
-    dims = named_dims(func, args, kwargs)
-    if name in ("roll", "repeat_interleave") and not dims:
-        return name == "roll"
+    if name.startswith("masked_scatter"):
+        return not isinstance(args[2] if len(args) > 2 else kwargs.get("source"), Ragged)
+    dims = named_dims(func, args, kwargs) or _IMPLIED_DIMS.get(name, [])
+    if name in ("roll", "fft_fftshift", "fft_ifftshift") and not dims:
+        return True
     subjects = [leaf for leaf in leaves(args[:1]) if isinstance(leaf, Ragged) and leaf._batch is not None]
     if name in _DIM_IS_HARMLESS:
         return False
@@ -143,7 +171,7 @@ def _mixes(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def _gather(func: Function, results: Sequence[Any], places: Iterator[int | None], source: Any) -> Any:
     first = results[0]
-    if isinstance(first, Tensor):
+    if is_ordinary(first):
         if len({result.dim() for result in results}) > 1:
             raise RaggedError(f"{name_of(func)} gives results whose rank differs by item")
         data = Loose(results, dims_of([result.shape for result in results]))
@@ -181,7 +209,7 @@ class _Trial:
         self.candidates = [
             (position, dim)
             for position, operand in enumerate(self.operands)
-            if isinstance(operand, Tensor) or (isinstance(operand, Ragged) and operand._batch is None)
+            if is_ordinary(operand) or (isinstance(operand, Ragged) and operand._batch is None)
             for dim in range(operand.dim())
             if runs_along(operand, dim, batch)
         ]
@@ -194,6 +222,11 @@ class _Trial:
             for cuts in itertools.combinations(self.candidates, count)
             if len({position for position, _ in cuts}) == count
         )
+        if self.candidates and not _checks_shapes(self.func):
+            raise RaggedError(
+                f"{name_of(self.func)} got a plain tensor with a dimension as long as the batch, and whether each "
+                "item owns a part of it cannot be found out safely; use Ragged.map"
+            )
         failure: Exception | None = None
         ran = False
         with torch.no_grad(), _seed_restored(self.batch.device):
@@ -226,7 +259,7 @@ class _Trial:
                 return None
             places: list[Any] = []
             for single, many in zip(singles, repeated, strict=True):
-                if isinstance(single, Tensor):
+                if is_ordinary(single):
                     places.append(self._place(item, single, many, max(copies, 2), random))
                 elif single != many:
                     return None
@@ -235,7 +268,7 @@ class _Trial:
             if -1 not in places:
                 return places
         # Every item came out empty, as from an all-false mask.
-        tensors = [single for single in singles if isinstance(single, Tensor)]
+        tensors = [single for single in singles if is_ordinary(single)]
         return [out.shape.index(0) if at == -1 else at for out, at in zip(tensors, places, strict=True)]
 
     def _place(self, item: int, single: Tensor, many: Any, copies: int, random: bool) -> int | None:
@@ -244,7 +277,7 @@ class _Trial:
             return None
         grown = [dim for dim in range(single.dim()) if single.shape[dim] != many.shape[dim]]
         if not grown and single.numel() == 0:
-            return -1
+            return -1 if name_of(self.func) in _RESIZES_BATCH or not self.extents[item] else None
         if len(grown) != 1 or many.shape[grown[0]] != copies * single.shape[grown[0]]:
             return None
         (dim,) = grown
@@ -267,7 +300,7 @@ class _Trial:
                 operand = operand.values[item]
             elif isinstance(operand, torch.Generator):
                 operand = operand.clone_state()
-            elif isinstance(operand, Tensor):
+            elif is_ordinary(operand):
                 operand = operand.clone()  # Running statistics, for one, change without notice.
             values.append(operand)
         replacements = iter(values)
@@ -277,6 +310,13 @@ class _Trial:
         result = self.func(*args, **kwargs)
         written = written_by(self.func, args, kwargs)
         return list(leaves(result if written is None else written))
+
+
+def _checks_shapes(func: Function) -> bool:
+    """Whether wrong shapes are sure to raise. Private and third-party kernels may read out of bounds instead."""
+    name = name_of(func)
+    private = name.startswith("_") and not name.endswith("__")
+    return not private and name != "linalg_ldl_solve" and not is_foreign_operator(func)
 
 
 def _agree(expected: Tensor, actual: Tensor) -> bool:

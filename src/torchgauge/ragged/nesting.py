@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgauge._torch.ragged import hollow_tensor
+
 from . import convert
 from .arguments import leaves, named_dims, substitute, written_by
-from .batch import Ragged, wrap
+from .batch import Ragged, is_ordinary, wrap
 from .dispatch import name_of
 from .errors import RaggedError
 from .sizes import Shape, size_of
@@ -23,12 +25,13 @@ from .storage import Storage
 class Nest(Ragged):
     """What `Ragged` makes of a list of lists. Its items are `Ragged` batches."""
 
-    __slots__ = ("_counts",)
     _counts: tuple[int, ...]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if name_of(func) == "__get__":
+            return super().__torch_function__(func, types, args, kwargs)
         nests = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Ragged)]
         first = next(x for x in nests if isinstance(x, Nest))
         if not all(isinstance(x, Nest) and x._counts == first._counts for x in nests):
@@ -43,7 +46,7 @@ class Nest(Ragged):
         indexed = func in (Tensor.__getitem__, Tensor.__setitem__) and not _spares_batches(
             args[1], first.dim()
         )
-        plain = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        plain = [leaf for leaf in leaves((args, kwargs)) if is_ordinary(leaf)]
         # A plain tensor would be cut by leaf, where its maker meant groups.
         spanning = any(leaf.shape[: max(leaf.dim() - first.dim() + 2, 0)].numel() > 1 for leaf in plain)
         if len(touched) == 1 or indexed or (spanning and name_of(func) not in _OF_WEIGHTS):
@@ -96,12 +99,12 @@ class Nest(Ragged):
     def __repr__(self) -> str:
         return f"Ragged([{', '.join(map(str, self.shape))}], dtype={self.dtype}, two levels)"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _nested, (self._flat(), self._counts)
 
     def _flat(self) -> Ragged:
         flat = wrap(self._data, 1)
-        flat._base, flat._twins = self._base, self._twins
+        flat._root, flat._twins = self._root, self._twins
         return flat
 
     def _leaves(self) -> Ragged:
@@ -151,8 +154,8 @@ def _unsupported(func: Any) -> RaggedError:
 
 
 def _nested(flat: Ragged, counts: tuple[int, ...]) -> Nest:
-    result = object.__new__(Nest)
-    result._data, result._batch, result._base, result._twins = flat._data, 1, flat._base, flat._twins
+    result: Nest = hollow_tensor(Nest)
+    result._data, result._batch, result._root, result._twins = flat._data, 1, flat._root, flat._twins
     result._counts = counts
     return result
 
@@ -172,5 +175,5 @@ def nest(groups: Sequence[Any]) -> Nest:
         listed.append(items)
     convert.check_items([items[0] for items in listed])
     flat = Ragged(itertools.chain.from_iterable(listed)).unsqueeze(0)
-    flat._base = None
+    flat._root = None
     return _nested(flat, tuple(map(len, listed)))

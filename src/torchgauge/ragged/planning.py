@@ -6,6 +6,8 @@ import math
 import operator
 from collections.abc import Sequence
 
+from typing import NamedTuple
+
 import torch
 
 from .sizes import Dim, each
@@ -27,6 +29,16 @@ _FLOPS_ELSEWHERE, _COPIES_ELSEWHERE = 2e13, 2e11
 _CALL_S = 4e-5
 
 
+class _Price(NamedTuple):
+    margin: int
+    step: int
+
+
+def rounded(size: int, step: int) -> int:
+    """The next multiple of `step`, unless that would double the size."""
+    return size if 2 * size <= step else -(-size // step) * step
+
+
 def seconds(device: torch.device, flops: float = 0, copied: float = 0) -> float:
     """Roughly how long some arithmetic, and copying some elements, take."""
     threads = torch.get_num_threads() if device.type == "cpu" else 1
@@ -35,34 +47,41 @@ def seconds(device: torch.device, flops: float = 0, copied: float = 0) -> float:
 
 
 def plan(
-    sizes: Sequence[Dim], n: int, cell_s: float, copy_s: float, setup_s: float = 0, margin: int = 0
+    sizes: Sequence[Dim],
+    n: int,
+    cell_s: float,
+    copy_s: float,
+    setup_s: float = 0,
+    margin: int = 0,
+    step: int = 1,
 ) -> Groups:
     """Group `n` items for an operator that takes `cell_s` per cell of the box that `sizes` span.
 
     Each call also costs `setup_s`, and moving a cell into a bucket and back costs `copy_s`. `margin` is added
-    to every size, to stand for work that grows with one size rather than with their product.
+    to every size, to stand for work that grows with one size rather than with their product. Buckets are priced
+    as if their sides were `rounded` to a multiple of `step`.
     """
     cell_s = max(cell_s, 1e-13)
     # Rounded, so that layers of similar cost share a plan.
     call = 2.0 ** round(math.log2((_CALL_S + setup_s) / cell_s))
-    return _plan(tuple(sizes), n, call, round(copy_s / cell_s, 1), margin)
+    return _plan(tuple(sizes), n, call, round(copy_s / cell_s, 1), _Price(margin, step))
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(sizes: tuple[Dim, ...], n: int, call: float, copy: float, margin: int) -> Groups:
+def _plan(sizes: tuple[Dim, ...], n: int, call: float, copy: float, price: _Price) -> Groups:
     """Costs are in cells."""
     kinds = list(equal_groups(list(zip(*(each(size, n) for size in sizes), strict=True))).items())
     buckets = [[kind] for kind in kinds if 0 in kind[0]]  # Empty items are never padded.
     pending = [[kind for kind in kinds if 0 not in kind[0]]]
     while pending:
         bucket = pending.pop()
-        halves = _best_split(bucket, call / (1 + copy), margin) if len(bucket) > 1 else None
+        halves = _best_split(bucket, call / (1 + copy), price) if len(bucket) > 1 else None
         if halves:
             pending += halves
         elif bucket:
             buckets.append(bucket)
-    padded = sum(_running_costs(bucket, margin)[-1] for bucket in buckets)
-    real = sum(_running_costs([kind], margin)[0] for kind in kinds)
+    padded = sum(_running_costs(bucket, price)[-1] for bucket in buckets)
+    real = sum(_running_costs([kind], price)[0] for kind in kinds)
     if n * call + real <= len(buckets) * call + padded * (1 + copy):
         return tuple((item,) for item in range(n))
     return tuple(tuple(item for _, items in bucket for item in items) for bucket in buckets)
@@ -76,22 +95,23 @@ def equal_groups(keys: Sequence[_Shape]) -> dict[_Shape, list[int]]:
     return groups
 
 
-def _running_costs(kinds: Sequence[_Kind], margin: int) -> list[int]:
+def _running_costs(kinds: Sequence[_Kind], price: _Price) -> list[int]:
     """The padded cells of a bucket of the first kind, of the first two, and so on."""
     costs = list(itertools.accumulate(len(items) for _, items in kinds))
     for sizes in zip(*(shape for shape, _ in kinds), strict=True):
         costs = [
-            cost * (size + margin) for cost, size in zip(costs, itertools.accumulate(sizes, max), strict=True)
+            cost * (rounded(size, price.step) + price.margin)
+            for cost, size in zip(costs, itertools.accumulate(sizes, max), strict=True)
         ]
     return costs
 
 
-def _best_split(kinds: list[_Kind], call: float, margin: int) -> list[list[_Kind]] | None:
+def _best_split(kinds: list[_Kind], call: float, price: _Price) -> list[list[_Kind]] | None:
     """The two buckets, cut along one axis, that pad least; None if one bucket is cheaper and small enough."""
     best, halves = math.inf, []
     for axis in range(len(kinds[0][0])):
         ordered = sorted(kinds, key=lambda kind: kind[0][axis])
-        smaller, larger = _running_costs(ordered, margin), _running_costs(ordered[::-1], margin)
+        smaller, larger = _running_costs(ordered, price), _running_costs(ordered[::-1], price)
         costs = list(map(operator.add, smaller, larger[-2::-1]))
         if min(costs) < best:
             best = min(costs)

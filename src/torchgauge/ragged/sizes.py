@@ -122,7 +122,7 @@ class RaggedSize:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not cls and not hasattr(kind, "as_subclass") for kind in types):
+        if any(hasattr(kind, "ragged_dims") for kind in types):
             return NotImplemented  # A Ragged among the arguments knows better.
         return dispatch.call(func, args, kwargs or {})
 

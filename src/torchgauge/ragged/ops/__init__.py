@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     inspection,
     losses,
     pointwise,
+    recurrent,
     reductions,
     reshaping,
     rowwise,

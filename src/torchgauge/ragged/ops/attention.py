@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import Ragged
+from ..batch import Ragged, is_ordinary
 from ..buckets import by_bucket, tiling
 from ..dispatch import Function, handles
 from ..fallback import item_by_item
@@ -17,33 +17,38 @@ from ..sizes import Dim, each
 from .rowwise import is_shared, linear, times_matrix
 from .views import spellings
 
-# Projections and copies grow with the length, and scores with its square; they are equal at about this length.
+# Some of the work grows with the length, and the rest with its square; they are equal at about this length.
 _LINEAR_WORK = 24
+# The CPU kernel is two to three times as fast on short sequences when no keys are left over from its vectors,
+# and GPU kernels would copy a mask whose rows are not aligned.
+_STEP = 16
 
 
 def _plan(x: Ragged, queries: Dim, keys: Dim, width: int) -> Groups:
-    cell_s = seconds(x.device, flops=8 * width, copied=4)
-    return plan([queries, keys], x._data.n, cell_s, copy_s=0, margin=_LINEAR_WORK)
+    cell_s = seconds(x.device, flops=4 * width, copied=8)
+    return plan([queries, keys], x._data.n, cell_s, copy_s=0, margin=_LINEAR_WORK, step=_STEP)
 
 
 def _masking(groups: Groups, queries: Dim, keys: Dim, causal: bool) -> Callable[..., Tensor | None]:
-    """A function from a bucket and its padded queries to a mask of the keys that they may see, if one is needed."""
+    """A function from a bucket and its padded queries to the bias that hides its padded keys, if it needs one."""
     n = sum(map(len, groups))
     # A causal query sees no key past its own position, so it meets no padding unless it outlasts the keys.
     unneeded = causal and all(q <= k for q, k in zip(each(queries, n), each(keys, n), strict=True))
+    tiles = None if unneeded or len(groups) == n else tiling((keys,), groups, _STEP)
 
     def mask(bucket: int | None, query: Tensor) -> Tensor | None:
-        real = None if bucket is None or unneeded else tiling((keys,), groups).real(bucket, query.device)
-        if real is None:
+        bias = None if bucket is None or tiles is None else tiles.bias(bucket, query)
+        if bias is None:
             return None
-        real = real.view(len(real), *[1] * (query.dim() - 2), -1)
-        return real & _causal(query.shape[-2], real.shape[-1], real.device) if causal else real
+        if query.dim() != 4:
+            bias = bias.view(len(bias), *[1] * (query.dim() - 2), -1)
+        return bias + _causal_bias(query, bias.shape[-1]) if causal else bias
 
     return mask
 
 
-def _causal(queries: int, keys: int, device: torch.device) -> Tensor:
-    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril()
+def _causal_bias(query: Tensor, keys: int) -> Tensor:
+    return query.new_full((query.shape[-2], keys), -math.inf).triu(1)
 
 
 def _are_sequences(batches: Sequence[Any], length_dim: int) -> bool:
@@ -82,7 +87,7 @@ def _attention(
         mask = masking(bucket, q)
         return func(q, k, v, mask, dropout_p, is_causal and mask is None, **options)
 
-    return by_bucket(attend, [query, key, value], groups, [{length: queries}])[0]
+    return by_bucket(attend, [query, key, value], groups, [{length: queries}], step=_STEP)[0]
 
 
 @handles(F.multi_head_attention_forward)
@@ -98,7 +103,7 @@ def _multi_head_attention(
     if not _are_sequences(sources, 1):
         return NotImplemented
     queries, keys = sources[0]._data.dims[1], sources[-1]._data.dims[1]
-    if causal and (mask is None or (isinstance(mask, Tensor) and any(x.ragged_dims for x in sources))):
+    if causal and (mask is None or (is_ordinary(mask) and any(x.ragged_dims for x in sources))):
         # No one mask fits every item, so the hint is all there is to go by.
         mask = None
     elif mask is not None:
@@ -132,30 +137,30 @@ def _multi_head_attention(
             q, k, v = blocks[0].unflatten(2, (3, heads, width // heads)).permute(2, 0, 3, 1, 4).unbind()
         else:
             q, k, v = (block.unflatten(2, (heads, width // heads)).transpose(1, 2) for block in blocks)
-        seen = masking(bucket, q)
+        bias = masking(bucket, q)
         if not need_weights:
-            out = F.scaled_dot_product_attention(q, k, v, seen, dropout, causal and seen is None)
+            out = F.scaled_dot_product_attention(q, k, v, bias, dropout, causal and bias is None)
             return (out.transpose(1, 2).flatten(2),)
-        if causal and seen is None:
-            seen = _causal(q.shape[2], k.shape[2], q.device)
-        weights = _attention_weights(q, k, seen, dropout)
+        if causal and bias is None:
+            bias = _causal_bias(q, k.shape[2])
+        weights = _attention_weights(q, k, bias, dropout)
         return (weights @ v).transpose(1, 2).flatten(2), weights.mean(1) if average else weights
 
     results = [{1: queries}, {1: queries, 2: keys} if average else {2: queries, 3: keys}]
-    mixed, *weights = by_bucket(attend, projected, groups, results[: 1 + need_weights])
+    mixed, *weights = by_bucket(attend, projected, groups, results[: 1 + need_weights], step=_STEP)
     return linear(F.linear, mixed, out_weight, out_bias).transpose(0, 1), weights[0] if weights else None
 
 
-def _attention_weights(q: Tensor, k: Tensor, seen: Tensor | None, dropout: float) -> Tensor:
+def _attention_weights(q: Tensor, k: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    if seen is not None:
-        scores = scores.masked_fill_(~seen, -math.inf)
+    if bias is not None:
+        scores += bias
     return F.dropout(scores.softmax(-1), dropout)
 
 
 @handles(*spellings("matmul", "bmm"), torch.linalg.matmul)
 def _matmul(func: Function, left: Any, other: Any) -> Any:
-    if isinstance(other, Tensor):
+    if is_ordinary(other):
         shared = 1 <= other.dim() <= 2 and func not in (torch.bmm, Tensor.bmm)
         return times_matrix(left, other) if shared else NotImplemented
     if not isinstance(left, Ragged) or not isinstance(other, Ragged):

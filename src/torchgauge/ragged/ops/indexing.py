@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import count_items, leaves, normalized, per_item
-from ..batch import Ragged, from_dense, from_rows, wrap
+from ..batch import Ragged, is_ordinary, from_rows, wrap
 from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across, item_by_item
@@ -27,6 +27,8 @@ def _getitem(func: Function, x: Any, index: Any) -> Any:
         return NotImplemented
     entries = _entries(x, index)
     at = _batch_entry(x, entries)
+    if at is not None and _pairs_items(x, entries, at):
+        return _paired(func, x, entries, at)
     if at is not None and (own := _own_rows(x, entries, at)) is not None:
         entries[at] = own
     elif at is not None:
@@ -49,13 +51,15 @@ def _setitem(func: Function, x: Any, index: Any, value: Any) -> Any:
             target = _pick(x, entries, at, writable=True)
         else:
             target = _getitem(Tensor.__getitem__, x, index)
-        if isinstance(target, Tensor) and at is not None and x._data.dims[x._batch or 0] != 1:
+        if is_ordinary(target) and at is not None and x._data.dims[x._batch or 0] != 1:
             return across(func, (x, index, value), {})
-        while isinstance(value, Ragged | Tensor) and value.dim() > target.dim() and value.shape[0] == 1:
+        while isinstance(value, Tensor) and value.dim() > target.dim() and value.shape[0] == 1:
             value = value[0]
-        target.copy_(value) if isinstance(value, Ragged | Tensor) else target.fill_(value)
+        target.copy_(value) if isinstance(value, Tensor) else target.fill_(value)
         return None
     if at is not None:
+        if _pairs_items(x, entries, at):
+            return _paired(func, x, entries, at, value)
         own = _own_rows(x, entries, at)
         if own is None:
             return across(func, (x, index, value), {})
@@ -76,7 +80,7 @@ def _is_whole(entry: Any) -> bool:
 
 
 def _is_mask(entry: Any) -> bool:
-    return isinstance(entry, Tensor | Ragged) and entry.dtype in (torch.bool, torch.uint8)
+    return isinstance(entry, Tensor) and entry.dtype in (torch.bool, torch.uint8)
 
 
 def _consumed(entry: Any) -> int:
@@ -120,11 +124,29 @@ def _own_rows(x: Ragged, entries: Sequence[Any], at: int) -> Any:
         return _ALL if _is_whole(entry) or (plain and fixed and range(n)[entry] == range(n)) else None
     if _is_mask(entry):
         return entry if entry.dim() > 1 or (isinstance(entry, Ragged) and not plain) else None
-    # `x[torch.arange(len(x)), positions]`
-    paired = sum(not _is_basic(other) for other in entries) > 1
-    if plain and paired and isinstance(entry, Tensor) and entry.flatten().tolist() == list(range(n)):
-        return from_dense(torch.zeros_like(entry), entry.shape.index(n), n)
     return None
+
+
+def _pairs_items(x: Ragged, entries: Sequence[Any], at: int) -> bool:
+    """Whether the index is of the kind `x[torch.arange(len(x)), positions]`."""
+    entry, n = entries[at], x._data.n
+    if not is_ordinary(entry) or _is_mask(entry) or sum(not _is_basic(one) for one in entries) < 2:
+        return False
+    return (
+        x._data.dims[x._batch or 0] == 1 and n in entry.shape and entry.flatten().tolist() == list(range(n))
+    )
+
+
+def _paired(func: Function, x: Ragged, entries: Sequence[Any], at: int, *value: Any) -> Any:
+    shape = [1] * entries[at].dim()
+    shape[entries[at].shape.index(x._data.n)] = -1
+
+    def index(part: Tensor, before: Sequence[Any], after: Sequence[Any], *value: Any) -> Any:
+        rows = torch.arange(part.shape[x._batch or 0], device=part.device).view(shape)
+        return func(part, (*before, rows, *after), *value)
+
+    index.__name__ = name_of(func)
+    return item_by_item(index, x, entries[:at], entries[at + 1 :], *value)
 
 
 def _basic(x: Ragged, entries: Sequence[Any], batch: int | None) -> Ragged:
@@ -232,11 +254,13 @@ def _split(func: Function, x: Any, how: Any, dim: int = 0) -> Any:
     if not isinstance(x, Ragged) or not all(isinstance(leaf, int) for leaf in leaves(how)):
         return NotImplemented
     data, dim = x._data, normalized(dim, x.dim())
-    if dim == x._batch and data.dims[dim] == 1:
-        ends = list(itertools.accumulate(map(len, func(torch.empty(data.n), how, 0))))
-        return tuple(_along(x, dim, slice(start, end)) for start, end in itertools.pairwise([0, *ends]))
-    if not isinstance(data, Packed) or dim in data.rows or dim == x._batch:
+    if isinstance(data.dims[dim], tuple) or (dim == x._batch and data.dims[dim] != 1):
         return NotImplemented
+    if name_of(func) == "tensor_split" and not isinstance(how, int):
+        return NotImplemented  # Its pieces may overlap.
+    if not isinstance(data, Packed) or dim in data.rows or dim == x._batch:
+        ends = itertools.accumulate(map(len, func(torch.empty(x.shape[dim]), how, 0)))
+        return tuple(_along(x, dim, slice(start, end)) for start, end in itertools.pairwise([0, *ends]))
     parts = func(data.values, how, 1 + tail_of(x.dim(), data.rows).index(dim))
     return tuple(x._view(from_rows(part, x, data.rows)._data, x._batch) for part in parts)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import Ragged, from_rows
+from ..batch import Ragged, is_ordinary, from_rows
 from ..dispatch import Function, handles, name_of, named
 from ..errors import RaggedError
 from ..fallback import item_by_item
@@ -71,7 +71,7 @@ def _per_row(func: Function, *args: Any, **options: Any) -> Any:
 def _cross_entropy(func: Function, x: Any, target: Any, **options: Any) -> Any:
     if not isinstance(x, Ragged) or x._batch != 0 or not x._is_uniform([1]) or not is_shared(options):
         return NotImplemented
-    if isinstance(target, Tensor) and x._fits(target, 0):
+    if is_ordinary(target) and x._fits(target, 0):
         target = x._split_like(target, 0)
     if not isinstance(target, Ragged) or target._batch != 0:
         return NotImplemented

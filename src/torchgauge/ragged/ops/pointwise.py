@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import dispatch
 from ..arguments import count_items, written_by
-from ..batch import Ragged, from_rows, wrap
+from ..batch import Ragged, is_ordinary, from_rows, wrap
 from ..dispatch import Function, handles, named
 from ..fallback import across, cut, run_each, runs_along
 from ..sizes import Dim, RaggedSize, each, product
@@ -79,7 +79,7 @@ def _aligned_values(lead: Ragged, operands: Sequence[Any]) -> list[Any] | None:
             if other.rows != data.rows or other.dims != data.dims or other.n != data.n:
                 return None
             operand = other.values
-        elif isinstance(operand, Tensor) and operand.dim():
+        elif is_ordinary(operand) and operand.dim():
             first = len(data.dims) - operand.dim()
             if first <= max((*data.rows, lead._batch or 0)) or operand.shape != data.dims[first:]:
                 return None
@@ -91,7 +91,7 @@ def _aligned_values(lead: Ragged, operands: Sequence[Any]) -> list[Any] | None:
 
 def _broadcast(func: Function, args: Sequence[Any], kwargs: dict[str, Any], written: Ragged | None) -> Any:
     operands = [*args, *kwargs.values()]
-    rank = max(operand.dim() if isinstance(operand, Ragged | Tensor) else 0 for operand in operands)
+    rank = max(operand.dim() if isinstance(operand, Tensor) else 0 for operand in operands)
     batches = [operand for operand in operands if isinstance(operand, Ragged) and operand._batch is not None]
     if not batches or (written is not None and (written.dim() != rank or written._batch is None)):
         return NotImplemented
@@ -102,7 +102,7 @@ def _broadcast(func: Function, args: Sequence[Any], kwargs: dict[str, Any], writ
         return across(func, args, kwargs)
     batch, n = places.pop(), count_items(func, operands)
     for position, operand in enumerate(operands):
-        if isinstance(operand, Ragged | Tensor) and operand.dim():
+        if isinstance(operand, Tensor) and operand.dim():
             operands[position] = _beside(operand, batches[0], batch, rank)
             if operands[position] is None:
                 return across(func, args, kwargs)
@@ -110,7 +110,7 @@ def _broadcast(func: Function, args: Sequence[Any], kwargs: dict[str, Any], writ
     if out is None:
         named_operands = dict(zip(kwargs, operands[len(args) :], strict=True))
         results = run_each(func, operands[: len(args)], named_operands, n)
-        if not has_large_items(batches[0]):
+        if not any(has_large_items(x) or isinstance(x._data, Loose) for x in batches):
             dispatch.note_fallback(func)
         out = wrap(Loose(results), batch)
     return out if written is None else written
@@ -119,11 +119,11 @@ def _broadcast(func: Function, args: Sequence[Any], kwargs: dict[str, Any], writ
 def _beside(operand: Ragged | Tensor, x: Ragged, batch: int, rank: int) -> Ragged | Tensor | None:
     """An operand at the result's rank, cut by item if it runs along the batch; None if it cannot be."""
     while operand.dim() < rank:
-        operand = operand[None] if isinstance(operand, Tensor) else unsqueeze(Tensor.unsqueeze, operand, 0)
+        operand = operand[None] if is_ordinary(operand) else unsqueeze(Tensor.unsqueeze, operand, 0)
     assert x._batch is not None
     if isinstance(operand, Ragged) and operand._batch is not None:
         return operand if operand._data.dims[batch] == x._data.dims[x._batch] else None
-    if (operand.shape if isinstance(operand, Tensor) else operand._data.dims)[batch] == 1:
+    if (operand.shape if is_ordinary(operand) else operand._data.dims)[batch] == 1:
         return operand
     return cut(operand, batch, x) if runs_along(operand, batch, x) else None
 
@@ -152,7 +152,7 @@ def _sizes(dims: Sequence[Dim], rows: Rows) -> list[Dim]:
 
 def _spans(operand: Any, lead: Ragged, rows: Rows) -> bool:
     """Whether an operand can be brought into the lead's rows at little cost."""
-    if isinstance(operand, Tensor):
+    if is_ordinary(operand):
         return operand.dim() == 0 or all(operand.shape[dim] == 1 for dim in rows)
     if not isinstance(operand, Ragged):
         return True
@@ -165,7 +165,7 @@ def _spans(operand: Any, lead: Ragged, rows: Rows) -> bool:
 
 
 def _rows_of(operand: Any, lead: Ragged, rows: Rows) -> Any:
-    if isinstance(operand, Tensor):
+    if is_ordinary(operand):
         # Still of rank 1 or more, which matters to type promotion.
         return operand.squeeze(rows).unsqueeze(0) if operand.dim() else operand
     if not isinstance(operand, Ragged):
@@ -210,6 +210,6 @@ def _specimen(value: Any) -> Any:
 @handles(Tensor.contiguous)
 def _contiguous(func: Function, x: Ragged, memory_format: Any = None) -> Ragged:
     """The layout stays ours. A view is copied as it might be in the loop, lest a later write reach its base."""
-    if x._base is None:
+    if x._root is None:
         return x
     return x._holding([tensor.clone(memory_format=torch.contiguous_format) for tensor in x._data.tensors])

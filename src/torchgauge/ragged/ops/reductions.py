@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import normalized, rebuild
-from ..batch import Ragged, from_rows
+from ..batch import Ragged, is_ordinary, from_rows
 from ..buckets import by_bucket
 from ..dispatch import Function, handles, name_of
 from ..fallback import across
@@ -42,7 +42,7 @@ def _norm(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 @handles(*spellings("max", "min"))
 def _extreme(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(args[0] if args else kwargs.get("other"), Tensor | Ragged):
+    if isinstance(args[0] if args else kwargs.get("other"), Tensor):
         return pointwise(func, x, *args, **kwargs)
     return _reduce(func, x, args, kwargs, position=0)
 
@@ -87,7 +87,7 @@ def _reduce(func: Function, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _each(out: Any, convert: Callable[[Tensor], Any]) -> Any:
-    return convert(out) if isinstance(out, Tensor) else rebuild(out, [convert(part) for part in out])
+    return convert(out) if is_ordinary(out) else rebuild(out, [convert(part) for part in out])
 
 
 def _pooled(x: Ragged, dims: Sequence[int], reduce: _Reduce) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import normalized, sizes_given
-from ..batch import Ragged, from_dense
+from ..batch import Ragged, is_ordinary, from_dense
 from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across
@@ -89,13 +89,13 @@ def _reshaped(func: Function, x: Ragged, dims: tuple[Dim, ...], batch: int | Non
         sources = set(map(_storage, data.tensors))
         copied = any(tensor.numel() and _storage(tensor) not in sources for tensor in out._data.tensors)
     if copied:
-        out._base = None
+        out._root = None
         if not isinstance(out._data, Packed):
             out._data.rederive = None
         # In the loop this would share memory: for certain after `view`, and as a rule after `reshape` of
         # something that is no view itself. Writing to either one is refused while the other lives.
-        if func is Tensor.view or x._base is None:
-            root = x if x._base is None else x._base
+        if func is Tensor.view or x._root is None:
+            root = x if x._root is None else x._root
             out._twins = (weakref.ref(root),)
             root._twins = (*(twin for twin in root._twins if twin() is not None), weakref.ref(out))
     return out
@@ -133,7 +133,7 @@ def _rows_after(data: Packed, dims: tuple[Dim, ...], batch: int | None) -> tuple
 
 @handles(Tensor.view_as, Tensor.reshape_as)
 def _reshape_as(func: Function, x: Any, other: Any) -> Any:
-    if isinstance(x, Tensor):
+    if is_ordinary(x):
         if not other._is_dense():
             return across(func, (x, other), {})
         extent = other._data.dims[other._batch]

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import leaves, normalized, rebuild
-from ..batch import Ragged, from_rows, wrap
+from ..batch import Ragged, is_ordinary, from_rows, wrap
 from ..dispatch import Function, handles
 from ..fallback import across
-from ..sizes import RaggedSize
+from ..sizes import RaggedSize, product, total
 from ..storage import Loose, Packed, tail_of
 from .pointwise import has_large_items
 from .views import spellings
@@ -98,9 +98,13 @@ def _per_channel(x: Ragged, op: Callable[[Tensor], Tensor], pooled: bool) -> Any
     """Apply a function of (rows, channels) to a batch whose channels are dimension 1."""
     if not x._is_uniform([1]):
         return NotImplemented
-    if not pooled and isinstance(x._data, Loose) and has_large_items(x):
+    # On the CPU, batch norm's backward is wrong for a single image whose gradient has other strides than it.
+    # Rows by channels are safe, and so are several images.
+    if not (pooled or torch.is_grad_enabled()) and isinstance(x._data, Loose) and has_large_items(x):
         return wrap(Loose([op(part) for part in x._data.slices()], x._data.dims), x._batch)
     rows = x._rows(keep=[1])
+    if total(product(x._data.dims[dim] for dim in rows), x._data.n) == 1:
+        rows = (0, *range(2, x.dim()))
     values = x._data.pack(rows)
     if values.dim() == 2:
         return from_rows(op(values), x, rows)
@@ -150,7 +154,7 @@ def along_even_dim(x: Ragged, dim: int, op: Callable[[Tensor, int], Any]) -> Any
         return NotImplemented
     rows = x._rows(keep=[dim])
     out = op(x._data.pack(rows), 1 + tail_of(x.dim(), rows).index(dim))
-    if isinstance(out, Tensor):
+    if is_ordinary(out):
         return from_rows(out, x, rows)
     return rebuild(out, [from_rows(part, x, rows) for part in out])
 

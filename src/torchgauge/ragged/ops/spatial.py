@@ -241,14 +241,21 @@ def _pad(func: Function, x: Any, pad: Sequence[Any], *args: Any, **kwargs: Any) 
 def _instance_norm(
     func: Function, x: Any, running_mean: Any = None, running_var: Any = None, **options: Any
 ) -> Any:
-    if running_mean is None or running_var is None or not options.get("use_input_stats", True):
-        return _by_equal_size(func, x, running_mean, running_var, **options)
-    if not isinstance(x, Ragged) or not x._is_plain():
-        return across(func, (x, running_mean, running_var), options)
+    def normalize(part: Tensor, *running: Any, **options: Any) -> Tensor:
+        # With one spatial dimension, since the CPU's backward is wrong for one image with channels last.
+        return func(part.flatten(2), *running, **options).view(part.shape)
+
+    if not isinstance(x, Ragged) or x._batch is None or not is_shared(running_mean, running_var, options):
+        return NotImplemented
+    tracks = running_mean is not None and running_var is not None and options.get("use_input_stats", True)
+    if not x._is_plain() or x.dim() < 3:
+        return across(func, (x, running_mean, running_var), options) if tracks else NotImplemented
+    if not tracks:
+        return _by_equal_size(normalize, x, running_mean, running_var, **options)
     # The running statistics move once, by the mean of the items' statistics, as for a plain batch.
     means, variances = (running.repeat(x._data.n, 1) for running in (running_mean, running_var))
     calls = zip(x._data.slices(), means, variances, strict=True)
-    out = wrap(Loose([func(part, mean.data, var.data, **options) for part, mean, var in calls]), 0)
+    out = wrap(Loose([normalize(part, mean.data, var.data, **options) for part, mean, var in calls]), 0)
     running_mean.data.copy_(means.mean(0))
     running_var.data.copy_(variances.mean(0))
     return out
@@ -287,6 +294,7 @@ def _by_equal_size(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
             outs[group[0]] = func(slices[group[0]], *own_args, **own_kwargs)
             continue
         out = func(torch.cat([slices[item] for item in group]), *own_args, **own_kwargs)
-        for slot, item in enumerate(group):
-            outs[item] = out[slot : slot + 1]
-    return wrap(Loose(outs), 0)
+        for item, part in zip(group, out.split(1), strict=True):
+            outs[item] = part
+    result = wrap(Loose(outs), 0)
+    return wrap(result._packed(), 0) if stacking_pays else result
