@@ -28,14 +28,21 @@ from torchgauge.workloads.sources import Case
 Progress = Callable[[float], None]
 
 
-def measure(stage: Stage, count: int, options: Options, progress: Progress) -> list[Measured]:
-    """Warm up, time and check `count` variants. The first is the baseline."""
+def measure(
+    stage: Stage,
+    count: int,
+    options: Options,
+    progress: Progress,
+    timing: Callable[[list[Measured], Progress], None] | None = None,
+) -> list[Measured]:
+    """Warm up, time and check `count` variants. The first is the baseline. `timing` replaces the rounds."""
     cases = [Measured() for _ in range(count)]
     for index, case in enumerate(cases):
         with recording_faults(case):
             case.pilot = pilot(stage, index, options)
         progress(0.25 * (index + 1) / count)
-    Rounds(stage, cases, options, random.Random()).run(lambda done: progress(0.25 + 0.7 * done))
+    timing = timing or (lambda cases, report: Rounds(stage, cases, options, random.Random()).run(report))
+    timing(cases, lambda done: progress(0.25 + 0.7 * done))
     checker = Checker(stage, cases[0], options) if cases[0].running and count > 1 else None
     for case in cases:
         if case.running and case.pilot:
@@ -49,7 +56,7 @@ def measure(stage: Stage, count: int, options: Options, progress: Progress) -> l
 def measure_point(
     launcher: Launcher, cases: list[Case], options: Options, progress: Progress = lambda _: None
 ) -> list[CaseResult]:
-    stage = _Workers(launcher, cases, options)
+    stage = WorkerStage(launcher, cases, options)
     try:
         measured = measure(stage, len(cases), options, progress)
     finally:
@@ -67,7 +74,7 @@ def measure_point(
     return point_results(cases[0].workload, cases[0].point, variants, measured, options)
 
 
-class _Workers:
+class WorkerStage:
     """The stage on which every variant has a process of its own."""
 
     restarts = True
@@ -80,13 +87,13 @@ class _Workers:
 
     def open(self, variant: int, untouched: bool = False) -> Worker:
         options, case = self._options, self._cases[variant]
-        return self._host(
+        return self.host(
             "timing:open_timer", case, options.device, options.cold, untouched or options.fresh_allocator
         )
 
     def open_reference(self) -> Worker | None:
         with suppress(WorkerError):
-            worker = self._host("reference:Reference", self._options.device)
+            worker = self.host("reference:Reference", self._options.device)
             worker.ask("times")
             worker.suspend()
             return worker
@@ -101,7 +108,7 @@ class _Workers:
 
     def peak_bytes(self, variant: int, known: Pilot) -> int | None:
         on_accelerator = bool(known.facts.devices)
-        with self._host(
+        with self.host(
             "peak_memory:PeakMeter", self._cases[variant], self._options.device, on_accelerator
         ) as worker:
             for _ in range(min(known.warmup_calls, 3)):
@@ -110,7 +117,7 @@ class _Workers:
             finish(worker)
         return peak
 
-    def _host(self, factory: str, *arguments: Any) -> Worker:
+    def host(self, factory: str, *arguments: Any) -> Worker:
         worker = self._launcher.worker()
         try:
             worker.host(f"torchgauge.runtime.{factory}", *arguments)

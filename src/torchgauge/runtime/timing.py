@@ -37,7 +37,7 @@ class Timer:
         self._flush = resources.CacheFlush() if cold else None
         self._watch = watch or compiler.Watch()
         self._contexts = contexts or ExitStack()
-        self._placement = placement
+        self.placement = placement
 
     def finish(self) -> None:
         """Run the code after a setup's `yield`."""
@@ -46,8 +46,8 @@ class Timer:
     def block(self, calls: int, lead_in: int = 0) -> Block:
         """Time `calls` calls, after `lead_in` untimed ones that refill the caches and wake the threads."""
         compiled = compiler.frames_compiled()
-        if self._placement:
-            self._placement.go_home()
+        if self.placement:
+            self.placement.go_home()
         with self._watch:
             if lead_in:
                 self._time(lead_in)
