@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torchgauge.api.devices import devices as devices
     from torchgauge.api.diff import diff as diff
     from torchgauge.api.estimate import estimate as estimate
+    from torchgauge.api.profile import profile as profile
+    from torchgauge.api.profiling import profiling as profiling
     from torchgauge.api.trace import trace as trace
     from torchgauge.cost.declared import formula as formula
     from torchgauge.errors import InputError as InputError
@@ -43,6 +45,8 @@ _EXPORTS = {
     "jit_script": "modes",
     "jit_trace": "modes",
     "load": "records.files",
+    "profile": "api.profile",
+    "profiling": "api.profiling",
     "trace": "api.trace",
     "workload": "workloads",
 }

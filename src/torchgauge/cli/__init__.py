@@ -13,6 +13,7 @@ from torchgauge.errors import InputError
 # command -> (module in this package, one-line help). The help is here so that `--help` imports no command.
 _COMMANDS = {
     "bench": ("bench", "Find which variant is fastest, and check that all agree."),
+    "profile": ("profile", "Say why a variant is slower, by operator and by module."),
     "trace": ("trace", "Say where the time in a profiler trace goes, and what is wrong."),
     "diff": ("diff", "Explain what changed between two traces."),
     "estimate": ("estimate", "Estimate a step's time and memory, here or on a GPU that you lack."),

@@ -14,6 +14,7 @@ from torchgauge.records.base import SCHEMA, Record
 # kind -> module in this package, class
 _KINDS = {
     "bench": ("bench", "BenchRecord"),
+    "profile": ("profile", "ProfileRecord"),
     "trace": ("trace", "TraceRecord"),
     "diff": ("diff", "DiffRecord"),
     "estimate": ("estimate", "EstimateRecord"),

@@ -12,6 +12,7 @@ from torchgauge.reports.document import Document, View
 # kind -> module in this package
 _MODULES = {
     "bench": "bench",
+    "profile": "profile",
     "trace": "trace",
     "diff": "diff",
     "estimate": "estimate",

@@ -17,7 +17,9 @@ from torchgauge.traces.nesting import follow, nearest, nest
 
 ANNOTATION_PREFIX = "module: "
 _FRAME_PREFIX = "nn.Module: "
+_EVALUATION = "autograd::engine::evaluate_function"
 _DEEPEST_PATH = 100
+_NODES_PER_OPERATOR = 4
 
 
 @dataclass(eq=False)
@@ -53,19 +55,20 @@ def attribute(trace: Trace) -> Attribution | None:
     outer = follow(nearest(parent, marked), parent[marks])
     paths, path_of_mark = _paths(events, marks, outer, annotated)
 
-    is_node = (events.forward_thread > 0) | events.named("autograd::engine::evaluate_function")
-    # A node with no forward operator (AccumulateGrad) stays unattributed.
+    is_node = backward_nodes(events)
     anchor = nearest(parent, marked | is_node)
     own = np.full(len(events), NONE, np.int32)
     own[marks] = path_of_mark
-    nodes = np.flatnonzero(trace.forward >= 0)
+    forward = _makers(trace)
+    nodes = np.flatnonzero(forward >= 0)
     # The maker of a node may itself have run in a node (second-order gradients): go round again.
     while len(nodes):
-        found = follow(own, anchor[trace.forward[nodes]])
+        found = follow(own, anchor[forward[nodes]])
         if not (found >= 0).any():
             break
         own[nodes] = found
         nodes = nodes[found < 0]
+    _claim_accumulation(events, own, anchor, parent)
 
     module, backward = follow(own, anchor), nearest(parent, is_node) >= 0
     module[trace.work] = follow(module, trace.origin)
@@ -73,13 +76,19 @@ def attribute(trace: Trace) -> Attribution | None:
     return Attribution(paths, module, backward, marks)
 
 
-def module_rows(trace: Trace) -> list[ModuleRow]:
+def backward_nodes(events: Events) -> Mask:
+    """Mark the nodes of backward passes, and the engine's ranges around them."""
+    return (events.forward_thread > 0) | events.named(_EVALUATION)
+
+
+def module_rows(trace: Trace, chosen: Mask | None = None) -> list[ModuleRow]:
     """Total each module's time, its children's included, as a tree in order of first call."""
     found = attribute(trace)
     if found is None:
         return []
     events = trace.events
-    rows = np.flatnonzero(found.module >= 0)
+    chosen = np.ones(len(events), bool) if chosen is None else chosen
+    rows = np.flatnonzero((found.module >= 0) & chosen)
     slot = 2 * found.module[rows] + found.backward[rows]
     size = 2 * len(found.paths)
     on_device = events.kind[rows] >= Kind.KERNEL
@@ -87,7 +96,7 @@ def module_rows(trace: Trace) -> list[ModuleRow]:
         np.bincount(slot, trace.self_ns[rows], size).reshape(-1, 2),
         np.bincount(slot, events.duration_ns[rows] * on_device, size).reshape(-1, 2),
     ))  # fmt: skip
-    calls = np.bincount(found.module[found.marks], minlength=len(found.paths)).tolist()
+    calls = np.bincount(found.module[found.marks[chosen[found.marks]]], minlength=len(found.paths)).tolist()
 
     # A container that is never called (a ModuleList) still gets a row, from its children.
     totals: dict[tuple[str, ...], Ints] = {}
@@ -102,6 +111,39 @@ def module_rows(trace: Trace) -> list[ModuleRow]:
         ModuleRow(".".join(parts), called.get(".".join(parts), 0), *(totals[parts] / 1000).tolist())
         for parts in tree
     ]
+
+
+def _makers(trace: Trace) -> Ints:
+    """For each node, its forward operator, or else that of the node made just before it.
+
+    Writing into a view makes several nodes, and the operator shows only the number of the first.
+    """
+    events, forward = trace.events, trace.forward.copy()
+    nodes = (events.forward_thread > 0) & (events.sequence >= 0)
+    orphans = np.flatnonzero(nodes & (forward < 0))
+    linked = forward[forward >= 0]
+    if len(orphans) and len(linked):
+        threads = np.bincount(events.thread[linked])
+        makers = np.flatnonzero((events.sequence >= 0) & ~nodes & (events.thread == threads.argmax()))
+        makers = makers[np.lexsort((events.start_ns[makers], events.sequence[makers]))]
+        before = follow(makers, np.searchsorted(events.sequence[makers], events.sequence[orphans]) - 1)
+        near = (before >= 0) & (events.sequence[orphans] - events.sequence[before] <= _NODES_PER_OPERATOR)
+        near &= events.start_ns[before] <= events.start_ns[orphans]
+        forward[orphans[near]] = before[near]
+    return forward
+
+
+def _claim_accumulation(events: Events, own: Ints, anchor: Ints, parent: Ints) -> None:
+    """A gradient is accumulated straight after the last node that adds to it, so it is that node's module's."""
+    ranges = np.flatnonzero(events.named(_EVALUATION))
+    ranges = ranges[np.lexsort((events.start_ns[ranges], events.thread[ranges]))]
+    accumulates = events.named(f"{_EVALUATION}: torch::autograd::AccumulateGrad")[ranges]
+    latest = np.maximum.accumulate(np.where(accumulates, NONE, np.arange(len(ranges))))
+    source, target = follow(ranges, latest)[accumulates], ranges[accumulates]
+    alike = (source >= 0) & (events.thread[source] == events.thread[target])
+    own[target[alike]] = own[source[alike]]
+    inner = np.flatnonzero(events.named("torch::autograd::AccumulateGrad") & (anchor == np.arange(len(own))))
+    own[inner] = follow(own, follow(anchor, parent[inner]))
 
 
 def _paths(events: Events, marks: Ints, outer: Ints, annotated: bool) -> tuple[list[str], list[int]]:

@@ -1,0 +1,143 @@
+"""The profiler's private switches, and the places where torch's own code can be given a range."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.autograd.profiler_legacy
+import torch.utils.checkpoint
+
+# `record_function` goes through the dispatcher, and costs about five times as much as these.
+open_range: Callable[[str], Any] = torch.autograd._record_function_with_args_enter
+close_range: Callable[[Any], None] = torch.autograd._record_function_with_args_exit
+
+_MISSING = object()
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hide this thread's operators from a running profiler."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
+def durations_us(profiler: torch.profiler.profile) -> list[tuple[str, float]]:
+    """The name and length of each event of a finished capture, without building torch's slow tree."""
+    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    return [(event.name(), event.duration_ns() / 1000) for event in events]
+
+
+def legacy_profiler() -> Any:
+    return torch.autograd.profiler_legacy.profile()
+
+
+def parse_events(profiler: Any) -> None:
+    """Build the Python events. The legacy back end has already done so in stopping."""
+    if isinstance(profiler, torch.profiler.profile):
+        profiler.events()
+
+
+def hide_from_compiler(function: Callable[..., Any], with_callees: bool) -> None:
+    """Keep Dynamo from compiling a function of ours that runs between two of the user's graphs."""
+    frames: Any = torch._C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
+    )
+
+
+def without_compiler_wrapper(module: torch.nn.Module) -> torch.nn.Module:
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else without_compiler_wrapper(inner)
+
+
+def path_without_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of a class or module for a while, whether it was its own or inherited."""
+    original = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if original is _MISSING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+@contextmanager
+def noting_profilers(started: list[str]) -> Iterator[None]:
+    """Append to `started` whenever other code creates a profiler."""
+
+    def noting(original: Callable[..., None]) -> Callable[..., None]:
+        def initialise(self: object, *args: Any, **kwargs: Any) -> None:
+            started.append(type(self).__module__)
+            original(self, *args, **kwargs)
+
+        return initialise
+
+    with ExitStack() as stack:
+        for kind in (torch.autograd.profiler.profile, torch.autograd.profiler_legacy.profile):
+            stack.enter_context(replaced(kind, "__init__", noting(kind.__init__)))
+        yield
+
+
+@contextmanager
+def marking_recomputation(name: str) -> Iterator[None]:
+    """Put a range around the forward pass that a non-reentrant checkpoint runs again."""
+    hook = getattr(torch.utils.checkpoint, "_recomputation_hook", None)
+    if hook is None:
+        yield
+        return
+    enter, leave = hook.__enter__, hook.__exit__
+
+    def entering(self: Any) -> Any:
+        self.range = open_range(name)
+        return enter(self)
+
+    def leaving(self: Any, *details: Any) -> Any:
+        close_range(self.range)
+        return leave(self, *details)
+
+    for function in (entering, leaving):
+        hide_from_compiler(function, with_callees=False)
+    with replaced(hook, "__enter__", entering), replaced(hook, "__exit__", leaving):
+        yield
+
+
+@contextmanager
+def marking_fused_kernels(shapes: bool) -> Iterator[None]:
+    """Record each C++ kernel that Inductor has loaded as an operator of its own name.
+
+    `cpp.enable_kernel_profile` would do that too, by compiling other kernels than the ones that were timed.
+    """
+    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+    with ExitStack() as stack:
+        for module in dict.fromkeys(getattr(cache, "modules", ())):
+            for name, kernel in list(vars(module).items()):
+                if name.startswith("cpp_") and callable(kernel):
+                    marked = functools.partial(_run_kernel, name, kernel, shapes)
+                    stack.enter_context(replaced(module, name, marked))
+        yield
+
+
+def _run_kernel(name: str, kernel: Callable[..., Any], shapes: bool, *args: Any) -> Any:
+    with torch._C._profiler._RecordFunctionFast(*((name, args) if shapes else (name,))):
+        return kernel(*args)
+
+
+hide_from_compiler(_run_kernel, with_callees=True)

@@ -1,0 +1,123 @@
+"""Which call each event is part of, and what part that call plays in a step."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from torchgauge.traces.classes import STEP_MARK, Class
+from torchgauge.traces.events import NONE, Ints, Kind, Mask
+from torchgauge.traces.model import Trace, among
+from torchgauge.traces.modules import ANNOTATION_PREFIX, backward_nodes
+from torchgauge.traces.nesting import follow, nearest
+
+RECOMPUTATION = "checkpoint recomputation"
+FUSED = r"(graph_\d+_)?(triton_|cpp_|fused_)|TensorExpr|CudaCodeGen"
+COMPILED_REGION = "Torch-Compiled Region"
+
+_GUARDS = r"TorchDynamo Cache Lookup|Pregraph bytecode|AOTDispatcher |CompiledFunction(Backward)?$"
+_GRAPH = r"## Call CompiledFxGraph|inductor::"
+_BOOKKEEPING = r"(prim|profiler|autograd|torch::\w+)::"
+_SCALAR_READ = r"aten::(item|_local_scalar_dense|is_nonzero)$"
+_MAYBE_COPY = r"aten::(to|type_as|contiguous)$"
+_OPERAND_COPY = r"aten::(to|_to_copy|clone|contiguous)$"
+_WHOLE = (Class.OPTIMIZER, Class.INPUT, Class.COMPILATION, Class.COMMUNICATION)
+
+
+class Role(IntEnum):
+    """What a call's time is spent on."""
+
+    OVERHEAD = 0
+    """Python, dispatch and the autograd engine. With a device, all host time that leaves it idle."""
+    VIEW = 1
+    """Operators that touch no data: overhead too, but their calls are counted."""
+    OPERATOR = 2
+    FUSED = 3
+    GRAPH = 4
+    """A compiled graph outside its kernels."""
+    GUARDS = 5
+    RECOMPUTATION = 6
+    WHOLE = 7
+    """The optimizer, input, compilation or communication, with all that runs inside."""
+    WAITING = 8
+
+
+@dataclass(eq=False)
+class Roles:
+    """Columns by row. `aten::linear` is one call, which owns the `aten::t` and `aten::addmm` in it."""
+
+    owner: Ints
+    role: Ints
+    op_class: Ints
+    is_call: Mask
+
+
+def outermost(trace: Trace, marked: Mask) -> Mask:
+    """The marked host events that are inside no other."""
+    return marked & (follow(nearest(trace.parent, marked), trace.parent) < 0)
+
+
+def child_counts(trace: Trace, chosen: Mask) -> Ints:
+    """How many chosen events lie directly inside each."""
+    return np.bincount(trace.parent[chosen] + 1, minlength=len(trace.events) + 1)[1:]
+
+
+def real_operators(trace: Trace) -> Mask:
+    """Operators and fused kernels, without the nodes, functions and regions that are recorded like them."""
+    events = trace.events
+    named = events.named(rf"\w+::|{FUSED}") & ~events.named(_BOOKKEEPING)
+    return events.of_kind(Kind.OPERATOR) & named & (trace.own_class != int(Class.AUTOGRAD))
+
+
+def find_roles(trace: Trace) -> Roles:
+    events, own = trace.events, trace.own_class
+    real = real_operators(trace)
+    unchanged = events.named(_MAYBE_COPY) & (child_counts(trace, real) == 0)
+    working = real & (own != int(Class.VIEW)) & ~unchanged & ~events.named(f"{_SCALAR_READ}|{_GRAPH}")
+
+    # An operator of no known class may be a whole layer, whose parts compare better than it does.
+    top = outermost(trace, working & (own != int(Class.OTHER)))
+    around = nearest(trace.parent, top)
+    # Products copy operands of the wrong layout or type, which is the caller's doing.
+    in_product = among(follow(own, around), Class.MATMUL, Class.CONVOLUTION)
+    calls = (
+        top | (working & (around < 0)) | outermost(trace, working & in_product & events.named(_OPERAND_COPY))
+    )
+    owner = nearest(trace.parent, calls)
+    views = outermost(trace, real & (owner < 0))
+    owner = np.where(owner >= 0, owner, nearest(trace.parent, views))
+    owner = np.where(owner >= 0, owner, np.arange(len(events)))
+
+    by_owner = np.select(
+        [calls & events.named(FUSED), calls, events.named(_GRAPH), views, events.named(_GUARDS)],
+        [Role.FUSED, Role.OPERATOR, Role.GRAPH, Role.VIEW, Role.GUARDS],
+        Role.OVERHEAD,
+    )
+    role, op_class = by_owner[owner], own[owner].astype(np.int64)
+    role[_recomputed(trace)] = Role.RECOMPUTATION
+    whole = among(trace.op_class, *_WHOLE)
+    role[whole], op_class[whole] = Role.WHOLE, trace.op_class[whole]
+
+    # Device work is its launcher's, or stands for itself where no working operator launched it.
+    work, origin = trace.work, trace.origin
+    launcher_role = follow(role, origin)
+    owned = np.isin(launcher_role, (Role.OPERATOR, Role.FUSED, Role.RECOMPUTATION, Role.WHOLE)) & ~whole[work]
+    alone = np.select([whole[work], events.named(FUSED)[work]], [Role.WHOLE, Role.FUSED], Role.OPERATOR)
+    owner[work] = np.where(owned, follow(owner, origin), work)
+    role[work] = np.where(owned, launcher_role, alone)
+    op_class[work] = np.where(owned, follow(op_class, origin), trace.op_class[work])
+    is_call = calls | views
+    is_call[work] = ~owned
+    owner[events.named(STEP_MARK).take(owner)] = NONE
+    return Roles(owner, role, op_class, is_call)
+
+
+def _recomputed(trace: Trace) -> Mask:
+    """Mark what checkpointing runs again: forward code that is called from a node of the backward pass."""
+    events, nodes = trace.events, backward_nodes(trace.events)
+    in_node = nearest(trace.parent, nodes) >= 0
+    again = events.named(f"{RECOMPUTATION}|CheckpointFunctionBackward$") | (
+        events.named(ANNOTATION_PREFIX) & in_node
+    )
+    inner = nearest(trace.parent, again | nodes)
+    return (inner >= 0) & again.take(inner)

@@ -1,0 +1,179 @@
+"""The kind, name and detail of each cause. A detail reads as the end of a sentence about the variant."""
+
+from torchgauge import units
+from torchgauge.profiles.ledger import Entry
+from torchgauge.profiles.roles import Role
+from torchgauge.profiles.sides import Pair, Side
+from torchgauge.traces.classes import Class
+from torchgauge.traces.modules import ANNOTATION_PREFIX
+
+Words = tuple[str, str, str]
+
+_PLURALS = {
+    Class.MATMUL: "matmuls",
+    Class.CONVOLUTION: "convolutions",
+    Class.ATTENTION: "attention operators",
+    Class.POINTWISE: "pointwise operators",
+    Class.REDUCTION: "reductions and norms",
+    Class.COPY: "copies",
+    Class.INDEXING: "indexing operators",
+}
+_WHOLES = {
+    Class.OPTIMIZER: "the optimizer",
+    Class.INPUT: "waiting for input",
+    Class.COMPILATION: "compilation",
+    Class.COMMUNICATION: "communication",
+}
+_CHANGED = 0.05
+
+
+def operators(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
+    """More, larger or slower operators of one class."""
+    extra, delta = pair.extra_calls(entries), pair.delta(entries)
+    what = "flops" if op_class in (Class.MATMUL, Class.CONVOLUTION, Class.ATTENTION) else "bytes"
+    old, new = (side.total(entries, what) for side in (pair.before, pair.after))
+    growth = new / old - 1 if old and new else 0.0
+    if extra * delta > 0:
+        change = "more" if extra > 0 else "fewer"
+    elif abs(growth) > _CHANGED and growth * delta > 0:
+        change = "larger" if growth > 0 else "smaller"
+    else:
+        change = "slower" if delta > 0 else "faster"
+    subject = _PLURALS.get(op_class)
+    name = f"{change} {subject} ({_leaders(pair, entries)})" if subject else f"{change} {entries[0].name}"
+    detail = _calls(pair, entries)
+    if abs(growth) > _CHANGED:
+        detail += f", with {units.number(1 + growth)}× the {'FLOPs' if what == 'flops' else 'bytes'}"
+    elif not extra:
+        detail += f", {_times(pair, entries)}"
+    return "copies" if op_class == Class.COPY else "operators", name, detail
+
+
+def whole(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
+    detail = _calls(pair, entries) if pair.extra_calls(entries) else _times(pair, entries)
+    return op_class.label, _WHOLES[op_class], detail
+
+
+def waiting(pair: Pair, entries: list[Entry]) -> Words:
+    return "idle", "Python waiting outside operators (a sleep, I/O or a lock)", _times(pair, entries)
+
+
+def recomputation(pair: Pair, entries: list[Entry]) -> Words:
+    working = [each for each in entries if each.op_class not in (Class.VIEW, Class.PYTHON, Class.AUTOGRAD)]
+    detail = f"{_calls(pair, working, 'forward call')} in the backward pass, led by {_leaders(pair, working)}"
+    return "recomputation", "recomputation by checkpointing", detail
+
+
+def repeated(pair: Pair, many: Side, entries: list[Entry]) -> Words:
+    name = "recomputation: the same operators run more often" if many is pair.after else "less recomputation"
+    return (
+        "recomputation",
+        f"{name} ({_leaders(pair, entries)})",
+        f"{_calls(pair, entries)}, on the same shapes",
+    )
+
+
+def fusion(pair: Pair, better: Side, worse: Side, entries: list[Entry]) -> Words:
+    entries = [each for each in entries if each.role != Role.GRAPH]
+
+    def runs(side: Side, other: Side) -> str:
+        own = [each for each in entries if side.calls([each]) > other.calls([each])] or entries
+        noun = "fused kernel" if all(each.role == Role.FUSED for each in own) else "call"
+        calls = side.calls(own) - (other.calls(own) if own is not entries else 0)
+        return f"{_count(calls, noun)} ({_names(sorted(own, key=lambda each: -pair.us(side, [each])))})"
+
+    detail = f"{runs(pair.after, pair.before)} where {pair.before.name} runs {runs(pair.before, pair.after)}"
+    return "fusion", "fusion gained" if better is pair.after else "fusion lost", detail
+
+
+def graph_breaks(pair: Pair, fused: list[Entry], host: list[Entry]) -> Words:
+    before, after = pair.before, pair.after
+    reasons = [
+        each
+        for a, b in ((after, before), (before, after))
+        for each in a.graph_breaks
+        if each not in b.graph_breaks
+    ]
+    if len(after.graph_breaks) != len(before.graph_breaks):
+        name = "graph breaks" if len(after.graph_breaks) > len(before.graph_breaks) else "fewer graph breaks"
+    else:
+        subject = "graph breaks" if after.graph_breaks else "compiled regions"
+        name = f"{'more' if after.regions > before.regions else 'fewer'} {subject}"
+    detail = f"{_count(after.regions, 'compiled region')} where {before.name} runs {_count(before.regions)}"
+    detail += f"; guards, wrappers and Python {_signed(pair.delta(host))}"
+    detail += f", fusion {_signed(pair.delta(fused))}" if fused else ""
+    return "graph_breaks", name, detail + (f"; {reasons[0]}" if reasons else "")
+
+
+def guards(pair: Pair, entries: list[Entry]) -> Words:
+    before, after = pair.before, pair.after
+    detail = f"{_count(after.regions, 'compiled region')} where {before.name} runs {_count(before.regions)}"
+    if reasons := after.graph_breaks or before.graph_breaks:
+        return "graph_breaks", "compile guards and graph breaks", f"{detail}; {reasons[0]}"
+    return "compile", "compile guards and wrappers", detail
+
+
+def loop(pair: Pair, many: Side, entries: list[Entry], views: list[Entry], host: list[Entry]) -> Words:
+    name = "many small calls, as in a loop" if many is pair.after else "fewer, larger calls"
+    detail = f"{_calls(pair, entries + views)}; between operators {_signed(pair.delta(host))}"
+    detail += f", inside them {_signed(pair.delta(entries))} ({_leaders(pair, entries)})"
+    return "python", f"Python and dispatch overhead: {name}", detail
+
+
+def dtype(pair: Pair, entries: list[Entry], casts: list[Entry]) -> Words:
+    largest = [max(entries, key=lambda each: abs(pair.delta([each])))]
+    alike = [each for each in entries if each.op_class == largest[0].op_class]
+    name = (
+        f"dtype {pair.after.dtype(alike)} in place of {pair.before.dtype(alike)} ({_leaders(pair, entries)})"
+    )
+    detail = f"operators {_signed(pair.delta(entries))}"
+    return "dtype", name, detail + (f", casts and copies {_signed(pair.delta(casts))}" if casts else "")
+
+
+def overhead(pair: Pair, entries: list[Entry]) -> Words:
+    detail, delta = _times(pair, entries), pair.delta(entries)
+    named = [each for each in entries if each.name and each.op_class != Class.RUNTIME]
+    if named and delta:
+        top = max(named, key=lambda each: pair.delta([each]) / delta)
+        if 0.5 < pair.delta([top]) / delta < 1.5:
+            detail += f", mostly in {top.name.removeprefix(ANNOTATION_PREFIX)}"
+    if pair.before.on_device and pair.after.on_device:
+        return "idle", "device idle, waiting for Python and dispatch", detail
+    return "python", "Python and dispatch overhead", detail
+
+
+def _leaders(pair: Pair, entries: list[Entry]) -> str:
+    """The names that moved most in the direction of the whole."""
+    sign = 1 if pair.delta(entries) >= 0 else -1
+    moves = {each: sign * pair.delta([each]) for each in entries}
+    ranked = sorted(moves, key=lambda each: -moves[each])
+    return _names([each for each in ranked if moves[each] >= moves[ranked[0]] / 4] or ranked[:1], 2, False)
+
+
+def _names(entries: list[Entry], most: int = 3, with_rest: bool = True) -> str:
+    names = list(dict.fromkeys(each.name for each in entries if each.name))
+    rest = f" and {len(names) - most} more" if with_rest and len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def _calls(pair: Pair, entries: list[Entry], noun: str = "call") -> str:
+    old, new = pair.before.calls(entries), pair.after.calls(entries)
+    if old == new:
+        return f"the same {_count(new, noun)}"
+    return f"{_count(new, noun)} where {pair.before.name} runs {_count(old)}"
+
+
+def _times(pair: Pair, entries: list[Entry]) -> str:
+    old, new = (units.microseconds(pair.us(side, entries)) for side in (pair.before, pair.after))
+    return f"{new} against {old}"
+
+
+def _count(value: float, noun: str = "") -> str:
+    if not value and not noun:
+        return "none"
+    text = f"{value:,.0f}" if abs(value - round(value)) < 1e-3 else units.number(value)
+    return f"{text} {noun}{'s' * (text != '1')}" if noun else text
+
+
+def _signed(us: float) -> str:
+    return ("+" if us > 0 else "") + units.microseconds(us)

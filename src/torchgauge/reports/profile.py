@@ -1,0 +1,299 @@
+"""A `profile` record as a document."""
+
+from collections.abc import Iterator
+
+from torchgauge import units
+from torchgauge.records.base import Finding, name_labels, name_variant
+from torchgauge.records.bench import Interval
+from torchgauge.records.device import precision_of
+from torchgauge.records.profile import Limits, Module, ProfileRecord, ProfileResult
+from torchgauge.reports import explanation
+from torchgauge.reports.bench import TONES
+from torchgauge.reports.document import (
+    Areas,
+    Block,
+    Cell,
+    Column,
+    Document,
+    Findings,
+    Heading,
+    Icicle,
+    Marked,
+    Range,
+    Roofline,
+    RooflinePoint,
+    Table,
+    Text,
+    View,
+)
+from torchgauge.reports.explanation import without_empty_columns
+
+_MOST_SENTENCES, _ROOFLINE_POINTS = 12, 40
+Point = list[ProfileResult]
+
+
+def document(record: ProfileRecord, view: View) -> Document:
+    points = record.points()
+    sentences = [
+        _about(record, each) + text for point in points for each in point if (text := _sentence(each, point))
+    ]
+    summary = [*_counts(record), *sentences[:_MOST_SENTENCES]]
+    if hidden := len(sentences[_MOST_SENTENCES:]):
+        summary.append(f"{hidden:,} more cases are explained below.")
+    blocks: list[Block] = [_overview(point) for point in points]
+    blocks.append(Findings([("", each) for each in record.findings] + _findings(record)))
+    for point in points:
+        for result in point:
+            if result.profiled_step_us is not None or result.overhead:
+                blocks.append(Heading(_about(record, result) + _name(result)))
+                if result.explanation and len(sentences) > _MOST_SENTENCES:
+                    blocks.append(Text(result.explanation.summary))
+                blocks += _case(result, point[0], record.limits, view)
+    limits = f" Bounds are against {record.limits.device}." if record.limits else ""
+    return Document(
+        f"profile {record.target}", summary, blocks, f"{record.environment}. Times are per step.{limits}"
+    )
+
+
+def _name(result: ProfileResult) -> str:
+    return name_variant(result.variant) or result.workload
+
+
+def _about(record: ProfileRecord, result: ProfileResult) -> str:
+    """A prefix with what tells this point from the others."""
+    siblings = [each.point for each in record.results if each.workload == result.workload]
+    varied = {
+        axis: label for axis, label in result.point.items() if any(p.get(axis) != label for p in siblings)
+    }
+    several = len(siblings) < len(record.results) and result.variant
+    text = " ".join(filter(None, [result.workload if several else "", name_labels(varied)]))
+    return f"{text}: " if text else ""
+
+
+def _counts(record: ProfileRecord) -> list[str]:
+    statuses = [each.status for each in record.results]
+    parts = [] if record.complete else ["The run was interrupted after these points."]
+    for status, verb in (("mismatch", "gave another answer than the baseline"), ("failed", "failed")):
+        if count := statuses.count(status):  # type: ignore[arg-type]
+            parts.append(f"{count} of {len(statuses)} cases {verb}.")
+    if all(each.profiled_step_us is None for each in record.results):
+        parts.append("Nothing could be profiled.")
+    return [" ".join(parts)] if parts else []
+
+
+def _sentence(result: ProfileResult, point: Point) -> str:
+    """The explanation, or where the time goes if the point has none."""
+    if result.explanation:
+        return result.explanation.summary
+    if result.profiled_step_us is None or any(each.explanation for each in point):
+        return ""
+    step = f"{units.microseconds(result.step_us or result.profiled_step_us)} a step"
+    text = f"{_name(result)} takes {step}{'' if result.step_us else ' under the profiler'}."
+    on_device = any(each.device_us for each in result.operators)
+    times = {each.name: each.device_us if on_device else each.self_us for each in result.operators}
+    if total := sum(times.values()):
+        top = sorted(times, key=lambda name: -times[name])[:2]
+        shares = " and ".join(f"{name} ({times[name] / total:.0%})" for name in top)
+        text += f" Most {'device' if on_device else 'operator'} time goes to {shares}."
+    return text
+
+
+def _range(interval: Interval | None) -> Cell:
+    return Range(interval.value, interval.low, interval.high) if interval else None
+
+
+def _overview(point: Point) -> Table:
+    columns = [
+        Column("Variant"),
+        Column("Step", "us"),
+        Column("Speed-up", "times"),
+        Column("Verdict"),
+        Column("Profiled step", "us"),
+        Column("Distortion", "times"),
+        Column("Events", "count"),
+        Column("Steps", "count"),
+        Column("Trace"),
+    ]
+    rows: list[list[Cell]] = []
+    for each in point:
+        word = (each.verdict or "") if each.status == "ok" else each.status
+        shown = len(point) > 1 or each.status != "ok"
+        rows.append([
+            _name(each), each.step_us, None if each.verdict == "baseline" else _range(each.speedup),
+            Marked(word, TONES.get(word, "muted")) if shown else None,
+            each.profiled_step_us, each.distortion, each.events or None, each.steps or None, each.trace_file,
+        ])  # fmt: skip
+    title = ": ".join(filter(None, [point[0].workload, name_labels(point[0].point)]))
+    return without_empty_columns(Table(title, columns, rows))
+
+
+def _findings(record: ProfileRecord) -> list[tuple[str, Finding]]:
+    """Errors first. A note that several cases share is given once."""
+    found: dict[tuple[str, str], tuple[list[str], Finding]] = {}
+    for result in record.results:
+        for each in result.findings:
+            subject = _about(record, result) + _name(result)
+            found.setdefault((each.code, each.message), ([], each))[0].append(subject)
+    items = [("; ".join(who) if len(who) <= 3 else f"{len(who)} cases", each) for who, each in found.values()]
+    # The overview has a column for distortion, so one note about it is enough.
+    repeats = [each for _, each in items if each.code == "distorted"][1:]
+    items = [item for item in items if not any(item[1] is each for each in repeats)]
+    return sorted(items, key=lambda item: ("error", "warning", "info").index(item[1].severity))
+
+
+def _case(
+    result: ProfileResult, baseline: ProfileResult, limits: Limits | None, view: View
+) -> Iterator[Block]:
+    if result.explanation:
+        yield from explanation.blocks(
+            result.explanation, view, f"Against {_name(baseline)}, without the profiler"
+        )
+    yield from _modules(result, baseline, view)
+    yield _operators(result, view)
+    yield _kernels(result, view)
+    yield from _work(result, limits, view)
+    columns = [
+        Column("Function"),
+        Column("Calls", "count"),
+        Column("In operators", "us"),
+        Column("Device", "us"),
+    ]
+    rows: list[list[Cell]] = [[f.name, f.calls, f.operator_us, f.device_us] for f in result.functions]
+    yield without_empty_columns(Table("Python functions", columns, rows, view.limit))
+    for curve in result.memory:
+        since = " above the start of the capture" if curve.relative or curve.device == "cpu" else ""
+        yield Text(f"Memory on {curve.device} peaks at {units.size(curve.peak_bytes)}{since}.")
+        layers = [("allocated", [float(each) for each in curve.allocated_bytes])]
+        yield Areas(f"Memory on {curve.device}", "Time", "us", curve.time_us, "bytes", layers)
+    yield _overhead(result)
+
+
+def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> Iterator[Block]:
+    if all(each.kind == "unattributed" or not each.forward_us + each.backward_us for each in result.modules):
+        return
+    on_device = any(each.device_forward_us or each.device_backward_us for each in result.modules)
+
+    def time(module: Module) -> float:
+        host = module.forward_us + module.backward_us
+        return module.device_forward_us + module.device_backward_us if on_device else host
+
+    shown = [m for m in result.modules if view.depth is None or m.name.count(".") < view.depth]
+    shown = [each for each in shown if each.kind != "optimizer" or each.forward_us]
+    total = sum(time(each) for each in shown if "." not in each.name) or 1.0
+    before = {each.name: time(each) for each in baseline.modules} if result.explanation else {}
+    # Each capture's times go to the scale of its unprofiled step, which takes out drift and distortion.
+    old, new = ((each.step_us or 0) / (each.profiled_step_us or 1) for each in (baseline, result))
+    old, new = (1.0, 1.0) if on_device else (old, new)
+    columns = [
+        Column("Module"),
+        Column("Calls", "count"),
+        Column("Forward", "us"),
+        Column("Backward", "us"),
+        Column("Device forward", "us"),
+        Column("Device backward", "us"),
+        Column("Share", "share"),
+        Column("Change, about", "delta_us"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            each.name.rpartition(".")[2], each.calls or None, each.forward_us, each.backward_us or None,
+            each.device_forward_us, each.device_backward_us, time(each) / total,
+            time(each) * new - before[each.name] * old if each.name in before else None,
+        ]
+        for each in shown
+    ]  # fmt: skip
+    covered = f"Modules and the optimizer account for {units.share(result.coverage or 0)} of operator time."
+    yield Icicle("Time by module", "us", [(each.name, time(each)) for each in shown])
+    indents = [each.name.count(".") for each in shown]
+    yield without_empty_columns(Table("Modules, as recorded", columns, rows, None, indents, covered))
+
+
+def _operators(result: ProfileResult, view: View) -> Table:
+    columns = [
+        Column("Operator"),
+        Column("Calls", "count"),
+        Column("Self", "us"),
+        Column("Total", "us"),
+        Column("Device", "us"),
+        Column("Allocated", "bytes"),
+    ]
+    rows: list[list[Cell]] = [
+        [each.name, each.calls, each.self_us, each.total_us, each.device_us, each.allocated_bytes]
+        for each in sorted(result.operators, key=lambda each: -each.device_us)
+    ]
+    return without_empty_columns(Table("Operators, as recorded", columns, rows, view.limit))
+
+
+def _kernels(result: ProfileResult, view: View) -> Table:
+    columns = [
+        Column("Kernel"),
+        Column("Calls", "count"),
+        Column("Time", "us"),
+        Column("Operator"),
+        Column("Replaces"),
+    ]
+    rows: list[list[Cell]] = [
+        [k.short_name or k.name, k.calls, k.total_us, k.operator, ", ".join(k.replaces).replace("aten::", "")]
+        for k in result.kernels
+    ]
+    return without_empty_columns(Table("Kernels", columns, rows, view.limit))
+
+
+def _work(result: ProfileResult, limits: Limits | None, view: View) -> Iterator[Block]:
+    columns = [
+        Column("Operator"),
+        Column("Shapes"),
+        Column("Calls", "count"),
+        Column("Time", "us"),
+        Column("FLOPs", "flops"),
+        Column("Bytes", "bytes"),
+        Column("Compute", "flops_per_s"),
+        Column("Memory", "bytes_per_s"),
+        Column("Bound"),
+        Column("Of limit", "share"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            each.name, each.shapes + ("" if each.dtype == "float32" else f" {each.dtype}"), each.calls,
+            each.time_us, each.flops or None, each.bytes, each.flops_per_s or None, each.bytes_per_s,
+            each.bound, each.of_limit,
+        ]
+        for each in result.work
+    ]  # fmt: skip
+    drawn = [each for each in result.work if each.flops and each.bytes and each.time_us][:_ROOFLINE_POINTS]
+    if drawn:
+        points = [
+            RooflinePoint(f"{w.name} {w.shapes}", w.flops or 0, w.bytes, w.time_us / 1e6) for w in drawn
+        ]
+        peak = limits and limits.flops_per_s.get(precision_of(drawn[0].dtype), limits.flops_per_s.get("fp32"))
+        yield Roofline("Roofline", points, peak, limits.bytes_per_s if limits else None)
+    cached = any(w.bound == "memory" and (w.of_limit or 0) > 1 for w in result.work[: view.limit])
+    note = "The memory limit is main memory's; operands that stay in a cache beat it." if cached else ""
+    yield without_empty_columns(Table("Work by shape", columns, rows, view.limit, note=note))
+
+
+def _overhead(result: ProfileResult) -> Table:
+    titles = ("Per operator", "Per step", "Start and stop", "Collecting", "Export", "Parsing")
+    columns = [
+        Column("Option"),
+        Column("Step time", "times"),
+        *(Column(t, "us") for t in titles),
+        Column("Note"),
+    ]
+    rows: list[list[Cell]] = []
+    for each in result.overhead:
+        costs = (
+            each.per_operator_us,
+            each.per_step_us,
+            each.start_stop_us,
+            each.collect_us,
+            each.export_us,
+            each.parse_us,
+        )
+        note = Marked(each.reason, TONES.get(each.status, "muted")) if each.reason else None
+        rows.append([each.option, _range(each.slowdown), *map(_range, costs), note])
+    note_text = (
+        f"95% intervals. A step calls {result.operator_calls:,.0f} operators. Starting and stopping is per "
+        "capture; collecting (on stopping), export and parsing (for key_averages) are per step."
+    )
+    return without_empty_columns(Table("What profiling adds", columns, rows, note=note_text))

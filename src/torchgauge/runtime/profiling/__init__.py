@@ -1,0 +1,1 @@
+"""Capturing marked steps with torch's profiler."""
