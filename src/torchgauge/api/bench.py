@@ -57,7 +57,7 @@ def bench(
         threads: CPU threads. By default torch chooses.
         timeout: Seconds that setup, or one call of the step, may take.
         budget: Seconds of timing per case. By default about 2, and more where processes are costly.
-        rounds: Processes per case. By default 10, and down to 6 (3 for very slow steps) where they are costly.
+        rounds: Processes per case. By default 10; 6 where they are costly, and 3 for very slow steps.
         warmup: Seconds for which every process is warmed up at least.
         max_warmup: Seconds after which to stop waiting for times to level off.
         margin: Percent within which two variants count as the same.

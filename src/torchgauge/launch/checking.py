@@ -95,6 +95,9 @@ class Checker:
                     faults.append(Fault(pair.theirs.call, at, difference))
         if not faults:
             return
+        if not self._stage.restarts and not self._steady and faults[0].call == 1:
+            check.findings.append(agreement.maybe_shared_state(faults))
+            return
         calls = [pair.theirs.call for pair in pairs[: faults[-1].place + 1]]
         # A tolerance that the user chose is not ours to widen.
         for jitter in ("random", "rounding") if tolerance.rtol is None else ("random",):

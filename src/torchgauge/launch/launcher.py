@@ -6,16 +6,14 @@ import math
 import os
 import re
 import shutil
-import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
 from torchgauge.errors import InputError
+from torchgauge.launch.forkserver import ForkServer
 from torchgauge.launch.workers import Worker, WorkerError
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workloads import Skip
@@ -59,27 +57,14 @@ class Launcher:
         self.scratch = Path(tempfile.mkdtemp(prefix="torchgauge-"))
         self._numbers = itertools.count()
         self._logged: set[str] = set()
-        self._preloaded: set[str] = set()
-
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(True)
-        self._control = Connection(os.dup(self._socket.fileno()))
-        command = [sys.executable, "-P", "-m", "torchgauge.runtime.server", str(theirs.fileno())]
-        # The server must import this very package, even where only our caller's sys.path leads to it.
-        settings = {k: v for k, v in {**os.environ, **(variables or {})}.items() if v is not None}
-        if "site-packages" not in (package_root := Path(__file__).parents[2]).parts:
-            search = [str(package_root), settings.get("PYTHONPATH")]
-            settings["PYTHONPATH"] = os.pathsep.join(filter(None, search))
-        with theirs, (self.scratch / "server.log").open("wb") as log:
-            self._server = subprocess.Popen(
-                [*command, str(self.scratch), "fork" if forks else "spawn"],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=settings,
-                start_new_session=True,  # Ctrl-C reaches only us, and we decide what is kept
-            )
+        self._variables, self._forks = dict(variables or {}), forks
+        self._server = ForkServer(self.scratch, self._variables, forks)
+        self._live: set[int] = set()
+        # Module lists that the server holds or is to import. Learned ones may be given up again.
+        self._required = ["torchgauge.runtime.machine", "torchgauge.runtime.cases"]
+        self._learned: list[list[str]] = []
+        self._refused: set[str] = set()
+        self._learning, self._outdated, self._prepared = True, False, False
 
     def __enter__(self) -> Self:
         return self
@@ -88,37 +73,42 @@ class Launcher:
         self.close()
 
     def close(self) -> None:
-        self._server.terminate()
-        self._control.close()
-        self._socket.close()
-        self._server.wait()
+        self._server.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def preload(self, modules: Iterable[str]) -> None:
-        """Import modules in the server, so that later workers start with them. They must start no thread."""
-        if new := [name for name in modules if name not in self._preloaded]:
-            self._preloaded.update(new)
-            self._ask_server("preload", new)
+        """Have the server import these modules of ours, so that later workers start with them."""
+        if new := [name for name in modules if name not in self._required]:
+            self._required += new
+            self._prepared = False
 
-    def learn_imports(self, worker: Worker) -> None:
-        """Spare later workers the slow imports (the compiler, model libraries) that this one made."""
-        self.preload(worker.call("torchgauge.runtime.machine:preloadable"))
+    def learn_imports(self, worker: Worker, shared: bool = False) -> None:
+        """Spare later workers the slow imports that this one made. `shared`: every variant makes them.
+
+        Libraries read environment variables on import, so code that sets one must still come first.
+        """
+        modules, variables = worker.call("torchgauge.runtime.imports:report", shared)
+        if changed := {k: v for k, v in variables.items() if self._variables.get(k, os.environ.get(k)) != v}:
+            if shared:
+                self._variables |= changed
+                self._outdated = True
+            elif self._learning:
+                self._outdated, self._learning, self._learned = bool(self._learned), False, []
+        if self._learning and (modules := [name for name in modules if name not in self._refused]):
+            self._learned.append(modules)
+            self._prepared = False
 
     def worker(self) -> Worker:
         """A new worker, to be closed by the caller or by `with`."""
-        self.preload(["torchgauge.runtime.machine", "torchgauge.runtime.cases"])
+        if not self._live:
+            self._prepare_server()
         number = next(self._numbers)
         output, stacks = self.scratch / f"{number}.out", self.scratch / f"{number}.stacks"
         output.touch()
         stacks.touch()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            ours.setblocking(True)
-            theirs.setblocking(True)
-            self._ask_server("start", str(output), str(stacks))
-            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
-            pid = self._control.recv()
-        worker = Worker(pid, Connection(ours.detach()), output, stacks, None, self._stop, self._log)
+        pid, connection = self._server.fork(output, stacks)
+        self._live.add(pid)
+        worker = Worker(pid, connection, output, stacks, None, self._stop, self._log)
         worker.call("torchgauge.runtime.machine:prepare", list(map(os.path.abspath, sys.path)), self.threads)
         worker.timeout_s = self.timeout_s
         return worker
@@ -146,7 +136,7 @@ class Launcher:
                 worker.timeout_s = max(self.timeout_s, min(10 * self.timeout_s, _SHORTEST_IMPORT_TIMEOUT_S))
             try:
                 plan = worker.call(planner, source, selection(select or {}), preset, seed)
-                self.learn_imports(worker)
+                self.learn_imports(worker, shared=True)
             except Skip as skip:
                 raise InputError(f"{source.label} skips itself when imported: {skip}") from None
             except WorkerError as error:
@@ -156,17 +146,24 @@ class Launcher:
                 raise refusal from None
         return plan
 
-    def _stop(self, pid: int) -> int:
-        return self._ask_server("stop", pid)
+    def _prepare_server(self) -> None:
+        while self._outdated or not self._prepared:
+            if self._outdated:
+                self._server.ask("keep_scratch")
+                self._server.close()
+                self._server = ForkServer(self.scratch, self._variables, self._forks)
+            self._outdated, self._prepared = False, True
+            self._server.ask("preload", self._required)
+            for modules in self._learned:
+                if not self._server.ask("preload", modules):
+                    self._learned.remove(modules)
+                    self._refused.update(modules)
+                    self._outdated = True
+                    break
 
-    def _ask_server(self, action: str, *arguments: Any) -> Any:
-        try:
-            self._control.send((action, arguments))
-            return self._control.recv()
-        except (EOFError, OSError):
-            raise InputError(
-                f"the process that starts workers died with status {self._server.wait()}"
-            ) from None
+    def _stop(self, pid: int) -> int:
+        self._live.discard(pid)
+        return self._server.ask("stop", pid)
 
     def _log(self, output: str) -> None:
         """Log what workloads print: everything at DEBUG, and otherwise the first few distinct lines."""

@@ -82,6 +82,8 @@ class Worker:
         return self._exit_code
 
     def _request(self, action: str, name: str, arguments: tuple[Any, ...]) -> Any:
+        if self._exit_code is not None:
+            raise WorkerError(Failure("exit", "the process has already ended"))
         self._signal_group(signal.SIGCONT)
         try:
             self._connection.send((action, name, arguments))

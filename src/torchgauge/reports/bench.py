@@ -134,10 +134,9 @@ def _tally(points: list[Point], margin: float) -> str:
 
 def _crossover(change: Crossover, names: _PointNames) -> str:
     held = names.of(change.workload, change.others)
-    return (
-        f"The winner changes from {name_variant(change.winner_before)} at {change.axis}={change.before} "
-        f"to {name_variant(change.winner_after)} at {change.axis}={change.after}{f' ({held})' if held else ''}."
-    )
+    before = f"{name_variant(change.winner_before)} at {change.axis}={change.before}"
+    after = f"{name_variant(change.winner_after)} at {change.axis}={change.after}"
+    return f"The winner changes from {before} to {after}{f' ({held})' if held else ''}."
 
 
 def _verdict(result: CaseResult) -> Marked:

@@ -13,18 +13,15 @@ from torchgauge import __version__
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.environment import Environment
+from torchgauge.runtime import imports
 
 _LIBRARIES = ("numpy", "timm", "torchvision", "transformers", "triton")
-# Slow to import, and free of threads once imported, so that the fork server can hold them.
-_PRELOADABLE = (
-    "torch._dynamo", "torch._inductor.compile_fx", "torch.fx.experimental.symbolic_shapes",
-    "torchvision", "timm", "transformers", "transformers.modeling_utils", "torchgauge.ragged",
-)  # fmt: skip
 
 
 def prepare(search_path: list[str], threads: int | None) -> None:
     """Make a new worker find the modules that its parent finds."""
     sys.path += [folder for folder in search_path if folder not in sys.path]
+    imports.watch()
     if threads is not None:
         torch.set_num_threads(threads)
 
@@ -84,12 +81,6 @@ def environment(device_name: str) -> Environment:
         libraries=libraries,
         settings=numeric_settings(),
     )
-
-
-def preloadable() -> list[str]:
-    """The libraries that this worker imported and later ones could inherit."""
-    # Importing these can initialise a device's driver, after which a forked child cannot use it.
-    return [] if torch.accelerator.is_available() else [name for name in _PRELOADABLE if name in sys.modules]
 
 
 def _processor() -> str:

@@ -27,7 +27,8 @@ class _Server:
     def __init__(self, channel: int, scratch: str, forks: bool) -> None:
         self.control = Connection(channel)
         self.socket = socket.socket(fileno=os.dup(channel))
-        self.scratch, self.forks = scratch, forks
+        self.scratch: str | None = scratch
+        self.forks = forks
         self.workers: set[int] = set()
 
     def run(self) -> NoReturn:
@@ -42,11 +43,19 @@ class _Server:
         finally:
             self.end()
 
-    def preload(self, modules: list[str]) -> None:
-        for name in modules if self.forks else ():
-            with suppress(Exception):  # the worker that needs it will report the error
+    def preload(self, modules: list[str]) -> bool:
+        """False if the imports left a thread or an open file, such as a device's, which forks cannot share."""
+        if not self.forks:
+            return True
+        before = _unshareable()
+        for name in modules:
+            with suppress(Exception, SystemExit):  # the worker that needs it will report the error
                 import_module(name)
         gc.freeze()  # a collection in a worker would otherwise copy every page of these modules
+        return _unshareable() <= before
+
+    def keep_scratch(self) -> None:
+        self.scratch = None
 
     def start(self, output: str, stacks: str) -> int:
         self.control.send("ready for the socket")
@@ -87,8 +96,21 @@ class _Server:
         with suppress(ChildProcessError):
             while True:
                 os.wait()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
         os._exit(0)
+
+
+def _unshareable() -> set[str]:
+    # OpenBLAS starts threads on import, but ends them before a fork and starts them again when needed.
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    files = set()
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            files.add(os.readlink(f"/proc/self/fd/{number}"))
+    return {*os.listdir("/proc/self/task"), *files} - {os.devnull, "/dev/urandom"}
 
 
 def _kill_descendants(pid: int) -> None:

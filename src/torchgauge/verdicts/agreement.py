@@ -69,6 +69,16 @@ def declared(reason: str, found: dict[str, Difference], ours: bool) -> Check:
     return Check(error=evidence["error"], findings=[finding])
 
 
+def maybe_shared_state(faults: list[Fault]) -> Finding:
+    fault = _first_and_worst(faults)
+    message = (
+        "The baseline's outputs change from call to call, and the callables may share that state, "
+        f"so they cannot be compared: {_describe(fault.difference)}."
+    )
+    advice = "Give tg.Step a `reset`, or use tg.bench, which sets each variant up in its own process."
+    return Finding("changing_state", "warning", message, advice, _evidence(fault))
+
+
 def checked_only_to(call: int) -> Finding:
     message = f"The step's outputs change from call to call, and were compared only up to call {call}."
     advice = "Give tg.Step a `reset` that restores the state, and they are compared after warm-up too."

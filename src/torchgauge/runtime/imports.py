@@ -1,0 +1,50 @@
+"""What a worker imported and which variables it set, so that later workers can start sooner and still right."""
+
+import os
+import sys
+import sysconfig
+from typing import Any
+
+# Slow to import, and harmless to a variant that does not use them. Any other library that only one
+# variant imports might patch torch, and must not reach the rest.
+_HARMLESS = (
+    "torch._dynamo", "torch._inductor.compile_fx", "torch.fx.experimental.symbolic_shapes",
+    "torchvision", "timm", "transformers", "transformers.modeling_utils", "torchgauge.ragged",
+)  # fmt: skip
+_inherited: set[str] = set()
+_variables: dict[str, str] = {}
+
+
+def watch() -> None:
+    """Start noting what this process does that its server has not."""
+    _inherited.update(sys.modules)
+    putenv = os.putenv
+
+    def noting_putenv(name: Any, value: Any) -> None:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
+            frame = frame.f_back
+        if not _is_library(frame.f_code.co_filename):
+            _variables[os.fsdecode(name)] = os.fsdecode(value)
+        putenv(name, value)
+
+    os.putenv = noting_putenv  # type: ignore[assignment]
+
+
+def report(shared: bool) -> tuple[list[str], dict[str, str]]:
+    """Modules that later workers may inherit, and the variables that the user's code set.
+
+    `shared` says that every variant runs what this worker has run, so that any library will do.
+    """
+    new = [name for name in list(sys.modules) if name not in _inherited]
+    libraries = [name for name in new if shared and _is_library(_file_of(name))]
+    return [*(name for name in _HARMLESS if name in new), *libraries], _variables
+
+
+def _file_of(module: str) -> str:
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+
+
+def _is_library(file: str) -> bool:
+    installed = {"site-packages", "dist-packages"}.intersection(file.split(os.sep))
+    return bool(installed) or file.startswith(sysconfig.get_path("stdlib"))

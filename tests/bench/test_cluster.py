@@ -1,0 +1,117 @@
+"""Sweeps on a real Dask scheduler with two workers, all on the loopback address, and on other executors."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import psutil
+import pytest
+
+import torchgauge as tg
+
+QUICK = {"rounds": 2, "budget": 0.02, "warmup": 0, "max_warmup": 0.1}
+SWEEP = """
+    import os, time
+
+    @tg.workload(compare={{"v": ["a", "b"]}}, sweep={{"n": [1, 2, 3]}})
+    def work(v, n):
+        from neighbour import FILL
+        with open({log!r}, "a") as log:
+            print(n, os.getpid(), file=log)
+        while n == 2 and os.path.exists({log!r} + ".hold"):
+            time.sleep(0.05)
+        notes = {{"shipped": not __file__.startswith({folder!r}), "limit": os.getenv("MALLOC_TRIM_THRESHOLD_")}}
+        return tg.Step(lambda: torch.full([n], FILL), notes=notes)
+"""
+
+
+def wait_for(find):
+    deadline = time.monotonic() + 180
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+@pytest.fixture
+def sweep(write_workload, tmp_path):
+    (tmp_path / "neighbour.py").write_text("FILL = 7")
+    log = tmp_path / "log"
+    log.touch()
+    return write_workload(SWEEP.format(log=str(log), folder=str(tmp_path))), log
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    pytest.importorskip("distributed")
+    folder = tmp_path_factory.mktemp("cluster")
+    local = [
+        "--host",
+        "127.0.0.1",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--scheduler-file",
+        "scheduler.json",
+    ]
+
+    def dask(*arguments):
+        command = [sys.executable, "-m", "dask", *arguments, *local]
+        return psutil.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
+
+    processes = [dask("scheduler", "--port", "0"), *(dask("worker", "--nthreads", "1") for _ in range(2))]
+    try:
+        file = folder / "scheduler.json"
+        address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
+        yield address, processes[1:]
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
+            process.wait()
+
+
+def test_a_killed_dask_worker_loses_nothing_and_doubles_nothing(cluster, sweep):
+    (address, workers), (path, log) = cluster, sweep
+    hold = log.with_suffix(".hold")
+    hold.touch()
+    with ThreadPoolExecutor(1) as background:
+        running = background.submit(tg.bench, path, cluster=address, **QUICK)
+        try:
+            held = wait_for(lambda: [line for line in log.read_text().splitlines() if line.startswith("2 ")])
+            ancestors = psutil.Process(int(held[0].split()[1])).parents()
+            (victim,) = [worker for worker in workers if worker.pid in {each.pid for each in ancestors}]
+            for process in [victim, *victim.children()]:
+                process.kill()
+        finally:
+            hold.unlink()
+        record = running.result()
+    cases = [(each.point["n"], each.variant["v"], each.status) for each in record.results]
+    assert cases == [(n, v, "ok") for n in (1, 2, 3) for v in "ab"] and record.passed()
+    assert {each.machine for each in record.results} == set(record.machines) == {socket.gethostname()}
+    assert record.results[0].notes == {"shipped": True, "limit": str(os.getenv("MALLOC_TRIM_THRESHOLD_"))}
+
+
+def test_any_executor_times_one_point_at_once_and_a_lost_point_can_be_resumed(sweep, tmp_path):
+    class Flaky(ThreadPoolExecutor):
+        def submit(self, function, cases, *arguments):
+            return super().submit(
+                *((divmod, 1, 0) if cases[0].point["n"] == 2 else (function, cases, *arguments))
+            )
+
+    (path, log), saved = sweep, tmp_path / "out.json"
+    with Flaky(3) as executor:
+        record = tg.bench(path, executor=executor, save=saved, **QUICK)
+    points = [line.split()[0] for line in log.read_text().splitlines()]
+    assert sum(before != after for before, after in pairwise(points)) == 1
+    assert (record.passed(), [each.code for each in record.findings]) == (False, ["point_lost"])
+
+    with pytest.raises(tg.InputError, match="rounds=2, not 3"):
+        tg.bench(path, resume=saved, **QUICK | {"rounds": 3})
+    record = tg.bench(path, resume=saved, **QUICK)
+    assert record.passed() and [each.point["n"] for each in record.results] == [1, 1, 2, 2, 3, 3]

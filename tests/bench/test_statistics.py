@@ -1,0 +1,204 @@
+"""The scheduling and the statistics, on a simulated machine whose clock we control."""
+
+import math
+import random
+
+import pytest
+
+from torchgauge import stats
+from torchgauge.launch.rounds import Rounds
+from torchgauge.launch.warmup import pilot
+from torchgauge.launch.workers import WorkerError
+from torchgauge.records.base import Failure
+from torchgauge.records.bench import CaseResult, Interval, Options
+from torchgauge.records.measurements import Block, Measured, Snapshot, StepFacts
+from torchgauge.verdicts import sweeps
+from torchgauge.verdicts.results import point_results
+
+
+class Machine:
+    """Drifts by 30% within seconds, gives each process its own luck, and now and then stalls."""
+
+    folder, restarts = "", True
+
+    def __init__(self, costs, seed=0, luck=0.01, noise=0.02, drift=0.3, memory=math.inf, room=math.inf):
+        self.costs, self.luck, self.noise, self.drift = costs, luck, noise, drift
+        self.memory, self.room = memory, room
+        self.chance, self.now = random.Random(seed), 0.0
+        self.phases = [self.chance.uniform(0, math.tau) for _ in range(2)]
+        self.log, self.resident, self.most_resident = [], 0, 0
+
+    def clock(self):
+        return self.now
+
+    def slowness(self):
+        waves = sum(
+            math.sin(self.now * rate + phase) for rate, phase in zip((1, 3.7), self.phases, strict=True)
+        )
+        stall = 2 if self.noise and self.chance.random() < 0.02 else 1
+        return math.exp(self.drift * waves / 2 + self.chance.gauss(0, self.noise)) * stall
+
+    def open(self, variant, untouched=False):
+        if self.resident >= self.room:
+            raise WorkerError(Failure("out_of_memory", "killed"))
+        self.resident += 1
+        self.most_resident = max(self.most_resident, self.resident)
+        return Process(self, variant)
+
+    def open_reference(self): ...
+    def learn_from(self, runner): ...
+
+    def available_bytes(self):
+        return self.memory
+
+
+class Process:
+    def __init__(self, machine, variant):
+        self.machine, self.variant, self.calls = machine, variant, 0
+        self.luck = math.exp(machine.chance.gauss(0, machine.luck))
+
+    def ask(self, method, *arguments):
+        if method == "block":
+            seconds = self.spend(sum(arguments))
+            self.machine.log += [self.variant] * (len(arguments) == 2)
+            return Block(arguments[0], seconds, seconds)
+        if method == "snapshot":
+            seconds = self.spend(1)
+            return Snapshot(self.calls, seconds, [])
+        return StepFacts(process_bytes=100)
+
+    def spend(self, calls):
+        cost = self.machine.costs[self.variant]
+        each = sum(cost(self.calls + n) for n in range(calls)) / calls if callable(cost) else cost
+        seconds = each * self.luck * self.machine.slowness()
+        self.calls += calls
+        self.machine.now += seconds * calls
+        return seconds
+
+    def suspend(self): ...
+
+    def close(self):
+        self.machine.resident -= 1
+
+
+def simulate(machine, **options):
+    options = Options(**options)
+    cases = [Measured(pilot=pilot(machine, index, options)) for index in range(len(machine.costs))]
+    Rounds(machine, cases, options, machine.chance).run(lambda done: None)
+    return point_results("w", {}, [{"v": index} for index in range(len(cases))], cases, options)
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
+
+
+@pytest.mark.parametrize("luck", [0.005, 0.05])
+def test_intervals_cover_the_truth_for_all_variants_at_once(luck):
+    truths, covered, alarms = [1, 1, 1, 2], 0, 0
+    for seed in range(200):
+        machine = Machine([0.003] + [0.003 / truth for truth in truths], seed, luck)
+        _, *others = simulate(machine, budget_s=0.6, max_warmup_s=0.5)
+        covered += all(
+            r.speedup.low <= truth <= r.speedup.high for r, truth in zip(others, truths, strict=True)
+        )
+        alarms += any(each.verdict in ("faster", "slower") for each in others[:3])
+    assert covered >= 184
+    assert alarms <= 12
+
+
+def test_five_percent_more_work_is_found_through_the_drift():
+    results = [simulate(Machine([0.003, 0.003, 0.00315], seed)) for seed in range(40)]
+    assert sum(each[2].verdict == "slower" for each in results) >= 38
+    assert sum("never_levelled" in codes(case) for each in results for case in each) <= 3
+
+
+@pytest.mark.parametrize("cost", [1e-6, 1e-3, 1.0, 60.0])
+def test_steps_from_a_microsecond_to_a_minute(cost):
+    machine = Machine([cost, cost / 2], luck=0.002, noise=0, drift=0)
+    baseline, variant = simulate(machine)
+    assert baseline.median_s == pytest.approx(cost, rel=0.01)
+    assert (variant.verdict, variant.speedup.value) == ("faster", pytest.approx(2, rel=0.01))
+    assert machine.now < max(10, 70 * cost)
+
+
+def test_every_turn_has_each_variant_once_in_a_changing_order():
+    machine = Machine([0.003] * 3)
+    baseline, *_ = simulate(machine)
+    turns = [tuple(machine.log[at : at + 3]) for at in range(0, len(machine.log), 3)]
+    assert {tuple(sorted(turn)) for turn in turns} == {(0, 1, 2)}
+    assert len(set(turns)) == 6
+    assert len(baseline.samples_s) == 10
+    assert machine.resident == 0
+
+
+@pytest.mark.parametrize("limit", [{"memory": 150}, {"room": 1}])
+def test_variants_that_do_not_fit_together_alternate(limit):
+    machine = Machine([0.003, 0.001], **limit)
+    _, variant = simulate(machine)
+    assert machine.most_resident == 1
+    assert (variant.verdict, "alternating_rounds" in codes(variant)) == ("faster", True)
+
+
+@pytest.mark.parametrize(
+    "cost", [lambda call: 0.01 if call < 40 else 0.001, lambda call: 0.001 + 0.02 * 0.97**call]
+)
+def test_slow_early_calls_stay_out_of_the_samples(cost):
+    (result,) = simulate(Machine([cost], luck=0, noise=0, drift=0))
+    assert max(map(max, result.samples_s)) < 0.00105
+    assert result.first_call_s == cost(0)
+    assert codes(result) == []
+
+
+def test_a_step_that_keeps_slowing_is_reported():
+    (result,) = simulate(Machine([lambda call: 1e-3 * (1 + call / 20)]))
+    assert "never_levelled" in codes(result)
+
+
+def test_calls_to_repay_a_slow_first_call():
+    _, variant = simulate(Machine([0.003, lambda call: 0.001 if call else 2.002], luck=0, noise=0, drift=0))
+    assert variant.break_even_calls == 1001
+
+
+def test_a_noisy_machine_is_undecided_and_says_so():
+    _, variant = simulate(Machine([0.003, 0.003], luck=0.2))
+    assert (variant.verdict, "noisy" in codes(variant)) == ("undecided", True)
+
+
+@pytest.mark.parametrize(
+    ("interval", "verdict"),
+    [
+        ((1.0, 0.99, 1.01), "same"),
+        ((1.01, 1.005, 1.015), "same"),
+        ((1.015, 1.005, 1.025), "undecided"),
+        ((1.05, 0.99, 1.11), "undecided"),
+        ((1.05, 1.01, 1.09), "faster"),
+        ((0.95, 0.91, 0.99), "slower"),
+    ],
+)
+def test_verdicts(interval, verdict):
+    assert stats.verdict(Interval(*interval), 0.02) == verdict
+
+
+def sweep(speedups):
+    def case(size, name, speedup, verdict):
+        return CaseResult(
+            workload="w",
+            point={"size": size},
+            variant={"v": name},
+            status="ok",
+            speedup=speedup,
+            verdict=verdict,
+        )
+
+    intervals = {size: Interval(value, value * 0.95, value * 1.05) for size, value in speedups.items()}
+    points = [
+        [case(size, "a", Interval(1, 1, 1), "baseline"), case(size, "b", each, stats.verdict(each, 0.02))]
+        for size, each in intervals.items()
+    ]
+    return [(each.before, each.after, each.winner_after["v"]) for each in sweeps.crossovers(points, 0.02)]
+
+
+def test_the_winner_changes_only_where_it_is_clearly_beaten():
+    assert sweep({1: 0.5, 2: 0.8, 4: 1.5, 8: 2}) == [(2, 4, "b")]
+    assert sweep({8: 2, 1: 0.5, 4: 1.01}) == [(1, 8, "b")]
+    assert sweep({1: 0.99, 2: 1.01, 4: 0.98, 8: 1.5}) == []
