@@ -64,9 +64,10 @@ def report(trials):
         chosen = [each for each in trials if (each["threads"], each["tool"]) == key]
         same, more = zip(*(each["cases"] for each in chosen), strict=True)
         walls = [each["wall_s"] for each in chosen]
+        alarms = sum(word in ("faster", "slower") for _, word in same)
         print(
             f"{key[0]} thread(s), {key[1]}: "
-            f"identical called different {sum(word in ('faster', 'slower') for _, word in same)}/{len(same)}, "
+            f"identical called different {alarms}/{len(same)}, "
             f"median error {median(abs(ratio - 1) for ratio, _ in same):.2%}, "
             f"5% more called slower {sum(word == 'slower' for _, word in more)}/{len(more)}, "
             f"wall time median {median(walls):.1f} s, longest {max(walls):.1f} s"

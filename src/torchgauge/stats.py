@@ -29,8 +29,11 @@ def mean_interval(values: Sequence[float], comparisons: int = 1) -> Interval:
 
 
 def log_interval(logs: Sequence[float], comparisons: int = 1) -> Interval:
-    found = mean_interval(logs, comparisons)
-    return Interval(*(math.exp(max(-700.0, min(end, 700.0))) for end in (found.value, found.low, found.high)))
+    return exponential(mean_interval(logs, comparisons))
+
+
+def exponential(logs: Interval) -> Interval:
+    return Interval(*(math.exp(max(-700.0, min(end, 700.0))) for end in (logs.value, logs.low, logs.high)))
 
 
 def time_interval(samples: Samples) -> Interval:

@@ -25,7 +25,8 @@ SWEEP = """
             print(n, os.getpid(), file=log)
         while n == 2 and os.path.exists({log!r} + ".hold"):
             time.sleep(0.05)
-        notes = {{"shipped": not __file__.startswith({folder!r}), "limit": os.getenv("MALLOC_TRIM_THRESHOLD_")}}
+        notes = {{"shipped": not __file__.startswith({folder!r})}}
+        notes["limit"] = os.getenv("MALLOC_TRIM_THRESHOLD_")
         return tg.Step(lambda: torch.full([n], FILL), notes=notes)
 """
 

@@ -149,7 +149,8 @@ def test_a_script_may_bench_its_own_workload_without_a_guard(write_workload):
         def work(v):
             return lambda: 1 / v
         record = tg.bench(work, rounds=2, budget=0.02, warmup=0)
-        print(record.passed(), record.passed(strict=True), record.environment.threads == torch.get_num_threads())
+        default_threads = record.environment.threads == torch.get_num_threads()
+        print(record.passed(), record.passed(strict=True), default_threads)
     """)
     assert subprocess.check_output([sys.executable, path], text=True) == "True False True\n"
 

@@ -137,7 +137,8 @@ def test_what_workers_inherit_never_changes_what_they_run(tmp_path, monkeypatch,
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(libraries), os.getenv("PYTHONPATH")])))
 
     def seen(launcher, imports, expression):
-        source = f"import os\n{imports}\n@tg.workload\ndef w(): return tg.Step(int, notes={{'seen': {expression}}})"
+        step = f"tg.Step(int, notes={{'seen': {expression}}})"
+        source = f"import os\n{imports}\n@tg.workload\ndef w(): return {step}"
         (case,) = launcher.plan(resolve(write_workload(source))).cases
         with launcher.worker() as worker:
             worker.host("torchgauge.runtime.timing:open_timer", case, "cpu")

@@ -15,7 +15,7 @@ _COMMANDS = {
     "bench": ("bench", "Find which variant is fastest, and check that all agree."),
     "profile": ("profile", "Say why a variant is slower, by operator and by module."),
     "trace": ("trace", "Say where the time in a profiler trace goes, and what is wrong."),
-    "diff": ("diff", "Explain what changed between two traces."),
+    "diff": ("diff", "Say what changed between two traces, or two saved results."),
     "estimate": ("estimate", "Estimate a step's time and memory, here or on a GPU that you lack."),
     "calibrate": ("devices", "Measure this machine for `estimate`."),
     "devices": ("devices", "List the devices that `estimate` knows."),

@@ -19,7 +19,11 @@ from torchgauge.reports.document import View
 def diff(
     outputs: Outputs, before: str, after: str, fail_above: float | None, limit: int, step: str | None
 ) -> None:
-    """Compare two traces per step, and split the change into causes that add up."""
+    """Compare two traces, or two results saved by `bench --json`.
+
+    Traces are compared per step, and the change is split into causes that add up. Saved results are
+    compared case by case, allowing for the machine's drift between the runs.
+    """
     from torchgauge.api import diff as api
     from torchgauge.api.trace import files_in
 

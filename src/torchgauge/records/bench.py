@@ -91,6 +91,15 @@ class CaseResult(msgspec.Struct, kw_only=True):
     samples_s: list[list[float]] = []
     reference_s: dict[str, list[float]] = {}
 
+    def __post_init__(self) -> None:
+        times = [*self.samples_s, *self.reference_s.values()]
+        if not all(each and min(each) > 0 and max(each) < math.inf for each in times):
+            raise ValueError("samples must be positive times")
+        if self.median_s is not None and len(self.samples_s) < 2:
+            raise ValueError("a timed case needs the samples of two processes or more")
+        if any(len(each) != len(self.samples_s) for each in self.reference_s.values()):
+            raise ValueError("reference times must be one per process")
+
     @property
     def point_key(self) -> str:
         return point_key(self.workload, self.point)
@@ -147,14 +156,16 @@ _COLUMNS = (
 )  # fmt: skip
 
 
+def speedup_columns(speedup: Interval | None) -> Row:
+    ends = (speedup.value, speedup.low, speedup.high) if speedup else (None, None, None)
+    return dict(zip(("speedup", "speedup_low", "speedup_high"), ends, strict=True))
+
+
 def _values(result: CaseResult) -> Row:
-    speedup = result.speedup
     return {
         "status": result.status,
         "verdict": result.verdict,
-        "speedup": speedup.value if speedup else None,
-        "speedup_low": speedup.low if speedup else None,
-        "speedup_high": speedup.high if speedup else None,
+        **speedup_columns(result.speedup),
         **{name: getattr(result, name) for name in _COLUMNS},
         **{f"note_{name}": value for name, value in result.notes.items()},
         "findings": " ".join(finding.code for finding in result.findings),

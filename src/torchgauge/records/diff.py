@@ -2,7 +2,8 @@
 
 import msgspec
 
-from torchgauge.records.base import Explanation, Record, Row
+from torchgauge.records.base import Explanation, Labels, Record, Row, case_row
+from torchgauge.records.bench import Interval, Status, Verdict, speedup_columns
 
 
 class Side(msgspec.Struct):
@@ -32,8 +33,33 @@ class Change(msgspec.Struct):
     short_name: str | None = None
 
 
+class CaseChange(msgspec.Struct, kw_only=True):
+    """One case of two saved results. The times are as measured; `speedup` is corrected for `drift`."""
+
+    workload: str
+    point: Labels
+    variant: Labels
+    status_before: Status
+    status: Status
+    before_s: float | None = None
+    after_s: float | None = None
+    before_peak_bytes: int | None = None
+    after_peak_bytes: int | None = None
+    drift: float | None = None
+    speedup: Interval | None = None
+    verdict: Verdict | None = None
+    regressed: bool = False
+
+    def row(self) -> Row:
+        values = msgspec.structs.asdict(self)
+        workload, point, variant, speedup = (
+            values.pop(k) for k in ("workload", "point", "variant", "speedup")
+        )
+        return case_row(workload, point, variant, values | speedup_columns(speedup))
+
+
 class DiffRecord(Record, tag="diff", kw_only=True):
-    """What changed between two traces.
+    """What changed between two traces, or between the two saved results that `files` names.
 
     `parts` adds up to the change, as the explanation does. `operators` (self time) and `kernels` are
     matched by exact name and include time that overlaps, so they do not.
@@ -49,7 +75,11 @@ class DiffRecord(Record, tag="diff", kw_only=True):
     parts: list[Change] = msgspec.field(default_factory=list)
     operators: list[Change] = msgspec.field(default_factory=list)
     kernels: list[Change] = msgspec.field(default_factory=list)
+    files: list[str] = msgspec.field(default_factory=list)
+    results: list[CaseChange] = msgspec.field(default_factory=list)
 
     def rows(self) -> list[Row]:
-        """The causes of the change."""
+        """The cases of saved results, or the causes of the change between traces."""
+        if self.files:
+            return [change.row() for change in self.results]
         return [msgspec.to_builtins(cause) for cause in self.explanation.causes] if self.explanation else []

@@ -3,13 +3,13 @@
 import re
 
 from torchgauge.records.diff import Change, DiffRecord, Side
-from torchgauge.reports import explanation
+from torchgauge.reports import explanation, gate
 from torchgauge.reports.document import Block, Cell, Column, Distributions, Document, Findings, Table, View
 from torchgauge.reports.trace import PART_TITLES, describe_steps
 
 
 def document(record: DiffRecord, view: View) -> Document:
-    return _of_traces(record, view)
+    return gate.document(record) if record.files else _of_traces(record, view)
 
 
 def _of_traces(record: DiffRecord, view: View) -> Document:

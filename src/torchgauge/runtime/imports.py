@@ -1,4 +1,4 @@
-"""What a worker imported and which variables it set, so that later workers can start sooner and still right."""
+"""What a worker imported and which variables it set: what decides what later workers may inherit."""
 
 import os
 import sys

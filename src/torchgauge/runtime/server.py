@@ -44,7 +44,7 @@ class _Server:
             self.end()
 
     def preload(self, modules: list[str]) -> bool:
-        """False if the imports left a thread or an open file, such as a device's, which forks cannot share."""
+        """False if the imports left a thread or an open file (a device, say), which forks cannot share."""
         if not self.forks:
             return True
         before = _unshareable()

@@ -1,0 +1,129 @@
+"""Two saved `bench` results: what became slower, and whether that fails a gate."""
+
+from collections.abc import Iterator
+
+from torchgauge import stats
+from torchgauge.records.base import Finding, name_labels
+from torchgauge.records.bench import BenchRecord, CaseResult
+from torchgauge.records.diff import CaseChange, DiffRecord
+from torchgauge.records.environment import Environment
+from torchgauge.verdicts import drift
+
+# Options that change what a time means, rather than how exactly it is known.
+_CONDITIONS = ("cold", "fresh_allocator")
+
+
+def compare(
+    before: BenchRecord, after: BenchRecord, names: list[str], fail_above: float | None
+) -> DiffRecord:
+    """A case has `regressed` if its whole interval is slower by more than `fail_above` percent."""
+    old, new = ({each.key: each for each in record.results} for record in (before, after))
+    pairs = [(old[key], new[key]) for key in new if key in old]
+    timed = sum(_timed(ours) and _timed(theirs) for ours, theirs in pairs)
+    conditions = [
+        f"{name}: {was} to {now}"
+        for name in _CONDITIONS
+        if (was := getattr(before.options, name)) != (now := getattr(after.options, name))
+    ]
+
+    changes, differences = [], dict.fromkeys(conditions)
+    for ours, theirs in pairs:
+        moved = _environment(before, ours).changes(_environment(after, theirs))
+        differences |= dict.fromkeys(moved)
+        change = CaseChange(
+            workload=theirs.workload,
+            point=theirs.point,
+            variant=theirs.variant,
+            status_before=ours.status,
+            status=theirs.status,
+            before_s=ours.median_s,
+            after_s=theirs.median_s,
+            before_peak_bytes=ours.peak_bytes,
+            after_peak_bytes=theirs.peak_bytes,
+        )
+        if _timed(ours) and _timed(theirs):
+            change.speedup, change.drift = drift.compare(ours, theirs, timed, same_environment=not moved)
+            change.verdict = stats.verdict(change.speedup, after.options.margin_percent / 100)
+            change.regressed = fail_above is not None and change.speedup.high < 1 / (1 + fail_above / 100)
+        else:
+            change.regressed = theirs.status != ours.status and theirs.status in ("failed", "mismatch")
+        changes.append(change)
+
+    lost = [old[key] for key in old if key not in new]
+    lost += [ours for ours, theirs in pairs if ours.status == "ok" and theirs.status == "skipped"]
+    added = [new[key] for key in new if key not in old]
+    findings = [*_about_runs(list(differences), added, lost), *_about_cases(changes, fail_above)]
+    if not timed:
+        message = "No case was timed in both results, so nothing could be compared."
+        findings.append(
+            Finding("nothing_compared", "error", message, "Compare two runs of the same workload.")
+        )
+    if not after.complete:
+        message = f"{names[1]} is of a run that did not finish."
+        findings.append(Finding("incomplete", "error", message, "Finish it with bench --resume."))
+    wrong = any(each.status == "mismatch" for each in added)
+    holds = after.complete and not wrong and not any(each.regressed for each in changes)
+    return DiffRecord(
+        files=names,
+        results=changes,
+        findings=findings,
+        fail_above_percent=fail_above,
+        passed=bool(timed) and (fail_above is None or holds),
+    )
+
+
+def case_name(case: CaseResult | CaseChange) -> str:
+    return f"{case.workload} {name_labels(case.point | case.variant)}".strip()
+
+
+def _timed(result: CaseResult) -> bool:
+    return result.status == "ok" and result.median_s is not None
+
+
+def _environment(record: BenchRecord, result: CaseResult) -> Environment:
+    return record.machines.get(result.machine or "", record.environment)
+
+
+def _listed(cases: list[CaseResult] | list[CaseChange]) -> tuple[str, dict[str, list[str]]]:
+    names = list(map(case_name, cases))
+    return "; ".join(names[:5]) + (f"; {len(names) - 5} more" if names[5:] else ""), {"cases": names}
+
+
+def _about_runs(differences: list[str], added: list[CaseResult], lost: list[CaseResult]) -> Iterator[Finding]:
+    if differences:
+        message = f"The environments differ ({'; '.join(differences)}), so a change may not be the code's."
+        advice = "Measure both versions on one machine, with the same libraries and options."
+        yield Finding("environment_differs", "warning", message, advice, {"changes": differences})
+    if lost:
+        text, evidence = _listed(lost)
+        yield Finding(
+            "cases_lost", "warning", f"No longer measured: {text}.", "Check that this is intended.", evidence
+        )
+    if added:
+        text, evidence = _listed(added)
+        advice = "Save the new result as the next baseline."
+        yield Finding("cases_added", "info", f"New, with nothing to compare with: {text}.", advice, evidence)
+    if wrong := [each for each in added if each.status == "mismatch"]:
+        text, evidence = _listed(wrong)
+        yield Finding(
+            "broken", "error", f"New, and giving another answer: {text}.", "Run bench on it.", evidence
+        )
+
+
+def _about_cases(changes: list[CaseChange], fail_above: float | None) -> Iterator[Finding]:
+    if broken := [each for each in changes if each.regressed and not each.speedup]:
+        text, evidence = _listed(broken)
+        advice = "Open the later result with `torchgauge report` for the cause."
+        yield Finding("broken", "error", f"Now failing, or giving another answer: {text}.", advice, evidence)
+    if unknown := [each for each in changes if each.speedup and each.drift is None]:
+        text, evidence = _listed(unknown)
+        message = (
+            f"The machine's drift is unknown, so {drift.UNKNOWN_DRIFT - 1:.0%} is allowed for it: {text}."
+        )
+        advice = "Reference kernels are not timed by tg.compare, nor in alternating rounds."
+        yield Finding("drift_unknown", "info", message, advice, evidence)
+    limit = 0.0 if fail_above is None else 1 / (1 + fail_above / 100)
+    if doubtful := [c for c in changes if c.speedup and not c.regressed and c.speedup.value < limit]:
+        text, evidence = _listed(doubtful)
+        message = f"Possibly past the gate, but the machine was too noisy to be sure: {text}."
+        yield Finding("noisy", "warning", message, "Measure again with more --rounds.", evidence)

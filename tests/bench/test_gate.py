@@ -1,0 +1,113 @@
+"""`diff` of saved results, on simulated runs of a machine that changes speed between them."""
+
+import json
+import math
+import random
+from statistics import median
+
+import msgspec
+import pytest
+
+import torchgauge as tg
+from torchgauge.records.bench import BenchRecord, CaseResult
+from torchgauge.records.environment import Environment
+
+ENVIRONMENT = Environment(
+    torchgauge="0", torch="2.9", python="3", system="", cpu="", cores=2, memory_bytes=1, threads=2,
+    device="cpu", device_name="",
+)  # fmt: skip
+
+
+def case(name="a", work=1.0, machine=1.0, chance=None, status="ok"):
+    chance = chance or random.Random(0)
+    result = CaseResult(workload="w", point={}, variant={"v": name}, status=status)
+    if status == "ok":
+        speeds = [machine * chance.lognormvariate(0, 0.1) for _ in range(10)]
+        result.samples_s = [
+            [work * speed * chance.lognormvariate(0, 0.02) for _ in range(5)] for speed in speeds
+        ]
+        result.median_s = median(map(median, result.samples_s))
+        for kernel in ("compute", "memory", "dispatch"):
+            result.reference_s[kernel] = [speed * chance.lognormvariate(0, 0.02) for speed in speeds]
+    return result
+
+
+def run(*cases, **fields):
+    return BenchRecord(**{"target": "w", "environment": ENVIRONMENT, "results": list(cases)} | fields)
+
+
+def codes(record):
+    return {finding.code for finding in record.findings}
+
+
+@pytest.mark.parametrize(("work", "passes"), [(1.0, True), (1.3, False)])
+def test_the_gate_sees_through_drift_of_forty_percent(work, passes):
+    chance, right = random.Random(1), 0
+    for _ in range(100):
+        before, after = (case("a", each, math.exp(chance.uniform(-0.2, 0.2)), chance) for each in (1.0, work))
+        right += tg.diff(run(before), run(after), fail_above=5).passed == passes
+    assert right >= 97
+
+
+def test_the_speedup_is_corrected_and_the_drift_is_stated():
+    (change,) = tg.diff(run(case()), run(case(work=0.5, machine=2))).results
+    assert (change.speedup.value, change.drift) == (pytest.approx(2), pytest.approx(2))
+    assert (change.verdict, change.before_s) == ("faster", pytest.approx(change.after_s))
+
+
+def test_another_torch_is_not_mistaken_for_drift():
+    newer = msgspec.structs.replace(ENVIRONMENT, torch="2.14")
+    record = tg.diff(run(case()), run(case(machine=1.5), environment=newer), fail_above=5)
+    assert record.results[0].speedup.value == pytest.approx(1 / 1.5)
+    assert (record.results[0].verdict, codes(record)) == ("undecided", {"environment_differs", "noisy"})
+    assert "torch: 2.9 to 2.14" in record.findings[0].message
+
+
+def test_added_and_lost_cases_are_named_and_do_not_fail_the_gate():
+    record = tg.diff(run(case("a"), case("old")), run(case("new"), case("a")), fail_above=5)
+    assert {each.code: each.evidence["cases"] for each in record.findings} == {
+        "cases_lost": ["w v=old"],
+        "cases_added": ["w v=new"],
+    }
+    assert record.passed and len(record.results) == 1
+
+
+@pytest.mark.parametrize(
+    ("after", "code"),
+    [
+        (run(case("a"), case("b", status="failed")), "broken"),
+        (run(case("a"), case("b", status="mismatch")), "broken"),
+        (run(case("a"), complete=False), "incomplete"),
+        (run(case("c")), "nothing_compared"),
+    ],
+)
+def test_what_else_fails_the_gate(after, code):
+    record = tg.diff(run(case("a"), case("b")), after, fail_above=5)
+    assert not record.passed and code in codes(record)
+
+
+def test_the_command(cli, tmp_path):
+    run(case()).save(tmp_path / "before.json")
+    slower = json.dumps(run(case(work=1.3)).to_dict(), indent=2, sort_keys=True)
+    (tmp_path / "after.json").write_text(slower, encoding="utf-16")
+    failed = cli("diff", "before.json", "after.json", "--fail-above", 5, "--json", "d.json", cwd=tmp_path)
+    assert failed.returncode == 1 and "w v=a takes 30.0% longer" in failed.stdout
+    assert tg.load(tmp_path / "d.json").rows()[0]["verdict"] == "slower"
+    assert cli("diff", "before.json", "after.json", cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-40], "damaged"),
+        (lambda text: text.replace('"schema":1', '"schema":99'), "upgrade"),
+        (lambda text: text.replace('"samples_s":[[', '"samples_s":[[-'), "positive times"),
+        (lambda text: '{"traceEvents": []}', "not a saved result"),
+        (lambda text: "", "empty"),
+    ],
+)
+def test_bad_files(tmp_path, damage, message):
+    run(case()).save(tmp_path / "good.json")
+    (tmp_path / "bad.json").write_text(damage((tmp_path / "good.json").read_text()))
+    with pytest.raises(tg.InputError, match=message):
+        tg.diff(tmp_path / "good.json", tmp_path / "bad.json")
