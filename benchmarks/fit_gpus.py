@@ -21,7 +21,8 @@ from torchgauge.cost.timing import terms_of
 # What we expect before any measurement, by longest prefix: slowdowns against the nominal rate, instruction
 # slots per element for `issue`, and microseconds for `fixed` and `clock`.
 PRIORS = {
-    "tensor": 1.25, "fp32": 1.25, "memory": 1.2, "issue": 40, "fixed": 1.5, "clock": 1, "clock.eager": 20, "clock.cudnn": 10,
+    "tensor": 1.25, "fp32": 1.25, "memory": 1.2, "issue": 40, "fixed": 1.5,
+    "clock": 1, "clock.eager": 20, "clock.cudnn": 10,
     "tensor.matmul.tiles": 1, "tensor.conv": 1.3, "tensor.conv.grouped": 2, "tensor.conv.stem": 1.6,
     "tensor.attention": 1.3, "tensor.attention.efficient": 2.2, "tensor.attention.tiles": 1,
     "fp32.matmul.tiles": 0.4, "fp32.matmul.batched.tiles": 0.4, "fp32.conv.tiles": 0.4, "fp32.conv.3x3": 0.8,
@@ -59,7 +60,7 @@ def prior(_device, term):
 
 
 def floor(term):
-    """No kernel beats the memory bus by much, and only boost clocks and Winograd beat the nominal FLOP rate."""
+    """No kernel beats the memory bus by much, and only boost clocks and Winograd beat the FLOP rate."""
     partial = term.endswith((".tiles", ".cached", ".padding")) or ".relayout.point" in term
     if partial or not term.startswith(("memory", "tensor", "fp32")):
         return 0.0
@@ -116,11 +117,12 @@ class Fit:
         )
 
     def coefficients(self, keep_run=lambda row: True, keep_gpu=lambda key: True):
-        """Each GPU's coefficients, and under `typical` those of an unknown one, from the rows that are kept."""
+        """Each GPU's coefficients, and under `typical` those of an unknown one, from the rows kept."""
         chosen = [each for _, each in self.operators]
         chosen += [each for each, (row, _) in zip(self.models, self.runs, strict=True) if keep_run(row)]
         fitted = fit_overlapped(
-            [each for each in chosen if keep_gpu(each.device)], prior, effects_among(self.devices), floor)
+            [each for each in chosen if keep_gpu(each.device)], prior, effects_among(self.devices), floor
+        )
         return {
             key: {term: float(f"{fitted(key, term):.3g}") for term in self.terms} | HOST
             for key in (*self.devices, "typical")

@@ -69,7 +69,7 @@ def next_node_number() -> int:
 
 def running_node() -> tuple[int, torch.Tensor | None] | None:
     """The number of the autograd node that is running, and the leaf it accumulates into if it does that."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     if node is None:
         return None
     return node._sequence_nr(), node.variable if type(node).__name__ == "AccumulateGrad" else None
@@ -101,15 +101,23 @@ def no_nested_fast_path() -> Iterator[None]:
 
 @contextlib.contextmanager
 def devices_as_python_sees_them() -> Iterator[None]:
-    """Keep two helpers from comparing a tensor's real device with the one that a function mode reports."""
-    group = torch._C._group_tensors_by_device_and_dtype
+    """Keep torch's helpers from mixing a tensor's real device with the one that a function mode reports."""
+    group: Any = torch._C._group_tensors_by_device_and_dtype
 
     def regroup(*args: Any) -> Any:
         return {(lists[0][0].device, dtype): (lists, at) for (_, dtype), (lists, at) in group(*args).items()}
 
+    wrap = torch.Tensor._make_wrapper_subclass
+
+    def wrap_on_cpu(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if torch.device(kwargs.get("device") or "cpu").type == "cuda":
+            kwargs["device"] = "cpu"
+        return wrap(*args, **kwargs)
+
     checks = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}}
     with (
         mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", regroup),
+        mock.patch.object(torch.Tensor, "_make_wrapper_subclass", staticmethod(wrap_on_cpu)),
         mock.patch.dict(torch.utils.checkpoint._allowed_determinism_checks_to_fns, checks),
     ):
         yield

@@ -1,4 +1,4 @@
-"""The time of a CPU's kernels, as terms. Amounts are plain counts, and calibration finds seconds per count."""
+"""The time of a CPU's kernels, as terms. Amounts are counts, and calibration finds seconds per count."""
 
 import math
 from collections.abc import Callable
@@ -16,6 +16,8 @@ _PRIVATE_CACHE_BYTES = 2**20
 def cpu_terms(work: Work, device: Device) -> Terms:
     terms = Terms(serial={f"call.{work.kind}": 1.0})
     _MODELS.get(work.kind, _streaming)(work, device, terms)
+    if work.staged_bytes:
+        terms.compute["copy.transposed"] = work.staged_bytes / item_bytes(work.dtype)
     return terms
 
 
@@ -24,15 +26,16 @@ def _precision(work: Work) -> str:
     return precision if precision in ("fp64", "bf16", "fp16") else "fp32"
 
 
-def _traffic(nbytes: float, footprint: float, device: Device, terms: Terms) -> None:
+def _traffic(work: Work, idle: float, device: Device, terms: Terms) -> None:
     """Bytes cost more the further out the level of cache that holds the operator's footprint."""
-    beyond_private = 1 / (1 + (_PRIVATE_CACHE_BYTES * device.units / max(footprint, 1)) ** 2)
-    beyond_shared = 1 / (1 + (0.7 * device.cache_bytes / max(footprint, 1)) ** 2)
-    terms.memory |= {
-        "bytes.private": nbytes,
-        "bytes.shared": nbytes * beyond_private,
-        "bytes.memory": nbytes * beyond_shared,
-    }
+    fresh = 0 if work.in_place else work.written_bytes
+    footprint = max((work.read_bytes + fresh) / work.tensors, 1)
+    beyond_private = 1 / (1 + (_PRIVATE_CACHE_BYTES * device.units / footprint) ** 2)
+    beyond_shared = 1 / (1 + (0.7 * device.cache_bytes / footprint) ** 2)
+    for name, nbytes in (("read", work.read_bytes * idle), ("written", fresh * idle)):
+        terms.memory[f"bytes.{name}.private"] = nbytes
+        terms.memory[f"bytes.{name}.shared"] = nbytes * beyond_private
+        terms.memory[f"bytes.{name}.memory"] = nbytes * beyond_shared
 
 
 def _product(shape: Product, precision: str, terms: Terms, passes: int = 1) -> None:
@@ -57,7 +60,7 @@ def _matmul(work: Work, device: Device, terms: Terms) -> None:
 def _declared(work: Work, device: Device, terms: Terms) -> None:
     terms.serial = {"call.matmul": 1.0}
     terms.compute[f"matmul.{_precision(work)}.flops"] = work.flops
-    _traffic(work.bytes, work.bytes, device, terms)
+    _traffic(work, 1.0, device, terms)
 
 
 def uses_onednn(work: Work, threads: int) -> bool:
@@ -99,10 +102,10 @@ def _convolution(work: Work, device: Device, terms: Terms) -> None:
         math.prod(math.ceil(n / 16) * 16 / n for n in (inner, outer) if n > 4) if shape.groups == 1 else 1.0
     )
     if precision == "fp32":
-        for name in shape.passes:
-            slow = ".strided" if name == "input" and shape.strided else ""
-            variety = f"{style}.{layout}" if shape.groups > 1 else style
-            terms.compute[f"conv.{variety}.{name}{slow}"] = shape.pass_flops * lanes
+        name = f"conv.{style}.{layout}" if shape.groups > 1 else f"conv.{style}"
+        terms.compute[f"{name}.{direction}"] = work.flops * lanes
+        if "input" in shape.passes and shape.strided:
+            terms.compute[f"{name}.strided"] = shape.pass_flops * lanes
     else:
         terms.compute[f"conv.{precision}.{'depthwise' if shape.depthwise else 'dense'}.{direction}"] = (
             work.flops
@@ -115,7 +118,7 @@ def _convolution(work: Work, device: Device, terms: Terms) -> None:
     terms.memory[f"conv.{layout}.{direction}.output"] = outputs
     terms.memory[f"conv.{layout}.{direction}.spilled"] = (inputs + outputs) * spilled
     terms.memory[f"conv.{layout}.{direction}.weights"] = shape.weights * size
-    terms.serial["call.convolution"] = len(shape.passes)
+    terms.serial = {f"call.convolution.{layout}.{direction}": len(shape.passes)}
 
 
 def _attention(work: Work, device: Device, terms: Terms) -> None:
@@ -141,7 +144,7 @@ def _streaming(work: Work, device: Device, terms: Terms) -> None:
     size = work.elements / work.tensors
     elementwise = work.kind in ("pointwise", "copy", "reduction")
     idle = device.units / min(device.units, math.ceil(size / _GRAIN) or 1) if elementwise else 1.0
-    _traffic(work.bytes * idle, work.bytes / work.tensors, device, terms)
+    _traffic(work, idle, device, terms)
     if work.kind == "unknown":
         terms.serial = {"call.pointwise": 1.0}
         return
@@ -182,6 +185,12 @@ def workspace_bytes(work: Work, threads: int) -> list[int]:
             # The blocked input is freed before the result is copied out of its blocks.
             return [max(blocked + weights, outputs)]
         return [blocked, outputs] if blocked + outputs > weights else [weights]
+    if work.style == "gelu_backward" and work.access != "dense":
+        return [round(work.written_bytes)]  # oneDNN takes a dense gradient
+    if work.kind == "recurrent" and isinstance(shape, Product):
+        # oneDNN reorders the weights, and holds the gates of every time step.
+        weights = round(work.flops / (2 * shape.m * shape.repeats)) * size
+        return [weights, round(work.elements) * size]
     return []
 
 

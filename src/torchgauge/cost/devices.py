@@ -173,9 +173,16 @@ def _from_datasheet(path: Path, sheet: _Datasheet) -> Device:
     if "fp32" in rates:
         rates["vector"] = rates["fp32"]
     base = like or Device(
-        key="", name="", backend="gpu", memory_bytes=0, bytes_per_s=0, flops_per_s={},
-        units=max(1, min(132, round(rates["fp32"] / 4e11))), cache_bytes=6 * 2**20, coefficients=typical_coefficients(),
-    )  # fmt: skip
+        key="",
+        name="",
+        backend="gpu",
+        memory_bytes=0,
+        bytes_per_s=0,
+        flops_per_s={},
+        units=max(1, min(132, round(rates["fp32"] / 4e11))),
+        cache_bytes=6 * 2**20,
+        coefficients=typical_coefficients(),
+    )
     return replace(
         base,
         key=path.stem.lower(),
@@ -197,7 +204,7 @@ def machine_of(environment: Environment, date: str = "") -> Machine:
 
 
 def local_key(environment: Environment) -> str:
-    """The name under which this machine's calibration is saved: one per GPU model, and per CPU thread count."""
+    """The name of this machine's calibration: one per GPU model, and per CPU thread count."""
     if environment.device == "cpu":
         return f"cpu-{environment.threads}t"
     return "local-" + re.sub(r"[^a-z0-9]+", "-", environment.device_name.lower()).strip("-")

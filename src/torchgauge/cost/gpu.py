@@ -24,6 +24,8 @@ _NO_FLASH = ("pascal", "volta", "turing", "cdna1")
 def gpu_terms(work: Work, device: Device, tf32: bool) -> Terms:
     terms = Terms(serial={"fixed.kernel": work.kernels * 1e-6})
     _MODELS.get(work.kind, _streaming)(work, device, tf32, terms)
+    if work.staged_bytes:
+        terms.serial["memory.transposed"] = 2 * work.staged_bytes / device.bytes_per_s
     return terms
 
 
@@ -63,7 +65,7 @@ def _tiled(batch: int, m: int, n: int, k: int, units: int) -> tuple[float, float
     best = (math.inf, 0.0)
     for rows, columns, rate in _TILES:
         tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
-        for split in {1, max(1, min(units // tiles, k // 256))}:
+        for split in {1, max(1, min(units // tiles, k // 256)), *(n for n in (2, 3, 4, 8) if k >= 2048 * n)}:
             outputs = _up(tiles * split, units) * rows * columns
             flops = 2.0 * outputs * _up(k / split, 16) / rate * (1.1 if split > 1 else 1.0)
             best = min(best, (flops, outputs))
@@ -161,8 +163,8 @@ def _implicit_gemm(work: Work, shape: Convolution, device: Device, tf32: bool, t
     terms.serial["fixed.conv"] = len(shape.passes) * 1e-6
     if unit == "tensor" and work.access != "channels_last":
         # Tensor cores want channels last, so cuDNN transposes the operands and the result.
-        name = "memory.relayout" + (".point" if shape.taps == 1 else "")
-        terms.serial[name + ("" if shape.passes == ("forward",) else ".backward")] = (
+        term = "memory.relayout" + (".point" if shape.taps == 1 else "")
+        terms.serial[term + ("" if shape.passes == ("forward",) else ".backward")] = (
             work.bytes / device.bytes_per_s
         )
     elif unit == "tensor" and (shape.in_channels % 8 or shape.out_channels % 8):

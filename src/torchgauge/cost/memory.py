@@ -12,8 +12,11 @@ from torchgauge.records.oplog import ROLES, OpLog
 
 # CUDA's caching allocator rounds every request up to this.
 _GPU_BLOCK = 512
-# glibc maps larger requests afresh every time.
+# In a long-running program, glibc maps larger requests afresh, and gives back a free top of twice this.
 _LARGEST_HEAP_CHUNK, _SMALLEST_MAPPED_CHUNK = 32 * 2**20, 128 * 2**10
+# Small long-lived blocks, which the log lacks, pin the heap's top. Real steps fault about this share of the
+# pages that a heap without them would.
+_UNPINNED = 0.3
 
 
 def capacity_bytes(device: Device) -> int:
@@ -22,11 +25,9 @@ def capacity_bytes(device: Device) -> int:
 
 
 def _workspaces(work: Work, device: Device) -> list[int]:
-    return (
-        gpu.workspace_bytes(work, device)
-        if device.backend == "gpu"
-        else cpu.workspace_bytes(work, device.units)
-    )
+    if device.backend == "gpu":
+        return [work.staged_bytes, *gpu.workspace_bytes(work, device)]
+    return [work.staged_bytes, *cpu.workspace_bytes(work, device.units)]
 
 
 def _falls_back(work: Work, device: Device) -> bool:
@@ -57,8 +58,7 @@ def held_bytes(log: OpLog, works: Sequence[Work], device: Device) -> numpy.ndarr
 class _Heap:
     """glibc's heap, as far as page faults go: best fit, and a top that is given back when enough is free."""
 
-    def __init__(self, trim_bytes: int) -> None:
-        self._trim_bytes = trim_bytes
+    def __init__(self) -> None:
         self._holes: list[tuple[int, int]] = []  # start and end, in order
         self._top = self._resident = 0
 
@@ -86,7 +86,7 @@ class _Heap:
             self._holes.insert(at, (start, end))
             return
         self._top = start
-        if self._resident - self._top >= self._trim_bytes:
+        if self._resident - self._top >= 2 * _LARGEST_HEAP_CHUNK:
             self._resident = self._top
 
 
@@ -106,12 +106,11 @@ def fresh_bytes(log: OpLog, works: Sequence[Work], device: Device) -> list[float
             fresh[born] += size
         elif size >= _SMALLEST_MAPPED_CHUNK and born < died:
             moves += [(born, True, number, size), (died, False, number, size)]
-    # The threshold for giving memory back settles at twice the largest chunk that has been freed.
-    heap, places = _Heap(2 * max((size for *_, size in moves), default=0)), {}
+    heap, places = _Heap(), {}
     for at, takes, number, size in sorted(moves):
         if takes:
             places[number], new = heap.take(size)
-            fresh[at] += new
+            fresh[at] += new * _UNPINNED
         else:
             heap.give(places.pop(number), size)
     return fresh

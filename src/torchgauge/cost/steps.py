@@ -10,7 +10,7 @@ from torchgauge.cost.memory import fresh_bytes
 from torchgauge.cost.timing import host_seconds, kernel_seconds
 from torchgauge.cost.work import Work
 from torchgauge.records.device import Device
-from torchgauge.records.oplog import Call, OpLog
+from torchgauge.records.oplog import Call, Event, OpLog
 
 # Calls that move less than this leave the caches as they found them, and are timed with warm ones.
 SMALL_CALL_BYTES = 2**16
@@ -91,7 +91,7 @@ class PricedStep:
     def _inline(self, kernels: list[float], host_factor: float) -> Timeline:
         """On a CPU everything adds up, with three costs that an operator timed by itself does not show."""
         costs, result = self.device.coefficients, Timeline([], [])
-        cache, chill = self.device.cache_bytes, 0.0
+        chill = 0.0
         for event, fresh in zip(self.log.events, self._fresh, strict=True):
             work = self.works[event.call]
             python = event.entered * costs["host.module"] + event.nodes * costs["host.node"]
@@ -101,12 +101,17 @@ class PricedStep:
             python += (
                 chill * costs["host.cold"] * (event.entered + event.nodes + (work.bytes < SMALL_CALL_BYTES))
             )
-            cold = sum(
-                min(size, work.read_bytes) * min(1.0, age / cache)
-                for size, age in event.reads
-                if size < cache
-            )
             host = (python + fresh * costs["bytes.fresh"]) * host_factor
-            result.seconds.append(kernels[event.call] + cold * costs["bytes.cold"] * host_factor + host)
+            result.seconds.append(kernels[event.call] + self._cold_reads(event) * host_factor + host)
             result.host_s.append(host)
         return result
+
+    def _cold_reads(self, event: Event) -> float:
+        """Operators are timed with their inputs in the cache, where weights and saved tensors are not."""
+        cache, work = self.device.cache_bytes, self.works[event.call]
+        if work.read_bytes > cache:
+            return 0.0
+        cold = sum(size * min(1.0, age / cache) ** 2 for size, age in event.reads)
+        seconds = min(cold, work.read_bytes) * self.device.coefficients["bytes.cold"]
+        # Prefetching hides the wait behind any arithmetic that takes much longer.
+        return seconds * min(1.0, 2 * seconds / (self.kernel_s[event.call] or math.inf))

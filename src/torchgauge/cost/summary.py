@@ -128,7 +128,12 @@ def _operators(step: PricedStep, timeline: Timeline) -> list[OperatorCost]:
         bound: str = limits(work, step.device, call.tf32)._replace(overhead_s=0.0).bound
         if call.place == "transfer":
             bound = "transfer"
-        elif work.kind == "view" or call.place == "host" or (step.device.backend == "gpu" and waits[at] > totals[at] / 2) or (step.device.backend == "cpu" and limits(work, step.device).bound == "overhead"):
+        elif (
+            work.kind == "view"
+            or call.place == "host"
+            or (step.device.backend == "gpu" and waits[at] > totals[at] / 2)
+            or (step.device.backend == "cpu" and limits(work, step.device).bound == "overhead")
+        ):
             bound = "host"
         row = rows.setdefault(key, OperatorCost(*key, 0, 0.0, 0.0, 0.0, bound))
         row.calls += count
@@ -142,7 +147,7 @@ def _curve(held: numpy.ndarray, timeline: Timeline) -> MemoryCurve:
     total, moments = held.sum(0), [0.0, *itertools.accumulate(timeline.seconds)]
     spans = numpy.array_split(numpy.arange(len(total)), min(_CURVE_POINTS, len(total)))
     kept = [span[total[span].argmax()] for span in spans]
-    layers = {
+    layers: dict[str, list[int]] = {
         role: [int(size) for size in row[kept]] for role, row in zip(ROLES, held, strict=True) if row.any()
     }
     return MemoryCurve([moments[at] for at in kept], layers)

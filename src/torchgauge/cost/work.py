@@ -91,6 +91,7 @@ class Work(msgspec.Struct, frozen=True):
         row: The length of the innermost run of elements, where short runs are slow.
         kernels: How many kernels a GPU launches for it.
         tensors: How many tensors a `foreach` operator loops over.
+        staged_bytes: Operands that the kernel cannot read in their layout, and first copies.
     """
 
     kind: Kind
@@ -104,6 +105,8 @@ class Work(msgspec.Struct, frozen=True):
     row: int = 0
     kernels: int = 1
     tensors: int = 1
+    in_place: bool = False
+    staged_bytes: int = 0
     geometry: Product | Convolution | Attention | None = None
 
     @property

@@ -18,7 +18,7 @@ from torchgauge.records.failures import shareable
 
 Progress = Callable[[str, float], None]
 
-_PARTS = 8
+_PARTS, _MOST_PASSES, _BUDGET_S = 6, 4, 50.0
 _NOISY_ERROR = 0.25
 
 
@@ -35,9 +35,12 @@ def calibrate(
         worker.timeout_s = None
         try:
             worker.host("torchgauge.runtime.calibration:Calibration", environment.device, _PARTS)
-            for part in range(_PARTS):
-                progress(doing, (part + 1) / (_PARTS + 1))
-                worker.ask("measure", part)
+            for done in range(_PARTS * _MOST_PASSES):
+                elapsed = time.monotonic() - began
+                if done >= _PARTS and elapsed > _BUDGET_S:
+                    break
+                progress(doing, min(1.0, max(done / _PARTS / _MOST_PASSES, elapsed / _BUDGET_S)))
+                worker.ask("measure", done % _PARTS)
             device, probes, errors = worker.ask("finish")
         except WorkerError as error:
             refusal = InputError(f"cannot calibrate {environment.device}: {error.failure.message}")

@@ -31,7 +31,7 @@ _CHECK_S, _CHECK_BLOCK_S, _CHECK_BLOCKS = 2.0, 0.1, 3
 
 @dataclass(frozen=True)
 class Target:
-    """A device to price for, by the name that the user gave. `local` describes it if it is in this machine."""
+    """A device to price for, by the name that the user gave. `local` describes it if it is here."""
 
     label: str
     device: Device
@@ -133,7 +133,10 @@ class Estimator:
                 0, Finding("no-largest", "warning", message, "Try another axis or device.")
             )
         elif largest + 1 in faults:
-            message = f"The search ended at an error, not for lack of memory: {axis}={largest + 1} gives {faults[largest + 1]}"
+            message = (
+                f"The search ended at an error, not for lack of memory: {axis}={largest + 1} gives "
+                f"{faults[largest + 1]}"
+            )
             advice = "A larger value may fit if the workload accepts only some, such as multiples of 8."
             result.findings.insert(0, Finding("fit-cut-short", "warning", message, advice))
         return result

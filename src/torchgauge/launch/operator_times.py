@@ -7,6 +7,8 @@ from contextlib import suppress
 import msgspec
 
 from torchgauge.cost import devices
+from torchgauge.cost.formulas import work_of
+from torchgauge.cost.work import NO_WORK
 from torchgauge.errors import InputError
 from torchgauge.records.atomic import write_atomically
 from torchgauge.records.base import Finding
@@ -45,11 +47,14 @@ class OperatorTimes:
         }
         findings = [
             Finding(
-                "not-timed", "info", f"{name} could not be run by itself ({reason}), so the cost model priced it.",
-                "Compare with a real run, using --check.", {"operator": name},
+                "not-timed",
+                "info",
+                f"{name} could not be run by itself ({reason}), so the cost model priced it.",
+                "Compare with a real run, using --check.",
+                {"operator": name},
             )
             for name, reason in reasons.items()
-        ]  # fmt: skip
+        ]
         return {at: known[key] for at, key in keys.items() if key in known} | fresh, findings
 
     def _read(self) -> dict[str, float]:
@@ -66,4 +71,4 @@ class OperatorTimes:
 
 
 def _worth_timing(call: Call) -> bool:
-    return call.place == "device" and call.tag != "view" and call.name != "aten::_local_scalar_dense"
+    return call.place == "device" and work_of(call) != NO_WORK

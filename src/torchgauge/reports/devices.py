@@ -15,7 +15,8 @@ def document(record: DevicesRecord | CalibrationRecord, view: View) -> Document:
         )
         return Document("Devices", [advice], [_table(record.results), findings])
     summary = [
-        f"Calibrated {record.device.name} with {record.probes:,} operators in {units.seconds(record.elapsed_s)}.",
+        f"Calibrated {record.device.name} with {record.probes:,} operators in "
+        f"{units.seconds(record.elapsed_s)}.",
         f"Saved as {record.file}. On another machine, pass a copy of that file to `estimate --device`.",
     ]
     errors = Table(

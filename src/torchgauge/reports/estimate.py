@@ -133,12 +133,18 @@ def _checks(results: list[Estimate], name: Callable[[Estimate], str]) -> Iterato
     columns += [Column("estimated peak", "bytes"), Column("measured peak", "bytes"), Column("peak error")]
     rows: list[list[Cell]] = [
         [
-            name(each), each.device, each.step_s, check.measured_s, f"{check.time_error:+.1%}", each.peak_bytes,
-            check.measured_peak_bytes, None if check.peak_error is None else f"{check.peak_error:+.1%}",
+            name(each),
+            each.device,
+            each.step_s,
+            check.measured_s,
+            f"{check.time_error:+.1%}",
+            each.peak_bytes,
+            check.measured_peak_bytes,
+            None if check.peak_error is None else f"{check.peak_error:+.1%}",
         ]
         for each in results
         if (check := each.check)
-    ]  # fmt: skip
+    ]
     if rows:
         yield Table("Against a real run", columns, rows)
 

@@ -1,5 +1,7 @@
 """Measuring the local CPU or GPU, and fitting the cost model to it."""
 
+import functools
+import math
 import mmap
 import statistics
 import time
@@ -21,7 +23,7 @@ from torchgauge.records.device import Device, precision_of
 from torchgauge.records.oplog import Call
 from torchgauge.runtime import machine, resources
 from torchgauge.runtime.calibration_probes import probe_calls
-from torchgauge.runtime.replay import time_calls
+from torchgauge.runtime.replay import sample_calls
 
 _ARCHITECTURES = {6: "pascal", 7: "volta", 8: "ampere", 9: "hopper", 10: "blackwell", 12: "blackwell-rtx"}
 _CLASSES = [
@@ -36,14 +38,16 @@ class Calibration:
         self._name, self._parts, self._torch_device = device_name, parts, machine.find_device(device_name)
         self._device = self._blank()
         self._calls = [call for call in probe_calls(self._device) if (work := work_of(call)) and work.bytes]
-        self._timed: list[tuple[Call, Work, float]] = []
+        self._samples: dict[Call, list[float]] = defaultdict(list)
         self._host: dict[str, list[float]] = defaultdict(list)
 
     def measure(self, part: int) -> None:
-        calls = self._calls[part :: self._parts]
-        for call, seconds in zip(calls, time_calls(calls, self._name, rounds=3), strict=True):
-            if isinstance(seconds, float) and (work := work_of(call)):
-                self._timed.append((call, work, seconds))
+        """Time one slice of the probes. Going round them several times averages out the machine's drift."""
+        size = math.ceil(len(self._calls) / self._parts)
+        calls = self._calls[part * size : (part + 1) * size]
+        for call, samples in zip(calls, sample_calls(calls, self._name), strict=True):
+            if not isinstance(samples, str):
+                self._samples[call] += samples
         costs = _host_costs(self._torch_device)
         if self._device.backend == "cpu":
             costs |= _memory_costs(self._device.cache_bytes)
@@ -80,13 +84,27 @@ class Calibration:
             errors[work.kind].append(abs(kernel_seconds(work, device, call.tf32) / seconds - 1))
         return device, len(self._timed), {kind: statistics.median(each) for kind, each in errors.items()}
 
+    @functools.cached_property
+    def _timed(self) -> list[tuple[Call, Work, float]]:
+        return [
+            (call, work, statistics.median(each))
+            for call, each in self._samples.items()
+            if (work := work_of(call))
+        ]
+
     def _blank(self) -> Device:
         """What is known before measuring."""
         if self._torch_device.type == "cpu":
             return Device(
-                key="", name="", backend="cpu", memory_bytes=psutil.virtual_memory().total, bytes_per_s=0,
-                flops_per_s={}, units=torch.get_num_threads(), cache_bytes=resources.cache_bytes(self._torch_device),
-            )  # fmt: skip
+                key="",
+                name="",
+                backend="cpu",
+                memory_bytes=psutil.virtual_memory().total,
+                bytes_per_s=0,
+                flops_per_s={},
+                units=torch.get_num_threads(),
+                cache_bytes=resources.cache_bytes(self._torch_device),
+            )
         found = torch.cuda.get_device_properties(self._torch_device)
         known = next((each for each in devices.built_in().values() if each.name == found.name), None)
         architecture = {(7, 5): "turing", (8, 9): "ada"}.get(

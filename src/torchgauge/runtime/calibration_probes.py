@@ -20,21 +20,57 @@ _CHANNELS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _WIDTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 _SIDES = (7, 8, 14, 16, 28, 32, 56, 64, 112)
 _UNARY: tuple[Callable[..., Any], ...] = (
-    torch.relu, torch.sigmoid, torch.tanh, torch.erf, torch.exp, torch.sqrt, torch.sin, torch.clone,
-    functional.silu, functional.gelu, functional.hardswish, functional.hardtanh,
-    lambda x: functional.gelu(x, approximate="tanh"), lambda x: x**1.5, lambda x: x * 2, lambda x: x + x.detach(),
-    lambda x: x * x[0], lambda x: torch.where(x > 0, x, 0.0), lambda x: x.masked_fill(x[0] > 0, 0.0),
-    lambda x: x.t().contiguous(), lambda x: x.t() + x.detach().view(x.shape[::-1]), lambda x: x[:, ::2] * 2,
-    lambda x: x[:, : x.shape[1] // 2].contiguous(), lambda x: x.bfloat16(), lambda x: x * x.detach().bfloat16(),
-    lambda x: torch.cat([x, x], 1), torch.zeros_like, lambda x: x.detach().mul_(2), lambda x: x.detach().add_(x.detach() + 1),
-    lambda x: x.sum(0), lambda x: x.sum(1), torch.sum, lambda x: x.detach().var(1), lambda x: x.detach().var(0),
-    lambda x: x.argmax(1), lambda x: x.detach().norm(), lambda x: x.detach().cumsum(1),
-    lambda x: x.softmax(1), lambda x: x.log_softmax(1), lambda x: x.softmax(0), lambda x: torch.ops.aten._safe_softmax(x, 1),
-    lambda x: functional.layer_norm(x, x.shape[1:], x[0], x[1]), lambda x: functional.dropout(x, 0.1),
-    torch.rand_like, torch.randn_like, lambda x: x[:256].detach().topk(4), lambda x: x[:64].detach().sort(),
+    torch.relu,
+    torch.sigmoid,
+    torch.tanh,
+    torch.erf,
+    torch.exp,
+    torch.sqrt,
+    torch.sin,
+    torch.clone,
+    functional.silu,
+    functional.gelu,
+    functional.hardswish,
+    functional.hardtanh,
+    lambda x: functional.gelu(x, approximate="tanh"),
+    lambda x: x**1.5,
+    lambda x: x * 2,
+    lambda x: x + x.detach(),
+    lambda x: x * x[0],
+    lambda x: torch.where(x > 0, x, 0.0),
+    lambda x: x.masked_fill(x[0] > 0, 0.0),
+    lambda x: x.t().contiguous(),
+    lambda x: x.t() + x.detach().view(x.shape[::-1]),
+    lambda x: x[:, ::2] * 2,
+    lambda x: x[:, : x.shape[1] // 2].contiguous(),
+    lambda x: x.bfloat16(),
+    lambda x: x * x.detach().bfloat16(),
+    lambda x: torch.cat([x, x], 1),
+    torch.zeros_like,
+    lambda x: x.detach().mul_(2),
+    lambda x: x.detach().add_(x.detach() + 1),
+    lambda x: x.sum(0),
+    lambda x: x.sum(1),
+    torch.sum,
+    lambda x: x.detach().var(1),
+    lambda x: x.detach().var(0),
+    lambda x: x.argmax(1),
+    lambda x: x.detach().norm(),
+    lambda x: x.detach().cumsum(1),
+    lambda x: x.softmax(1),
+    lambda x: x.log_softmax(1),
+    lambda x: x.softmax(0),
+    lambda x: torch.ops.aten._safe_softmax(x, 1),
+    lambda x: functional.layer_norm(x, x.shape[1:], x[0], x[1]),
+    lambda x: functional.dropout(x, 0.1),
+    torch.rand_like,
+    torch.randn_like,
+    lambda x: x[:256].detach().topk(4),
+    lambda x: x[:64].detach().sort(),
     lambda x: functional.embedding(torch.zeros(len(x), dtype=torch.long), x),
-    lambda x: x.gather(1, torch.zeros(x.shape, dtype=torch.long)), lambda x: torch.fft.rfft(x.detach().float()),
-)  # fmt: skip
+    lambda x: x.gather(1, torch.zeros(x.shape, dtype=torch.long)),
+    lambda x: torch.fft.rfft(x.detach().float()),
+)
 _SPATIAL: tuple[Callable[..., Any], ...] = (
     lambda x, w: functional.batch_norm(x, w.detach(), w.detach(), w, w, training=True),
     lambda x, w: functional.batch_norm(x.detach(), *[w.detach()] * 4),
@@ -56,14 +92,13 @@ class _Probes:
         self._chance, self._scale, self._dtypes = random.Random(0), scale, dtypes
 
     def run(self) -> None:
-        self._chance.seed(0)
         for dtype in self._dtypes:
             main = dtype == self._dtypes[0]
             for _ in range(45 if main else 6):
                 self._linear(dtype, 1.0 if main else 0.1)
             for _ in range(16 if main else 3):
                 self._batched(dtype, 1.0 if main else 0.1)
-            for _ in range(10 if main else 2):
+            for _ in range(16 if main else 3):
                 self._attention(dtype, 1.0 if main else 0.1)
             if dtype != torch.float64:
                 for style in (
@@ -76,7 +111,7 @@ class _Probes:
                     "stem",
                     "grouped",
                 ):
-                    for _ in range(14 if main else 1):
+                    for _ in range(18 if main else 1):
                         self._convolution(style, dtype, 1.0 if main else 0.05)
         for function in _UNARY:
             for elements in (1e3, 1e5, 6e5, 3e6):
@@ -185,8 +220,8 @@ class _Probes:
         else:
             groups = inner // choose((4, 8))
         weight = self._tensor(outer, inner // groups, kernel, kernel, dtype=dtype)
-        pixels = self._between(3e7, 1.5e9) * share * stride**2 / (2 * weight.numel())
-        most = self._between(3e5, 4e6) * share / max(inner, outer / stride**2)
+        pixels = self._between(8e6, 1.5e9) * share * stride**2 / (2 * weight.numel())
+        most = self._between(1e5, 4e6) * share / max(inner, outer / stride**2)
         image = self._image(
             inner, inner * min(pixels, most) * self._scale, self._chance.random() < 0.35, dtype
         )
@@ -202,6 +237,11 @@ def probe_calls(device: Device) -> list[Call]:
     else:
         scale = min(max(device.units / 2, 0.7), 8.0)
         probes = [_Probes(scale, [torch.float32, torch.bfloat16, torch.float16, torch.float64])]
+
+    def run() -> None:
+        for each in probes:
+            each.run()
+
     with Capture(device) as capture:
-        log = capture.step(Step(lambda: [each.run() for each in probes]), warm_up=False)
+        log = capture.step(Step(run), warm_up=False)
     return [call for call in log.calls if call.tag != "view" and call.place == "device"]

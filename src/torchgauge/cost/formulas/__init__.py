@@ -4,7 +4,10 @@ A formula needs only what a profiler trace holds (name, input shapes, dtypes, sc
 output shapes where the call has them.
 """
 
+from msgspec.structs import replace
+
 from torchgauge.cost.formulas import elementwise, movement, products, rows
+from torchgauge.cost.formulas.layouts import staged_bytes
 from torchgauge.cost.formulas.table import FORMULAS, written
 from torchgauge.cost.work import NO_WORK, Work
 from torchgauge.records.oplog import Call
@@ -17,8 +20,9 @@ def work_of(call: Call) -> Work | None:
     if call.tag == "view":
         return NO_WORK
     try:
-        return _apply(call)
-    except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+        work = _apply(call)
+        return work and replace(work, staged_bytes=staged_bytes(call, work))
+    except (AttributeError, IndexError, StopIteration, TypeError, ValueError, ZeroDivisionError):
         # A trace can lack any shape or scalar, and another torch may order the arguments differently.
         return None
 

@@ -16,8 +16,9 @@ _COMPARISONS = "eq ne lt le gt ge isnan isinf isfinite isneginf isposinf signbit
 _STYLES = {
     "": (
         1,
-        "add sub rsub mul div true_divide neg abs sign sgn relu clamp clamp_min clamp_max clip maximum minimum \
-        floor ceil round trunc frac reciprocal square addcmul addcdiv lerp threshold threshold_backward \
+        "add sub rsub mul div true_divide neg abs sign sgn relu clamp clamp_min clamp_max clip \
+        maximum minimum floor ceil round trunc frac reciprocal square addcmul addcdiv lerp \
+        threshold threshold_backward \
         hardtanh hardtanh_backward relu6 leaky_relu leaky_relu_backward _prelu_kernel _prelu_kernel_backward \
         hardswish hardswish_backward hardsigmoid hardsigmoid_backward sigmoid_backward tanh_backward \
         bitwise_and bitwise_or bitwise_xor bitwise_not __and__ __or__ __xor__ __iand__ __ior__ __lshift__ \
@@ -100,8 +101,18 @@ def pointwise(call: Call) -> Work:
         style = style or "mixed"
     flops = float(result.numel * _STYLES.get(style, _STYLES[""])[0])
     output = written(call, result.nbytes) or result.nbytes
+    read = total_bytes(operands)
     return Work(
-        "pointwise", flops, total_bytes(operands), output, result.dtype, result.numel, style, access, row
+        "pointwise",
+        flops,
+        read,
+        output,
+        result.dtype,
+        result.numel,
+        style,
+        access,
+        row,
+        in_place=in_place(call),
     )
 
 

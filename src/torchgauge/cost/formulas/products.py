@@ -1,6 +1,7 @@
 """Matrix products, convolutions, attention and recurrent layers."""
 
 import math
+from typing import Any
 
 from torchgauge.cost.formulas.table import image_access, prices, short_name, spread, total_bytes, written
 from torchgauge.cost.work import Attention, Convolution, Product, Work
@@ -129,10 +130,10 @@ _CONVOLUTION_ARGS = {
 @prices(" ".join(_CONVOLUTION_ARGS))
 def convolution(call: Call) -> Work:
     image, weight = call.args[:2]
-    places = _CONVOLUTION_ARGS[short_name(call)]
-    bias, stride, padding, dilation, transposed = (None if at is None else call.args[at] for at in places)
+    given: list[Any] = [None if at is None else call.args[at] for at in _CONVOLUTION_ARGS[short_name(call)]]
+    bias, stride, padding, dilation, transposed = given
     dims = len(weight.shape) - 2
-    stride = spread(stride, dims)  # type: ignore[arg-type]
+    stride = spread(stride, dims)
     if call.outputs:
         result = call.outputs[0].shape
     else:
@@ -140,7 +141,7 @@ def convolution(call: Call) -> Work:
             gap * (taps - 1) + 1 - 2 * pad
             for taps, gap, pad in zip(
                 weight.shape[2:], spread(dilation, dims), spread(padding, dims), strict=True
-            )  # type: ignore[arg-type]
+            )
         ]
         sides = zip(image.shape[2:], spans, stride, strict=True)
         if transposed:

@@ -50,7 +50,8 @@ def scan(call: Call) -> Work:
 
 
 @prices(
-    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss"
+    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits "
+    "soft_margin_loss"
 )
 def loss(call: Call) -> Work:
     """Computes the loss of every element, then reduces those."""
@@ -178,9 +179,16 @@ def resample(call: Call) -> Work:
         points = math.prod(x.shape[:2]) * math.prod(sides)
     taps = 1 if "nearest" in call.name else (4 if "cubic" in call.name else 2) ** (len(x.shape) - 2)
     return Work(
-        "resample", 2.0 * points * taps, total_bytes(call.inputs), written(call, points * item_bytes(x.dtype)),
-        x.dtype, points * taps, "backward" if backward else "", image_access(x), kernels=1 + backward,
-    )  # fmt: skip
+        "resample",
+        2.0 * points * taps,
+        total_bytes(call.inputs),
+        written(call, points * item_bytes(x.dtype)),
+        x.dtype,
+        points * taps,
+        "backward" if backward else "",
+        image_access(x),
+        kernels=1 + backward,
+    )
 
 
 @prices("sort topk kthvalue median multinomial _unique2 unique_dim unique_consecutive searchsorted bucketize")

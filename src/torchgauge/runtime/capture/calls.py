@@ -44,7 +44,8 @@ def facts_of(operator: Operator) -> Facts:
     mutated = tuple(at for at, alias in enumerate(aliases) if alias and alias.is_write)
     owners = {frozenset(alias.before_set): at for at, alias in enumerate(aliases) if alias and alias.is_write}
     returned = tuple(
-        result.alias_info and owners.get(frozenset(result.alias_info.before_set)) for result in schema.returns
+        owners.get(frozenset(result.alias_info.before_set)) if result.alias_info else None
+        for result in schema.returns
     )
     view = operator.is_view or "inplace_view" in tags or schema.name in _UNDECLARED_VIEWS
     return Facts(

@@ -19,7 +19,8 @@ _CAPABILITIES = {
     "blackwell": (10, 0), "blackwell-rtx": (12, 0),
 }  # fmt: skip
 _DO_NOTHING = (
-    "init set_device synchronize empty_cache ipc_collect manual_seed manual_seed_all seed seed_all set_rng_state "
+    "init set_device synchronize empty_cache ipc_collect manual_seed manual_seed_all seed seed_all "
+    "set_rng_state "
     "set_rng_state_all set_stream reset_peak_memory_stats reset_max_memory_allocated "
     "reset_accumulated_memory_stats set_per_process_memory_fraction set_sync_debug_mode"
 )
@@ -72,12 +73,22 @@ def pretend_cuda(device: Device, ledger: Ledger) -> Iterator[list[str]]:
     """
     major, minor = _CAPABILITIES.get(device.architecture, (8, 0))
     properties = SimpleNamespace(
-        name=device.name, major=major, minor=minor, total_memory=device.memory_bytes,
-        multi_processor_count=device.units, L2_cache_size=device.cache_bytes, warp_size=32, is_integrated=0,
-        memory_bus_width=4096, memory_clock_rate=round(device.bytes_per_s / 1.024e6), max_threads_per_block=1024,
-        max_threads_per_multi_processor=2048, regs_per_multiprocessor=65536, shared_memory_per_block=49152,
-    )  # fmt: skip
-    answers = {
+        name=device.name,
+        major=major,
+        minor=minor,
+        total_memory=device.memory_bytes,
+        multi_processor_count=device.units,
+        L2_cache_size=device.cache_bytes,
+        warp_size=32,
+        is_integrated=0,
+        memory_bus_width=4096,
+        memory_clock_rate=round(device.bytes_per_s / 1.024e6),
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=49152,
+    )
+    answers: dict[str, Any] = {
         **dict.fromkeys(_DO_NOTHING.split()),
         **dict.fromkeys(_GIVE_ZERO.split(), 0),
         "is_available": ledger.gpu,

@@ -21,7 +21,7 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    """What an Ampere GPU would pick. Pricing moves to cuDNN's kernel on newer ones, and off flash on older."""
+    """What an Ampere GPU would pick. Pricing decides again for newer and older ones."""
     operands, width, switches = (query, key, value), query.shape[-1], torch.backends.cuda
     fusable = all(each.dim() == 4 and each.numel() and each.stride(-1) == 1 for each in operands)
     fusable = fusable and query.shape[0] == key.shape[0] and query.dtype == key.dtype == value.dtype
@@ -110,9 +110,23 @@ def _recurrent(mode: int, packed: bool) -> Callable[..., Any]:
         state, cell = states if mode == 2 else (states, None)
         hidden = (state if cell is None else cell).shape[-1]
         results = aten._cudnn_rnn(
-            x, weights, len(weights) // state.shape[0], None, state, cell, mode, hidden,
-            state.shape[-1] * (state.shape[-1] != hidden), layers, batch_first, dropout, train, both_ways, sizes, None,
-        )  # fmt: skip
+            x,
+            weights,
+            len(weights) // state.shape[0],
+            None,
+            state,
+            cell,
+            mode,
+            hidden,
+            state.shape[-1] * (state.shape[-1] != hidden),
+            layers,
+            batch_first,
+            dropout,
+            train,
+            both_ways,
+            sizes,
+            None,
+        )
         return results[: 3 if mode == 2 else 2]
 
     return run

@@ -25,11 +25,20 @@ _TF32_SETTINGS = {
 _IN_PLACE_IN_BACKWARD = frozenset(
     f"aten::{name}" for name in ("add", "index_put", "index_add", "scatter", "scatter_add")
 )
+_NOT_DENSE = (
+    "aten::_nested_tensor_from",
+    "aten::_sparse",
+    "aten::_to_sparse",
+    "aten::quantize_per",
+    "quantized::",
+)
 _SMALLEST_TRACKED_READ = 16384
 
 
 class Operators(TorchDispatchMode):
     """`routes` holds Python definitions of operators in terms of others, which the log then shows."""
+
+    supports_higher_order_operators = True  # in order to refuse them in plain words
 
     def __init__(self, ledger: Ledger, reads: Reads) -> None:
         super().__init__()
@@ -42,6 +51,11 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass unwraps itself, and its inner operators come back here.
+        if not isinstance(func, Operator):
+            raise CannotCapture(
+                f"{user_line()[0]} uses {func.name()}, which needs a compiler, and an estimate has none; "
+                "estimate an eager equivalent, or measure this step with `bench`"
+            )
         facts, kwargs = facts_of(func), kwargs or {}
         with unwatched():
             if route := self.routes.get(func) or facts.composite:
@@ -123,12 +137,3 @@ class Operators(TorchDispatchMode):
             self._touched += size
             note.last_touch = self._touched
         return ages
-
-
-_NOT_DENSE = (
-    "aten::_nested_tensor_from",
-    "aten::_sparse",
-    "aten::_to_sparse",
-    "aten::quantize_per",
-    "quantized::",
-)

@@ -19,14 +19,16 @@ _MOST_READS_OF_A_LINE = 5000
 _WORDS: dict[Use, tuple[str, str]] = {
     "number": (
         "reads a number that depends on the data, and was given a stand-in",
-        "That is harmless if the number is only logged. If it steers the step, other data may cost more or less.",
+        "That is harmless if the number is only logged. If it steers the step, other data may cost "
+        "more or less.",
     ),
     "branch": (
         "depends on the values of the data, and the estimate follows one outcome",
         "Other data may take another path. To choose the path, decide it with a constant or an axis.",
     ),
     "shape": (
-        "makes a tensor whose size depends on the data; it was sized from random data, or else at its largest",
+        "makes a tensor whose size depends on the data; it was sized from stand-in data, or else "
+        "at its largest",
         "Real data may give other sizes. `--check` compares with a real run.",
     ),
 }
@@ -41,7 +43,7 @@ def user_line() -> tuple[str, str]:
 
     Inside a model library, the place names both the library's line and the user's that led to it.
     """
-    frame, places, text = sys._getframe(), [], ""
+    frame, places, text = sys._getframe(), list[str](), ""
     while frame := frame.f_back:  # type: ignore[assignment]
         path = frame.f_code.co_filename
         library = path.startswith(_LIBRARIES)

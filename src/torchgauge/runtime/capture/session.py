@@ -18,6 +18,7 @@ from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call, OpLog
 from torchgauge.runtime import cases
 from torchgauge.runtime.capture.autocast import cuda_autocast
+from torchgauge.runtime.capture.compilers import without_compilers
 from torchgauge.runtime.capture.cuda_api import pretend_cuda
 from torchgauge.runtime.capture.cuda_kernels import cuda_routes
 from torchgauge.runtime.capture.fast_paths import fast_path_routes
@@ -43,12 +44,14 @@ class Capture:
         self._placement = Placement(self._ledger, self._reads)
         self._operators = Operators(self._ledger, self._reads)
         self._stack = contextlib.ExitStack()
-        self._compiled = False
+        self._compilers: set[str] = set()
         self._questions: list[str] = []
 
     def __enter__(self) -> Self:
         # Optimizers import it on first use, and it keeps whatever it then finds in `torch`.
         importlib.import_module("torch._dynamo")
+        gc.freeze()  # The collection before each step then skips the libraries' objects.
+        self._stack.callback(gc.unfreeze)
         ledger, enter = self._ledger, self._stack.enter_context
         self._operators.routes = fast_path_routes(ledger.gpu)
         if ledger.gpu:
@@ -58,9 +61,8 @@ class Capture:
             enter(cuda_autocast(ledger))
             enter(overrides.devices_as_python_sees_them())
         self._questions = enter(pretend_cuda(self._device, ledger))
-        enter(mock.patch.object(torch, "compile", self._compile))
+        self._compilers = enter(without_compilers())
         enter(mock.patch.object(torch.overrides, "has_torch_function", _overridden_by_subclass))
-        enter(overrides.no_script_fusion())
         enter(overrides.no_nested_fast_path())
         enter(overrides.around_backward(self._backward))
         enter(self._placement)
@@ -116,7 +118,7 @@ class Capture:
 
     @contextlib.contextmanager
     def _backward(self) -> Iterator[None]:
-        """`backward()` is itself a torch function, so the mode is off inside it; recomputation needs it on."""
+        """`backward()` is itself a torch function, so the mode is off in it; recomputation needs it on."""
         position = self._operators.position
         with contextlib.ExitStack() as stack:
             if position is not None:
@@ -125,10 +127,6 @@ class Capture:
             if self._placement not in overrides.function_modes():
                 stack.enter_context(self._placement)
             yield
-
-    def _compile(self, model: Any = None, **_: Any) -> Any:
-        self._compiled = True
-        return model if model is not None else lambda function: function
 
     @contextlib.contextmanager
     def _explaining_guesses(self) -> Iterator[None]:
@@ -144,11 +142,14 @@ class Capture:
             raise
 
     def _findings(self) -> Iterator[Finding]:
-        if self._compiled:
+        if self._compilers:
             yield Finding(
-                "priced-as-eager", "warning", "This variant is compiled, and was priced as eager code.",
+                "priced-as-eager",
+                "warning",
+                f"This variant is compiled ({', '.join(sorted(self._compilers))}), and was priced "
+                "as eager code.",
                 "Fusion usually saves memory traffic and host time; measure it with `bench`.",
-            )  # fmt: skip
+            )
         if self._questions and self._ledger.gpu:
             yield Finding(
                 "asked-about-gpu", "info",
@@ -158,19 +159,25 @@ class Capture:
         gpus = self._placement.named_gpus
         if self._ledger.everywhere:
             yield Finding(
-                "assumed-on-device", "info", "The setup puts nothing on a GPU, so all its tensors were taken to be there.",
+                "assumed-on-device",
+                "info",
+                "The setup puts nothing on a GPU, so all its tensors were taken to be there.",
                 "Give the workload a `device` parameter to choose what goes where.",
-            )  # fmt: skip
+            )
         if gpus and not self._ledger.gpu:
             yield Finding(
-                "cuda-on-cpu", "warning", "The workload asks for CUDA, and was priced as if it all ran on the CPU.",
+                "cuda-on-cpu",
+                "warning",
+                "The workload asks for CUDA, and was priced as if it all ran on the CPU.",
                 "Name a GPU with --device; `torchgauge devices` lists them.",
-            )  # fmt: skip
+            )
         elif len(gpus) > 1:
             yield Finding(
-                "several-gpus", "warning", f"The workload uses {len(gpus)} GPUs, and was priced as if on one.",
+                "several-gpus",
+                "warning",
+                f"The workload uses {len(gpus)} GPUs, and was priced as if on one.",
                 "Estimate each GPU's share as a workload of its own.",
-            )  # fmt: skip
+            )
 
 
 def _overridden_by_subclass(values: Any) -> bool:

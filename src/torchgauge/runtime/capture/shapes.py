@@ -41,7 +41,8 @@ class Shapes:
             return DEPENDS_ON_VALUES
         except NO_SHAPE_RULE as error:
             raise CannotCapture(
-                f"{user_line()[0]} calls {facts.name}, whose output shapes torch cannot work out without running "
+                f"{user_line()[0]} calls {facts.name}, whose output shapes torch cannot work out "
+                "without running "
                 "it; describe them with torch.library.register_fake"
             ) from error
         if self._gpu and facts.name.startswith("aten::convolution"):
@@ -87,8 +88,16 @@ def _cudnn_rnn_backward(specs: Any) -> Any:
     return *(spec and replace(spec, strides=None) for spec in (sequence, state, cell)), weights
 
 
-# For operators whose shapes torch has no rule for, or none that sizes what they keep for backward.
+def _grouped_mm(specs: Any) -> Any:
+    left, right, offsets, _, dtype = specs
+    groups = {4: offsets and offsets.shape, 5: (), 6: left.shape[:1]}[len(left.shape) + len(right.shape)]
+    return TensorSpec((*groups, left.shape[-2], right.shape[-1]), dtype.name if dtype else left.dtype)
+
+
+# For operators whose shapes torch has no rule for, or a rule that refuses dtypes which the kernels take.
 _RULES: dict[str, Callable[[Any], Any]] = {
+    "aten::histc": lambda specs: TensorSpec((specs[1],), specs[0].dtype),
+    "aten::_grouped_mm": _grouped_mm,
     "aten::_cudnn_rnn": _cudnn_rnn,
     "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
 }

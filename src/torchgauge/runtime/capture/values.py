@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchgauge._torch.fakes import Operator
+from torchgauge._torch.fakes import Operator, tree_map_only
 from torchgauge.cost.formulas import work_of
 from torchgauge.records.oplog import Call, TensorSpec, specs_in
 from torchgauge.runtime.capture.calls import Facts, facts_of, in_order, spec_of, tensors_in, without_values
@@ -139,16 +139,28 @@ class Evaluator:
         if facts.name == "aten::nonzero" and values is Values.ABSENT:
             return self._ledger.fake(TensorSpec((self._count(args[0]), args[0].dim()), "int64"), on_gpu)
         if facts.name == "aten::_pack_padded_sequence" and values is Values.ABSENT:
-            return self._packed(*args, on_gpu)
+            return self._packed(args[0], args[1], on_gpu)
+        if facts.name == "torchvision::nms" and values is Values.ABSENT:
+            return self._ledger.fake(TensorSpec((self._count(args[1]),), "int64"), on_gpu)
+        if values is Values.ABSENT and all(each.numel() <= _MOST_INDICES for each in tensors_in(args)):
+            args, values = tree_map_only(torch.Tensor, self._stand_in, args), Values.SAMPLED
         if values is Values.ABSENT:
             place, text = user_line()
             raise CannotCapture(
-                f"the size of what {facts.name} returns at {place} (`{text}`) depends on activations, which an "
+                f"the size of what {facts.name} returns at {place} (`{text}`) depends on "
+                "activations, which an "
                 "estimate does not compute; measure this step with `bench`, or use a fixed size there"
             )
         if values is Values.SAMPLED:
             self._reads.add("shape")
         return self._really(operator, args, kwargs, [], values, on_gpu)
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._ledger.note(tensor).values is not Values.ABSENT:
+            return tensor
+        if tensor.is_floating_point():
+            return torch.rand(tensor.shape, generator=self._sampler).to(tensor.dtype)
+        return torch.ones(tensor.shape, dtype=tensor.dtype)
 
     def _count(self, mask: torch.Tensor) -> int:
         values = self._ledger.note(mask).values
@@ -170,7 +182,7 @@ class Evaluator:
         shape = self._shapes.of(operator, (table, plain), {}, without_values((table, plain)))
         return self._ledger.fake(shape, on_gpu)
 
-    def _packed(self, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool, on_gpu: bool) -> Any:
+    def _packed(self, padded: torch.Tensor, lengths: torch.Tensor, on_gpu: bool) -> Any:
         if self._ledger.note(lengths).values is Values.ABSENT:
             raise CannotCapture(f"the lengths packed at {user_line()[0]} depend on activations")
         sizes = (lengths[None] > torch.arange(int(lengths.max()))[:, None]).sum(1)

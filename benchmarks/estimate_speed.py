@@ -1,0 +1,47 @@
+"""How long `torchgauge estimate` takes on large steps, and how much memory all its processes use."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+import torchgauge as tg
+
+
+@tg.workload
+def llama_7b():
+    import torch
+    import transformers
+
+    net = transformers.LlamaForCausalLM(transformers.LlamaConfig()).to("cuda")
+    optimizer, ids = torch.optim.AdamW(net.parameters()), torch.randint(32000, (1, 2048), device="cuda")
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = net(ids, labels=ids, attention_mask=torch.ones_like(ids)).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def measure(*arguments):
+    """Wall seconds, and the peak of all processes' resident memory, shared pages counted twice."""
+    command = [sys.executable, "-m", "torchgauge", "estimate", *arguments, "--device", "h100-sxm,b200"]
+    began, most = time.monotonic(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                most = max(most, sum(each.memory_info().rss for each in (process, *process.children(True))))
+            time.sleep(0.1)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} failed")
+    return f"{time.monotonic() - began:.1f} s, {most / 1e9:.2f} GB"
+
+
+if __name__ == "__main__":
+    print("gpt study, full size, both variants (target 15 s):", measure("gpt", "--preset", "full"))
+    print("Llama 7B, a training step (target 60 s, 2 GB):    ", measure(__file__))
