@@ -44,7 +44,7 @@ SHIFTED = re.compile(
 )
 
 
-def repeat(seed: bytes, megabytes: int, path: Path) -> None:
+def repeat(seed: bytes, times_200_mb: int, path: Path) -> None:
     """Write the seed's events again and again, each copy after the last."""
     start = re.search(rb'"traceEvents": ?\[', seed).end()
     end = re.compile(rb"\}\s*\]").search(seed, seed.rindex(b'"ph"')).start() + 1
@@ -57,7 +57,7 @@ def repeat(seed: bytes, megabytes: int, path: Path) -> None:
     template = b"".join(pieces)
     with path.open("wb") as file:
         file.write(seed[:start])
-        for copy in range(round(megabytes * 1e6 / (end - start))):
+        for copy in range(times_200_mb * round(200e6 / (end - start))):
             values = tuple(number + copy * stride for number, stride in zip(numbers, strides, strict=True))
             file.write(b"," * bool(copy) + template % values)
         file.write(seed[end:])
@@ -74,6 +74,9 @@ def damage(source: Path, path: Path) -> None:
 
 def measure(command: list, prints_time: bool) -> tuple[float, float]:
     """Seconds, and peak resident megabytes."""
+    with open(command[-1], "rb") as file:  # into the page cache, so that no run waits for the disk
+        while file.read(1 << 20):
+            pass
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         output = process.stdout.read()
@@ -92,9 +95,9 @@ def build(folder: Path, options: argparse.Namespace) -> None:
     else:
         subprocess.run([sys.executable, "-c", CAPTURE, folder / "seed"], check=True, capture_output=True)
         seed = (folder / "seed").read_bytes()
-    repeat(seed, 200, folder / "plain.json")
+    repeat(seed, 1, folder / "plain.json")
     if options.scale:
-        repeat(seed, 10 * round((folder / "plain.json").stat().st_size / 1e6), folder / "large.json")
+        repeat(seed, 10, folder / "large.json")
         return
     damage(folder / "plain.json", folder / "damaged.json")
     with (folder / "plain.json").open("rb") as plain, gzip.open(folder / "packed.json.gz", "wb") as packed:

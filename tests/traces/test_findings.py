@@ -151,3 +151,14 @@ def test_the_straggler_is_the_rank_that_others_wait_for(sketch, tmp_path, comput
     assert [result.rank for result in record.results] == [0, 1, 2, 3]
     assert record.straggler == (slow and f"worker{9 - slow}")
     assert [finding.code for finding in record.findings] == ["straggler"] * bool(slow) + ["skipped_file"]
+
+
+def test_missing_device_events_of_a_cut_off_file_are_not_idleness(sketch):
+    trace = sketch()
+    for start in trace.steps(3, 1000):
+        input_wait(trace, start, ill=False)
+    trace.events.sort(key=lambda event: event["cat"] == "kernel")
+    str(trace)
+    text = trace.path.read_text()
+    trace.path.write_text(text[: text.rindex("gemm")])
+    assert set(findings(trace.path)) == {"truncated"}

@@ -98,11 +98,18 @@ def test_device_time_by_operator_matches_tracelens(public):
     ("name", "field", "tolerance"),
     [("mtia_train_large.json.gz", "span_us", 1300), ("h100_qwen.json.gz", "total_time_us", 0.1)],
 )
-def test_launched_work_matches_readers_that_drop_the_rest(public, name, field, tolerance):
+def test_device_time_matches_readers_that_drop_some_events(public, name, field, tolerance):
     folder, expected, _ = public
     theirs = expected["traces"][name]["published"][0]["values"]
     trace = load(folder / name)
-    busy = union(trace.events, trace.work[trace.launch[trace.work] >= 0])
+    if "mtia" in name:  # HolisticTraceAnalysis leaves out one row of transfers, which have no stream
+        kept = trace.events.thread[trace.work] != trace.events.threads.index(("9", "801"))
+        # It also rounds each event inwards to whole microseconds.
+        trace.events.end_ns = trace.events.end_ns // 1000 * 1000
+        trace.events.start_ns = -(-trace.events.start_ns // 1000) * 1000
+    else:  # TraceLens leaves out work whose launch is not in the file
+        kept = trace.launch[trace.work] >= 0
+    busy = union(trace.events, trace.work[kept])
     span = (busy.end[-1] - busy.start[0]) / 1000
     idle = theirs.get("idle_us") or theirs["idle_time_us"]
     assert (span, span - busy.total() / 1000) == pytest.approx((theirs[field], idle), abs=tolerance)

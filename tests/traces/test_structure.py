@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchgauge as tg
+from torchgauge.traces import budget, nesting
 from torchgauge.traces.classes import kernel_class, operator_class
 from torchgauge.traces.model import load
 from torchgauge.traces.names import short_name, short_names
@@ -75,6 +76,16 @@ def test_parts_and_causes_add_up_on_any_timeline(tmp_path_factory, first, second
         assert explanation.delta_us == pytest.approx(after.step_us - before.step_us)
         assert sum(cause.delta_us for cause in explanation.causes) == pytest.approx(explanation.delta_us)
         assert tg.diff(paths[0], paths[0]).explanation.causes == []
+
+
+@given(anything)
+def test_the_size_of_blocks_changes_nothing(tmp_path_factory, items):
+    path, _ = write(tmp_path_factory.getbasetemp(), "blocks.json", items)
+    whole = tg.trace(path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nesting, "BLOCK", 2)
+        patch.setattr(budget, "BLOCK", 3)
+        assert tg.trace(path) == whole
 
 
 def test_very_deep_nesting(sketch):

@@ -4,6 +4,7 @@ An instant goes to the first that applies: compute on a device, communication, a
 every device idle, whatever the host was doing.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -14,7 +15,7 @@ import numpy as np
 from torchgauge.traces.classes import Class
 from torchgauge.traces.events import HOST, NONE, Ints, Kind, Mask
 from torchgauge.traces.model import Trace, among
-from torchgauge.traces.nesting import Forest, follow, nest
+from torchgauge.traces.nesting import BLOCK, Forest, follow, nest
 from torchgauge.traces.steps import Steps
 
 _BLOCKING_CALL = r"\w*Synchronize|(cuda|hip)Memcpy(2D|3D|WithStream|ToSymbol|FromSymbol)?(_pt\w+)?$"
@@ -53,9 +54,9 @@ class Budget:
     @cached_property
     def by_step(self) -> Ints:
         """Nanoseconds for each step and part."""
-        cells = self.step.astype(np.intp) * len(Part) + self.part
-        sums = np.bincount(cells, self.ns, len(self.steps) * len(Part))
-        return sums.astype(np.int64).reshape(-1, len(Part))
+        sums = np.zeros(len(self.steps) * len(Part), np.int64)
+        np.add.at(sums, self.step * len(Part) + self.part, self.ns)
+        return sums.reshape(-1, len(Part))
 
 
 class _Slices(NamedTuple):
@@ -93,37 +94,40 @@ def make_budget(trace: Trace, steps: Steps) -> Budget:
     number = np.arange(len(steps), dtype=np.int32)
     free = _Slices(steps.start_ns, steps.end_ns, number, np.full(len(steps), NONE, np.int32))
     part_of = _parts(trace)
-    taken: list[tuple[Ints, Ints, Ints]] = []
+    # Growing these in place needs half the memory of joining a list of arrays.
+    step, row, ns = bytearray(), bytearray(), bytearray()
 
-    def take(slices: _Slices, claimed: Mask) -> _Slices:
-        mine = np.flatnonzero(claimed)
-        taken.append((slices.step.take(mine), slices.row.take(mine), (slices.end - slices.start).take(mine)))
-        return slices.where(~claimed)
+    def take(blocks: Iterable[_Slices], claims: Mask) -> _Slices:
+        """Keep the slices whose rows are marked, and return the others."""
+        left = [free.where(np.zeros(len(free.row), bool))]
+        for slices in blocks:
+            claimed = claims.take(slices.row)
+            mine = slices.where(claimed)
+            for column, values in ((step, mine.step), (row, mine.row), (ns, mine.end - mine.start)):
+                column += values.tobytes()
+            left.append(slices.where(~claimed))
+        return _Slices(*(np.concatenate(column) for column in zip(*left, strict=True)))
 
     on_device = np.zeros(len(events), bool)
     on_device[trace.work] = True
     for part in (Part.COMPUTE, Part.COMMUNICATION, Part.TRANSFER):
         if (chosen := on_device & (part_of[:-1] == int(part))).any():
-            slices = _cut(free, nest(events, chosen, by_thread=False))
-            free = take(slices, slices.row >= 0)
+            free = take(_cut(free, nest(events, chosen, by_thread=False)), np.append(chosen, False))
 
     on_host = events.of_kind(*HOST)
     driving = _driving_threads(trace, steps, part_of).take(events.thread)
     lane = on_host & driving
     threads = np.count_nonzero(np.bincount(events.thread[lane]))
     forest = trace.host.lane(lane) if threads == 1 else nest(events, lane, by_thread=False)
-    slices = _cut(free, forest)
-    free = take(slices, part_of.take(slices.row) != int(Part.PYTHON))
+    free = take(_cut(free, forest), part_of != int(Part.PYTHON))
 
     # While the loop runs no operator it may be waiting for another thread, such as Gloo's.
     helps = part_of[:-1] == int(Part.COMMUNICATION)
     if not len(trace.work):
         helps |= part_of[:-1] == int(Part.OPERATORS)
-    if (chosen := on_host & ~driving & helps).any():
-        free = _cut(free, nest(events, chosen, by_thread=False))
-    take(free, np.ones(len(free.row), bool))
-    step, row, ns = (np.concatenate(column) for column in zip(*taken, strict=True))
-    return Budget(steps, step, part_of.take(row), row, ns)
+    take(_cut(free, nest(events, on_host & ~driving & helps, by_thread=False)), np.ones(len(part_of), bool))
+    rows = np.frombuffer(row, np.int32)
+    return Budget(steps, np.frombuffer(step, np.int32), part_of[rows], rows, np.frombuffer(ns, np.int64))
 
 
 def _parts(trace: Trace) -> Ints:
@@ -154,22 +158,21 @@ def _driving_threads(trace: Trace, steps: Steps, part_of: Ints) -> Mask:
     return driving
 
 
-def _cut(free: _Slices, forest: Forest) -> _Slices:
+def _cut(free: _Slices, forest: Forest) -> Iterator[_Slices]:
     """Cut slices wherever the forest's innermost event changes. Where it has none, the row stays."""
-    times, owner = forest.segments()
-    limits = np.iinfo(np.int64)
-    times = np.concatenate(([limits.min], times, [limits.max]))
-    owner = np.append(np.int32(NONE), owner)
-    first = np.searchsorted(times, free.start, "right") - 1
-    count = np.maximum(np.searchsorted(times, free.end) - first, 0)
-    segment = np.repeat(first - (np.cumsum(count) - count), count)
-    segment += np.arange(len(segment))
-    row = owner.take(segment)
-    slices = _Slices(
-        np.maximum(times.take(segment), np.repeat(free.start, count)),
-        np.minimum(times[1:].take(segment), np.repeat(free.end, count)),
-        np.repeat(free.step, count),
-        np.where(row >= 0, row, np.repeat(free.row, count)),
-    )
-    lasting = slices.end > slices.start
-    return slices if lasting.all() else slices.where(lasting)
+    all_times, all_owners = forest.segments()
+    for low in range(0, len(all_owners), BLOCK):
+        times, owner = all_times[low : low + BLOCK + 1], all_owners[low : low + BLOCK]
+        within = slice(np.searchsorted(free.end, times[0], "right"), np.searchsorted(free.start, times[-1]))
+        start, end, step, before = (column[within] for column in free)
+        first = np.maximum(np.searchsorted(times, start, "right") - 1, 0)
+        count = np.maximum(np.minimum(np.searchsorted(times, end), len(owner)) - first, 0)
+        segment = np.repeat(first - (np.cumsum(count) - count), count) + np.arange(count.sum())
+        row = owner.take(segment)
+        slices = _Slices(
+            np.maximum(times.take(segment), np.repeat(start, count)),
+            np.minimum(times.take(segment + 1), np.repeat(end, count)),
+            np.repeat(step, count),
+            np.where(row >= 0, row, np.repeat(before, count)),
+        )
+        yield slices.where(slices.end > slices.start)

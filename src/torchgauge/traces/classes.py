@@ -45,6 +45,7 @@ ENCLOSING = (
 )
 """Classes that claim all that runs inside them: an addition in `Optimizer.step` is optimizer work."""
 
+_TELLING_LENGTH = 400  # the rest of a name changes no class, and would slow the patterns down
 STEP_MARK = r"ProfilerStep#\d+"
 
 
@@ -136,12 +137,12 @@ _NODE = re.compile(r"autograd::|torch::autograd::|.*Backward\d*$")
 
 
 def _first(rules: list[tuple[Class, re.Pattern[str]]], name: str) -> Class | None:
-    return next((found for found, pattern in rules if pattern.search(name)), None)
+    return next((found for found, pattern in rules if pattern.search(name, 0, _TELLING_LENGTH)), None)
 
 
 def marker_class(name: str) -> Class | None:
     """The class of a range that torch itself marks, such as a data loader's or an optimizer's."""
-    return next((found for found, pattern in _MARKERS if pattern.match(name)), None)
+    return next((found for found, pattern in _MARKERS if pattern.match(name, 0, _TELLING_LENGTH)), None)
 
 
 @lru_cache(maxsize=4096)
@@ -149,6 +150,7 @@ def operator_class(name: str) -> Class:
     """The class of an operator, by its name alone."""
     if (marked := marker_class(name)) is not None:
         return marked
+    name = name[:_TELLING_LENGTH]
     if _NODE.match(name):
         return Class.AUTOGRAD
     if fused := _first(_FUSED, re.sub(r"^graph_\d+_", "", name)):

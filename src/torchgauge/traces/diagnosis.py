@@ -48,8 +48,9 @@ class _Evidence:
     @cached_property
     def spent(self) -> Ints:
         """The time of the steps that went to each row."""
-        sums = np.bincount(self.budget.row + 1, self.budget.ns, len(self.events) + 1)
-        return sums[1:].astype(np.int64)
+        sums = np.zeros(len(self.events) + 1, np.int64)  # the spare entry takes NONE
+        np.add.at(sums, self.budget.row, self.budget.ns)
+        return sums[:-1]
 
     @cached_property
     def starved(self) -> tuple[int, Ints]:
@@ -95,7 +96,9 @@ def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
     evidence = _Evidence(trace, budget)
     if not evidence.total:
         return []
-    findings = [finding for check in _CHECKS if (finding := check(evidence))]
+    # With part of the device's events cut off, its missing work would pass for idle time.
+    checks = (_compilation,) if trace.events.truncated and evidence.on_device else _CHECKS
+    findings = [finding for check in checks if (finding := check(evidence))]
     return sorted(findings, key=lambda finding: -finding.evidence["at_stake_us"])
 
 
@@ -146,7 +149,7 @@ def _launch_bound(e: _Evidence) -> Finding | None:
 
 def _device_idle(e: _Evidence) -> Finding | None:
     """Idle time that the more specific checks leave unexplained."""
-    if not e.on_device or e.events.truncated or not (e.trace.origin >= 0).any():
+    if not e.on_device or not (e.trace.origin >= 0).any():
         return None
     ns = e.parts[_HOST_PARTS].sum() - (e.starved[0] if _launch_bound(e) else 0)
     if ns < 2 * _DOMINANT * e.total:
@@ -219,9 +222,7 @@ def _copies(e: _Evidence) -> Finding | None:
         return None
     working = Part.COMPUTE if e.on_device else Part.OPERATORS
     transfers = budget.part == int(Part.TRANSFER)
-    copying = transfers | (
-        (budget.part == int(working)) & (e.trace.op_class.take(budget.row) == int(Class.COPY))
-    )
+    copying = transfers | ((budget.part == int(working)) & (e.trace.op_class[budget.row] == int(Class.COPY)))
     ns, moved = budget.ns[copying].sum(), e.parts[Part.TRANSFER]
     if moved < _NOTABLE * e.total and ns < 1.5 * _LARGE * e.total:
         return None

@@ -22,16 +22,16 @@ _KEY = rb'(?:"' + _BODY + rb'"|\w[\w ]{0,60}"|ph|cat|pid|tid|ts|dur|args)\s*:'
 _CLOSED = rb"(?=\s*(?:[,}\]{]|\Z))"
 _STRING = re.compile(rb'"(' + _BODY + rb')"', re.DOTALL)
 _LOOSE_KEY = re.compile(rb"""["']?([^"':,{}\[\]\n]{1,200}?)["']?\s*:""")
-_ENDS_MEMBER = re.compile(rb"\s*(?:,[\s,]*" + _KEY + rb"|,?\s*\}" + _CLOSED + rb")|\s+" + _KEY)
-_ENDS_ITEM = re.compile(rb'\s*(?:,\s*(?:["\[{\d-]|true|false|null)|,?\s*\]' + _CLOSED + rb")")
+_ENDS_MEMBER = re.compile(rb"\s*(?:,[\s,]*" + _KEY + rb"|(?:,\s*)?\}" + _CLOSED + rb")|\s+" + _KEY)
+_ENDS_ITEM = re.compile(rb'\s*(?:,\s*(?:["\[{\d-]|true|false|null)|(?:,\s*)?\]' + _CLOSED + rb")")
 _ENDS_FIELD = re.compile(rb"\s*,\s*" + _EVENT_KEY)
-_ENDS_PATH = re.compile(rb',\s*"[^"\\]*"\s*:|\s*\n\s*[}\]]')
+_ENDS_PATH = re.compile(rb',\s*"[^"\\]*"\s*:|[ \t\r]*\n\s*[}\]]')
 _NEXT_EVENT = re.compile(BETWEEN_EVENTS.pattern + rb'|\{\s*"ph"\s*:')
 _PAST_A_STRING = re.compile(_NEXT_EVENT.pattern + rb'|"(?:ts|dur)"\s*:\s*\d')
-_QUOTE = re.compile(rb'(\\*+)"')
+_QUOTE = re.compile(rb'(?<!\\)(\\*+)"')
 _LITERAL = rb"-?(?:0|[1-9]\d*+)(?:\.\d++)?(?:[eE][-+]?\d++)?|true|false|null"
 _SCALAR = re.compile(rb"(?:" + _LITERAL + rb')(?=\s*[,}\]]|\s+")')
-_BARE_MEMBER_END = re.compile(rb',\s*"[^"\n]*"\s*:|,?\s*\}' + _CLOSED + rb"|,?[ \t\r]*\n")
+_BARE_MEMBER_END = re.compile(rb',\s*"[^"\n]*"\s*:|(?:,\s*)?\}' + _CLOSED + rb"|(?:,[ \t\r]*)?\n")
 _BARE_ITEM_END = re.compile(rb"[,\]}\n]")
 _PLAIN = rb'"[ !#-\[\]-~]*+"'
 # Sound members, taken in one match: most of a damaged event is undamaged.

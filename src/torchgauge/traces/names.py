@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import zip_longest
 
 _LONGEST = 72
+_READ_LENGTH = 4000
 _GENERIC = re.compile(
     r"elementwise_kernel|^reduce_kernel|^multi_tensor_apply|^Kernel2?$|^device_kernel|^kentry"
 )
@@ -22,7 +23,7 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
         twins[short_name(name)].append(name)
     found = {}
     for short, group in twins.items():
-        words = [re.findall(r"[^\W_]+", name) for name in group]
+        words = [re.findall(r"[^\W_]+", name[:_READ_LENGTH]) for name in group]
         differing = [column for column in zip_longest(*words) if len(set(column)) > 1][:3]
         for index, name in enumerate(group):
             marks = ",".join(column[index][:12] for column in differing if column[index])
@@ -32,6 +33,7 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 
 def short_name(name: str) -> str:
     """Drop the return type, namespaces and parameters; keep what tells a generic kernel's job."""
+    name = name[:_READ_LENGTH]
     if tensile := _TENSILE.match(name):
         return "_".join(tensile.groups())
     short = _innermost(name) if name.startswith("_Z") else _function(name)

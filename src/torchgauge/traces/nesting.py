@@ -7,6 +7,8 @@ import numpy as np
 
 from torchgauge.traces.events import NONE, Events, Ints, Mask
 
+BLOCK = 1 << 15
+"""Events to work on at once, so that temporary arrays stay small whatever the size of the trace."""
 _VECTOR_ROUNDS = 100
 
 
@@ -37,20 +39,32 @@ class Forest:
 
     def lane(self, chosen: Mask) -> "Forest":
         """The part of the forest that is on one thread, given a mask of that thread's rows."""
-        inside = np.flatnonzero(chosen.take(self.rows))
-        low, high = (int(inside[0]), int(inside[-1]) + 1) if len(inside) else (0, 0)
+        inside = chosen[self.rows]
+        if inside.all():
+            return self
+        low = int(inside.argmax())
+        high = low + int(np.count_nonzero(inside))
         parent = np.maximum(self.parent[low:high] - low, NONE)
         part = slice(low, high)
         return Forest(self.rows[part], parent, self.stop[part] - low, self.start_ns[part], self.end_ns[part])
 
     def segments(self) -> tuple[Ints, Ints]:
-        """For a single lane: the times at which the innermost event changes, and its row then."""
-        position = np.arange(len(self.rows))
-        opens = position + np.cumsum(np.bincount(self.stop, minlength=len(position) + 1))[:-1]
-        closes = opens + 2 * (self.stop - position) - 1
-        times, owner = np.empty(2 * len(position), np.int64), np.empty(2 * len(position), np.int32)
-        times[opens], times[closes] = self.start_ns, self.end_ns
-        owner[opens], owner[closes] = self.rows, follow(self.rows, self.parent)
+        """For a single lane: all time, cut wherever the innermost event changes.
+
+        Segment `i` runs from `times[i]` to `times[i + 1]` and belongs to the row `owner[i]`, or `NONE`.
+        """
+        size, limits = len(self.rows), np.iinfo(np.int64)
+        times, owner = np.empty(2 * size + 2, np.int64), np.empty(2 * size + 1, np.int32)
+        times[0], times[-1], owner[0] = limits.min, limits.max, NONE
+        closed = np.bincount(self.stop, minlength=size + 1)
+        np.cumsum(closed, out=closed)
+        for low in range(0, size, BLOCK):
+            part = slice(low, min(low + BLOCK, size))
+            position = np.arange(part.start, part.stop)
+            opens = 1 + position + closed[part]
+            closes = opens + 2 * (self.stop[part] - position) - 1
+            times[opens], times[closes] = self.start_ns[part], self.end_ns[part]
+            owner[opens], owner[closes] = self.rows[part], follow(self.rows, self.parent[part])
         return times, owner
 
 
@@ -59,16 +73,20 @@ def nest(events: Events, chosen: Mask, *, by_thread: bool = True) -> Forest:
 
     With equal starts the shorter event is the inner one; with equal ends too, the later in the file.
     """
-    rows = np.flatnonzero(chosen & events.timed)
-    lane = events.thread.take(rows) if by_thread else np.zeros(len(rows), np.int32)
+    rows: Ints = np.flatnonzero(chosen & events.timed).astype(np.int32)
     edges = [0, len(rows)]
-    if len(rows) and lane.min() != lane.max():
+    if by_thread and len(rows) and (lane := events.thread[rows]).min() != lane.max():
         small = lane.astype(np.int16) if len(events.threads) < 1 << 15 else lane  # radix sort
         order = np.argsort(small, kind="stable")
         rows = rows.take(order)
         edges = [0, *(np.flatnonzero(np.diff(lane.take(order))) + 1).tolist(), len(rows)]
-    lanes = [_nest_lane(events, rows[low:high], low) for low, high in pairwise(edges)]
-    return Forest(*(np.concatenate(columns) for columns in zip(*lanes, strict=True)))
+    start, end = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    forest = Forest(rows, np.empty_like(rows), np.empty_like(rows), start, end)
+    for low, high in pairwise(edges):
+        _sort(events, rows[low:high], start[low:high], end[low:high])
+        for first, stop in pairwise(_block_edges(start[low:high], end[low:high])):
+            _link(forest, low + first, low + stop)
+    return forest
 
 
 def follow(column: Ints, rows: Ints) -> Ints:
@@ -95,25 +113,39 @@ def nearest(parent: Ints, marked: Mask) -> Ints:
     return found[:-1].astype(parent.dtype)
 
 
-def _nest_lane(events: Events, rows: Ints, offset: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
-    rows = rows.take(np.argsort(events.start_ns.take(rows), kind="stable"))
-    start = events.start_ns.take(rows)
+def _sort(events: Events, rows: Ints, start: Ints, end: Ints) -> None:
+    """Put one lane's rows in depth-first order, and fill in their times."""
+    start[:] = events.start_ns[rows]
+    if (start[1:] < start[:-1]).any():
+        rows[:] = rows.take(np.argsort(start, kind="stable"))
+        start[:] = events.start_ns[rows]
     same = start[1:] == start[:-1]
     if same.any():
         tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
         rows[tied] = rows[tied][np.lexsort((-events.duration_ns[rows[tied]], start[tied]))]
-    end = events.end_ns.take(rows)
-    parent = _previous_not_smaller(end)
+    np.add(start, events.duration_ns[rows], out=end)
 
-    last = np.arange(len(rows) + 1)  # the spare slot takes the writes of the roots
+
+def _block_edges(start: Ints, end: Ints) -> list[int]:
+    """Split a lane about every `BLOCK` events, at places where no event is running."""
+    edges = [0]
+    if len(start) > BLOCK:
+        clear = np.flatnonzero(np.maximum.accumulate(end)[:-1] < start[1:]) + 1
+        edges += clear[np.diff(clear // BLOCK, prepend=0) > 0].tolist()
+    return [*edges, len(start)]
+
+
+def _link(forest: Forest, low: int, high: int) -> None:
+    start, end = forest.start_ns[low:high], forest.end_ns[low:high]
+    parent = _previous_not_smaller(end)
+    last = np.arange(len(end) + 1)  # the spare slot takes the writes of the roots
     np.maximum.at(last, parent, last[:-1].copy())
     last = last[:-1]
     while not np.array_equal(deeper := last.take(last), last):
         last = deeper
-    stop = last + 1
-    end = np.minimum(end, np.append(start, np.iinfo(np.int64).max).take(stop))
-    parent[parent >= 0] += offset
-    return rows.astype(np.int32), parent.astype(np.int32), (stop + offset).astype(np.int32), start, end
+    np.minimum(end, np.append(start, np.iinfo(np.int64).max).take(last + 1), out=end)
+    forest.parent[low:high] = np.where(parent >= 0, parent + low, NONE)
+    forest.stop[low:high] = last + 1 + low
 
 
 def _previous_not_smaller(values: Ints) -> Ints:

@@ -151,7 +151,7 @@ class Scanner:
                     self.repairs["stray comma"] += 1
                 return True
             if byte != b"{":
-                if not self._skip("stray text" if byte in b"]}\0" else LOST):
+                if not self._skip():
                     return False
                 commas, first, window = 0, True, min(_SMALL_WINDOW, largest)
                 continue
@@ -184,7 +184,7 @@ class Scanner:
                     self.truncated = True
                     return False
                 except (Hopeless, msgspec.DecodeError):
-                    if not self._skip(LOST):
+                    if not self._skip():
                         return False
                     first, damaged, window = True, True, min(_SMALL_WINDOW, largest)
 
@@ -234,7 +234,7 @@ class Scanner:
                 return event, bool(repairs)
             self._fill(end - self._at + 2 * LOOKAHEAD_BYTES)
 
-    def _skip(self, kind: str) -> bool:
+    def _skip(self) -> bool:
         """Give up on the text before the next event. False if the file ends first."""
         while True:
             found = _EVENT_START.search(self._text, self._at + 1)
@@ -244,7 +244,7 @@ class Scanner:
             if found is None:
                 self.truncated = True
                 return False
-            self.repairs[kind] += 1
+            self.repairs[LOST if b'"' in self._text[self._at : found.start()] else "stray text"] += 1
             self._at = found.start()
             return True
 
