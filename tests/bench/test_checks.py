@@ -89,7 +89,8 @@ def test_a_mismatch_names_the_output_and_its_size_and_gets_no_verdict(pair):
     ],
     ids=[
         "zeros for a wide softmax", "from the third call", "after warm-up", "late in a changing state",
-        "cancellation in the variant alone", "bfloat16", "dropout left on", "beside a random output", "indices",
+        "cancellation in the variant alone", "bfloat16", "dropout left on", "beside a random output",
+        "indices",
     ],
 )  # fmt: skip
 def test_wrong_variants_are_caught(pair, baseline, variant, setup):

@@ -28,7 +28,9 @@ def case(name="a", work=1.0, machine=1.0, chance=None, status="ok"):
         ]
         result.median_s = median(map(median, result.samples_s))
         for kernel in ("compute", "memory", "dispatch"):
-            result.reference_s[kernel] = [speed * chance.lognormvariate(0, 0.02) for speed in speeds]
+            result.reference_s[kernel] = [
+                [s * chance.lognormvariate(0, 0.02) for _ in range(5)] for s in speeds
+            ]
     return result
 
 

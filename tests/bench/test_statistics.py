@@ -59,8 +59,8 @@ class Process:
 
     def ask(self, method, *arguments):
         if method == "block":
-            seconds = self.spend(sum(arguments))
-            self.machine.log += [self.variant] * (len(arguments) == 2)
+            seconds = self.spend(sum(arguments[:2]))
+            self.machine.log += [self.variant] * (len(arguments) > 1)
             return Block(arguments[0], seconds, seconds)
         if method == "snapshot":
             seconds = self.spend(1)

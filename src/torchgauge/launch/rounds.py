@@ -2,8 +2,10 @@
 
 import math
 import random
+import sys
 from collections.abc import Callable
-from statistics import median
+
+import psutil
 
 from torchgauge.launch.stage import Runner, Stage, finish, recording_faults, release
 from torchgauge.launch.warmup import BLOCK_S, warm_up
@@ -84,24 +86,24 @@ class Rounds:
                 self._cases[index].rounds.append([])
         self._starting_s += self._stage.clock() - began
 
-        references = []
+        references, cpu = [], _current_cpu()
         for _ in range(turns):
             playing = self._drop_failed()
             self._chance.shuffle(playing)
             for index in playing:
                 with recording_faults(self._cases[index]):
-                    block = self._runners[index].ask("block", *self._block(index))
+                    block = self._runners[index].ask("block", *self._block(index), cpu)
                     self._runners[index].suspend()
                     self._cases[index].rounds[-1].append(block)
             if self._reference:
                 with recording_faults(Measured()):  # without it, only comparisons between runs suffer
-                    references.append(self._reference.ask("times"))
+                    references.append(self._reference.ask("times", cpu))
                     self._reference.suspend()
 
         for index in self._drop_failed():
             case = self._cases[index]
-            if references:
-                case.reference_s.append({k: median(each[k] for each in references) for k in references[0]})
+            if len(references) == turns:
+                case.reference_s.append({name: [each[name] for each in references] for name in references[0]})
             with recording_faults(case):
                 if last:
                     case.last_snapshot = self._runners[index].ask("snapshot", self._stage.folder)
@@ -126,6 +128,11 @@ class Rounds:
     def _turns(self, seconds: float) -> int:
         turn_s = sum(sum(self._block(index)) * each.wall_s for index, each in self._pilots.items())
         return max(round(seconds / turn_s), 3 if self._slowest_s < 0.5 else 1)
+
+
+def _current_cpu() -> int | None:
+    """A CPU that will be free while we wait for a worker."""
+    return psutil.Process().cpu_num() if sys.platform == "linux" else None
 
 
 def _out_of_memory(case: Measured) -> bool:

@@ -89,16 +89,16 @@ class CaseResult(msgspec.Struct, kw_only=True):
     machine: str | None = None
     calls_per_sample: int | None = None
     samples_s: list[list[float]] = []
-    reference_s: dict[str, list[float]] = {}
+    reference_s: dict[str, list[list[float]]] = {}
 
     def __post_init__(self) -> None:
-        times = [*self.samples_s, *self.reference_s.values()]
+        times = [*self.samples_s, *(each for kernel in self.reference_s.values() for each in kernel)]
         if not all(each and min(each) > 0 and max(each) < math.inf for each in times):
             raise ValueError("samples must be positive times")
         if self.median_s is not None and len(self.samples_s) < 2:
             raise ValueError("a timed case needs the samples of two processes or more")
-        if any(len(each) != len(self.samples_s) for each in self.reference_s.values()):
-            raise ValueError("reference times must be one per process")
+        if any([*map(len, each)] != [*map(len, self.samples_s)] for each in self.reference_s.values()):
+            raise ValueError("reference times must be one per sample")
 
     @property
     def point_key(self) -> str:

@@ -94,7 +94,7 @@ class Measured(msgspec.Struct, kw_only=True):
 
     pilot: Pilot | None = None
     rounds: list[list[Block]] = []
-    reference_s: list[dict[str, float]] = []
+    reference_s: list[dict[str, list[float]]] = []
     last_snapshot: Snapshot | None = None
     last_facts: StepFacts | None = None
     peak_bytes: int | None = None

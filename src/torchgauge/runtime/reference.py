@@ -32,8 +32,8 @@ class Reference:
             "dispatch": dispatch,
         }
 
-    def times(self) -> dict[str, float]:
-        self._placement.go_home()
+    def times(self, cpu: int | None = None) -> dict[str, float]:
+        self._placement.go_home(cpu)
         return {name: [self._time(kernel), self._time(kernel)][1] for name, kernel in self._kernels.items()}
 
     def _time(self, kernel: Callable[[], object]) -> float:
@@ -41,4 +41,4 @@ class Reference:
         kernel()
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
-        return time.perf_counter() - start
+        return round(time.perf_counter() - start, 7)

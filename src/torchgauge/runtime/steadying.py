@@ -52,9 +52,14 @@ class ThreadPlacement:
                     for thread, core in zip(pool, cores[1:], strict=True):
                         os.sched_setaffinity(thread, core)
 
-    def go_home(self) -> None:
-        if self._home and self._home < (allowed := os.sched_getaffinity(0)):
-            os.sched_setaffinity(0, self._home)
+    def go_home(self, cpu: int | None = None) -> None:
+        """Move the main thread to its core, and leave it free again. A lone thread's core is `cpu`.
+
+        Cores differ in speed from moment to moment, so the variants of a round all start on the same one.
+        """
+        home = {cpu} if cpu is not None and torch.get_num_threads() == 1 else self._home
+        if home and home < (allowed := os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, home)
             os.sched_setaffinity(0, allowed)
 
 

@@ -43,11 +43,11 @@ class Timer:
         """Run the code after a setup's `yield`."""
         self._contexts.close()
 
-    def block(self, calls: int, lead_in: int = 0) -> Block:
+    def block(self, calls: int, lead_in: int = 0, cpu: int | None = None) -> Block:
         """Time `calls` calls, after `lead_in` untimed ones that refill the caches and wake the threads."""
         compiled = compiler.frames_compiled()
         if self.placement:
-            self.placement.go_home()
+            self.placement.go_home(cpu)
         with self._watch:
             if lead_in:
                 self._time(lead_in)

@@ -31,8 +31,8 @@ def compare(before: CaseResult, after: CaseResult, comparisons: int, same_enviro
     old, new = ([math.log(median(process)) for process in each.samples_s] for each in (before, after))
     plain = _difference(old, new, comparisons)
     corrected = [
-        _difference(_relative(old, times), _relative(new, after.reference_s[kernel]), comparisons)
-        for kernel, times in before.reference_s.items()
+        _difference(_relative(before, kernel), _relative(after, kernel), comparisons)
+        for kernel in before.reference_s
         if kernel in after.reference_s
     ]
     if not corrected:
@@ -47,8 +47,8 @@ def compare(before: CaseResult, after: CaseResult, comparisons: int, same_enviro
     return Corrected(stats.exponential(speedup), math.exp(centre - plain.value))
 
 
-def _relative(logs: list[float], reference_s: list[float]) -> list[float]:
-    return [value - math.log(reference) for value, reference in zip(logs, reference_s, strict=True)]
+def _relative(result: CaseResult, kernel: str) -> list[float]:
+    return stats.log_ratios(result.samples_s, result.reference_s[kernel])
 
 
 def _difference(old: list[float], new: list[float], comparisons: int) -> Interval:
