@@ -134,14 +134,9 @@ def tiny_copies(fault):
 
 
 @planted("fusion", "lost")
-def norm_written_out(fault):
-    x = torch.randn(1024, 256)
-
-    def written_out():
-        centred = x - x.mean(-1, keepdim=True)
-        return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt()
-
-    return written_out if fault else lambda: functional.layer_norm(x, (256,))
+def gelu_written_out(fault):
+    x = torch.randn(4096, 256)
+    return (lambda: 0.5 * x * (1 + torch.erf(x / 2**0.5))) if fault else (lambda: functional.gelu(x))
 
 
 @planted("fusion", "lost")
@@ -243,8 +238,9 @@ def main():
             found = causes[0].kind == kind and word in causes[0].name and 0.8 <= share <= 1.2
             missed += not found
             print(
-                f"{'ok  ' if found else 'MISS'} {name}: {share:.0%} of {gap:+,.0f} µs on {clean.step_us:,.0f}, "
-                f"{rest:+.0%} unexplained, distortion {clean.distortion:.2f} and {result.distortion:.2f} "
+                f"{'ok  ' if found else 'MISS'} {name}: {share:.0%} of {gap:+,.0f} µs "
+                f"on {clean.step_us:,.0f}, "
+                f"{rest:+.0%} unexplained, distortion {clean.distortion:.2f}, {result.distortion:.2f} "
                 f"({time.monotonic() - began:.0f} s)\n     {result.explanation.summary}",
                 flush=True,
             )

@@ -12,8 +12,8 @@ from torchgauge.traces.classes import Class
 
 WAITING = Entry(Role.WAITING, Class.PYTHON, "")
 # Identical processes differ by about this much, and a real step's events cost about this far from a loop's.
-_PROCESS_LUCK, _COST_DOUBT = 0.04, 0.7
-_LEAST_FACTOR, _MOST_FACTOR = 0.25, 5.0
+_PROCESS_LUCK, _COST_DOUBT = 0.04, 1.0
+_LEAST_FACTOR, _MOST_FACTOR = 0.25, 6.0
 
 
 class Rehearsal(msgspec.Struct):

@@ -13,15 +13,13 @@ _FAULT_US = 0.5
 
 
 def explain(before: Side, after: Side, verdict: Verdict | None = None) -> Explanation:
-    """Causes come from the captures alone, and are never scaled to fit: the rest is `unexplained`."""
+    """Causes are differences between the captures, never fitted to the gap: the rest is `unexplained`."""
     pair, gap = Pair(before, after), after.step_us - before.step_us
     causes = []
     for group in Grouping(pair).groups:
-        change = pair.interval(group.weights)
-        if change.value:
-            causes.append(
-                Cause(group.kind, group.name, change.value, group.detail, not change.low <= 0 <= change.high)
-            )
+        delta_us, beyond_noise = pair.change(group.weights)
+        if delta_us:
+            causes.append(Cause(group.kind, group.name, delta_us, group.detail, beyond_noise))
     rest = gap - sum(cause.delta_us for cause in causes)
     causes.append(Cause(UNEXPLAINED, UNEXPLAINED, rest, _remainder(before, after, rest)))
     causes.sort(key=lambda cause: -abs(cause.delta_us))

@@ -28,7 +28,7 @@ def about_result(result: ProfileResult) -> Iterator[Finding]:
         gap = result.explanation.delta_us
         rest = next(cause.delta_us for cause in result.explanation.causes if cause.kind == UNEXPLAINED)
         if abs(rest) > _UNEXPLAINED_SHARE * abs(gap):
-            message = f"The captures leave {units.microseconds(abs(rest))} unexplained, {abs(rest / gap):.0%} of the gap."
+            message = f"{units.microseconds(abs(rest))} is unexplained, {abs(rest / gap):.0%} of the gap."
             advice = "Raise --rounds and --budget, close other programs, or try --threads 1."
             yield Finding("unexplained", "warning", message, advice, {"unexplained_us": rest})
     if result.unpriced:

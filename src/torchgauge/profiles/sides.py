@@ -8,14 +8,14 @@ from statistics import fmean
 import numpy as np
 
 from torchgauge import stats
-from torchgauge.profiles.captures import Captured
+from torchgauge.profiles.captures import WAITING, Captured
 from torchgauge.profiles.ledger import Entry, Floats
 from torchgauge.profiles.pricing import Amount
 from torchgauge.profiles.roles import Role
-from torchgauge.records.bench import Interval
 
 Weights = dict[Entry, float]
 _NO_AMOUNT = Amount()
+_MOST_STRETCH = 2.0
 
 
 @dataclass(eq=False)
@@ -65,12 +65,14 @@ class Pair:
     """Differences between two sides, by the estimator that gives their unprofiled gap.
 
     Within a turn the machine runs at one speed, which the baseline's unprofiled time gives. Each round
-    is reduced to its median turn, and rounds are averaged.
+    is reduced to its median turn, and rounds are averaged without the highest and the lowest.
     """
 
     def __init__(self, before: Side, after: Side) -> None:
         self.before, self.after = before, after
         self._scales = [before.step_us / each.unprofiled_us for each in before.captures]
+        rounds = range(len(before.captures))
+        self._stretches = [1.0 if after.on_device else self._stretch(number) for number in rounds]
         self.entries = list(dict.fromkeys(e for side in (before, after) for each in side.times for e in each))
 
     def of_role(self, *roles: Role) -> list[Entry]:
@@ -82,21 +84,48 @@ class Pair:
 
     def us(self, side: Side, entries: Iterable[Entry]) -> float:
         turns = self._turns(side, dict.fromkeys(entries, 1.0))
-        return max(0.0, fmean(float(np.median(each)) for each in turns))
+        return max(0.0, _trimmed_mean([float(np.median(each)) for each in turns]))
 
     def delta(self, entries: Iterable[Entry]) -> float:
-        return fmean(self._rounds(dict.fromkeys(entries, 1.0)))
+        return _trimmed_mean(self._rounds(dict.fromkeys(entries, 1.0)))
 
-    def interval(self, weights: Weights) -> Interval:
+    def change(self, weights: Weights) -> tuple[float, bool | None]:
+        """The difference, and whether the rounds agree that there is one."""
         rounds = self._rounds(weights)
-        return stats.mean_interval(rounds) if len(rounds) > 1 else Interval(rounds[0], -np.inf, np.inf)
+        interval = stats.mean_interval(rounds) if len(rounds) > 1 else None
+        return _trimmed_mean(rounds), interval and not interval.low <= 0 <= interval.high
+
+    def _stretch(self, number: int) -> float:
+        """How much slower than unprofiled both sides of a round still work once events are paid for.
+
+        The profiler also evicts their data from caches. One factor serves both sides, so it cannot turn
+        a difference that the captures missed into one that they show.
+        """
+        profiled = unprofiled = 0.0
+        for side in (self.before, self.after):
+            times = side.times[number]
+            waiting = times.get(WAITING, 0.0)
+            profiled += float(np.median(sum(times.values()) - waiting))
+            unprofiled += float(np.median(side.captures[number].unprofiled_us - waiting))
+        return (
+            float(np.clip(profiled / unprofiled, 1 / _MOST_STRETCH, _MOST_STRETCH)) if unprofiled > 0 else 1.0
+        )
 
     def _rounds(self, weights: Weights) -> list[float]:
         pairs = zip(self._turns(self.before, weights), self._turns(self.after, weights), strict=True)
         return [float(np.median(new - old)) for old, new in pairs]
 
     def _turns(self, side: Side, weights: Weights) -> list[Floats]:
-        return [
-            scale * sum(weight * times[entry] for entry, weight in weights.items() if entry in times)
-            for times, scale in zip(side.times, self._scales, strict=True)
-        ]
+        found = []
+        for times, scale, stretch in zip(side.times, self._scales, self._stretches, strict=True):
+            parts = (
+                times[entry] * (weight if entry == WAITING else weight / stretch)
+                for entry, weight in weights.items()
+                if entry in times
+            )
+            found.append(scale * sum(parts))
+        return found
+
+
+def _trimmed_mean(values: list[float]) -> float:
+    return fmean(sorted(values)[1:-1] or values)

@@ -134,7 +134,7 @@ def _makers(trace: Trace) -> Ints:
 
 
 def _claim_accumulation(events: Events, own: Ints, anchor: Ints, parent: Ints) -> None:
-    """A gradient is accumulated straight after the last node that adds to it, so it is that node's module's."""
+    """A gradient is accumulated straight after the last node that adds to it, and takes its module."""
     ranges = np.flatnonzero(events.named(_EVALUATION))
     ranges = ranges[np.lexsort((events.start_ns[ranges], events.thread[ranges]))]
     accumulates = events.named(f"{_EVALUATION}: torch::autograd::AccumulateGrad")[ranges]

@@ -17,7 +17,9 @@ from torchgauge.profiles.roles import RECOMPUTATION
 from torchgauge.records.profile import Detail, EventCosts
 from torchgauge.runtime.profiling.marks import ModuleMarks
 
-_PROBE_CALLS, _PROBE_REPEATS = 40, 7
+_PROBE_CALLS, _PROBE_REPEATS, _LEAST_EVENT_US = 25, 11, 0.1
+# bytes, count: below malloc's threshold for mapping, and about what a default capture needs
+_HOLES = ((120_000, 128), (2_000, 2_000))
 
 
 def device_activities(devices: list[torch.device]) -> list[ProfilerActivity]:
@@ -90,34 +92,42 @@ class Capture:
             raise InputError(f"the profiler wrote no trace to {path.parent}; is the disk full?")
 
 
+def spare_heap() -> list[bytearray]:
+    """Leave small holes in the heap for the profiler's records, and give what keeps them apart.
+
+    malloc takes the smallest hole that fits. With none, it cuts each record out of a block that a tensor
+    has just freed; the next tensor then no longer fits, and lands on fresh pages with cold caches.
+    """
+    pairs = [(bytearray(size), bytearray(600)) for size, count in _HOLES for _ in range(count)]
+    return [fence for _, fence in pairs]
+
+
 def event_costs(devices: list[torch.device], detail: Detail) -> EventCosts:
-    """Time an operator and a module that do next to nothing, recorded and not."""
-    x, module = torch.zeros(1, device="cpu"), torch.nn.Identity()
-
-    def add() -> None:
-        torch.add(x, x)
-
-    def call() -> None:
-        module(x)
-
-    bare_add, bare_call = _least_us(add), _least_us(call)
+    """Time an operator and a module that do next to nothing, recorded and not in turn."""
+    x, module, unmarked = torch.zeros(1, device="cpu"), torch.nn.Identity(), torch.nn.Module.__call__
     capture = Capture(devices, detail, ModuleMarks())
     try:
-        recorded_add, recorded_call = _least_us(add), _least_us(call)
-        _least_us(x.resolve_conj)
+        operator_us = max(_added_us(lambda: torch.add(x, x), lambda: torch.add(x, x)), _LEAST_EVENT_US)
+        mark_us = _added_us(lambda: unmarked(module, x), lambda: module(x))
+        _call_us(x.resolve_conj)
     finally:
         capture.stop()
     empty = [us for name, us in profiler.durations_us(capture.profiler) if name == "aten::resolve_conj"]
-    operator_us = max(recorded_add - bare_add, 0.05)
-    inside_us = min(median(empty), operator_us) if empty else operator_us / 4
-    return EventCosts(operator_us, max(recorded_call - bare_call, operator_us), inside_us)
+    inside_us = min(median(empty), operator_us / 2) if empty else operator_us / 4
+    return EventCosts(operator_us, max(mark_us, operator_us), inside_us)
 
 
-def _least_us(function: Callable[[], object]) -> float:
-    times = []
+def _added_us(bare: Callable[[], object], recorded: Callable[[], object]) -> float:
+    added = []
     for _ in range(_PROBE_REPEATS):
-        start = time.perf_counter()
-        for _ in range(_PROBE_CALLS):
-            function()
-        times.append(time.perf_counter() - start)
-    return min(times) / _PROBE_CALLS * 1e6
+        with profiler.unrecorded():
+            bare_us = _call_us(bare)
+        added.append(_call_us(recorded) - bare_us)
+    return median(added)
+
+
+def _call_us(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    for _ in range(_PROBE_CALLS):
+        function()
+    return (time.perf_counter() - start) / _PROBE_CALLS * 1e6

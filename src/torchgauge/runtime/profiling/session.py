@@ -12,7 +12,7 @@ from torchgauge.records.measurements import Block
 from torchgauge.records.oplog import Call
 from torchgauge.records.profile import Detail
 from torchgauge.runtime import machine, resources
-from torchgauge.runtime.profiling.capture import Capture, event_costs
+from torchgauge.runtime.profiling.capture import Capture, event_costs, spare_heap
 from torchgauge.runtime.profiling.marks import ModuleMarks, living_models
 from torchgauge.runtime.timing import open_timer
 from torchgauge.workloads import Skip
@@ -52,6 +52,7 @@ class Session(Subject):
         """Profile a step and throw it away: that starts the profiler's machinery and names the modules."""
         self._detail, self._devices = detail, machine.devices_in_use(self.timer.device)
         self._marks: ModuleMarks | None = ModuleMarks(owners=living_models())
+        self._fences = spare_heap()
         compiles = self.block(1).compiles
         before = compiler.frames_compiled()
         self.start()
