@@ -55,7 +55,8 @@ def against_key_averages(name, step, steps, detail):
     worst = max(abs(ours[key] - theirs[key]) / max(theirs[key], 1.0) for key in ours)
     print(
         f"{name}: {len(trace.events):,} events, {len(ours)} operators, largest difference {worst:.1e}; "
-        f"key_averages {their_s:.2f} s, export {exported - began:.2f} s, read and tabulate {read - exported:.3f} s: "
+        f"key_averages {their_s:.2f} s, export {exported - began:.2f} s, "
+        f"read and tabulate {read - exported:.3f} s: "
         f"{their_s / (read - began):.1f} times as fast, {their_s / (read - exported):.0f} from the file"
     )
     return worst < 1e-3 and their_s >= 10 * (read - began)

@@ -74,9 +74,10 @@ def work(way):
 def test_faults_are_rows(profile_target, write_workload):
     results = {each.variant["way"]: each for each in profile_target(write_workload(FAULTS))}
     assert {way: each.status for way, each in results.items()} == {
-        "fine": "ok", "crash": "failed", "raise": "failed", "skip": "skipped", "wrong": "mismatch",
+        "fine": "ok", "crash": "failed", "raise": "failed", "skip": "skipped", "wrong": "ok",
         "own": "skipped", "sleep": "ok",
     }  # fmt: skip
+    assert results["wrong"].findings[0].code == "mismatch" and results["wrong"].explanation
     crash = results["crash"]
     assert crash.failure.message.startswith("under the profiler, crashed with SIGSEGV")
     assert crash.step_us > 0 and crash.profiled_step_us is None and crash.explanation is None

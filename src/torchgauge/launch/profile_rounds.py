@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchgauge.launch.points import Progress, WorkerStage
+from torchgauge.launch.rounds import current_cpu
 from torchgauge.launch.stage import finish, recording_faults, release
 from torchgauge.launch.warmup import warm_up
 from torchgauge.launch.workers import Worker
@@ -40,7 +41,7 @@ class Recording:
 
 
 class ProfileRounds:
-    """Fills in the `rounds` of the timed cases, and passes each capture to `read`.
+    """Fills in the `rounds` of the timed cases, and passes each capture to `read` with its case.
 
     `profiled[i]` holds the fault, if any, that variant i met only under the profiler.
     """
@@ -51,7 +52,7 @@ class ProfileRounds:
         cases: list[Case],
         options: Options,
         wanted: ProfileOptions,
-        read: Callable[[int, Recording], None],
+        read: Callable[[int, Recording, Measured], None],
     ) -> None:
         self._stage, self._cases, self._options, self._wanted, self._read = (
             stage,
@@ -108,6 +109,7 @@ class ProfileRounds:
         self._drop_failed()
         self._sizes = self._sizes or self._plan_turns()
 
+        self._cpu = current_cpu()
         for size in self._sizes:
             players = [(self._time, i) for i in self._timers] + [(self._record, i) for i in self._sessions]
             random.shuffle(players)
@@ -121,10 +123,11 @@ class ProfileRounds:
                     case.last_snapshot = self._timers[index].ask("snapshot", self._stage.folder)
                     case.last_facts = self._timers[index].ask("facts")
                 finish(self._timers.pop(index))
+        self._drop_failed()
         for index in list(self._sessions):
             with recording_faults(self.profiled[index]), self._recording(index) as recording:
                 recording.worker.ask("save", str(recording.path))
-                self._read(index, recording)
+                self._read(index, recording, self._measured[index])
                 finish(self._sessions.pop(index))
         self._drop_failed()
 
@@ -151,12 +154,12 @@ class ProfileRounds:
         wall_s = self._pilots[index].wall_s
         with recording_faults(case := self._measured[index]):
             calls = max(size, round(_SHORTEST_BLOCK_S / wall_s))
-            case.rounds[-1].append(self._timers[index].ask("block", calls, _lead_in(wall_s)))
+            case.rounds[-1].append(self._timers[index].ask("block", calls, _lead_in(wall_s), self._cpu))
             self._timers[index].suspend()
 
     def _record(self, index: int, size: int) -> None:
         with recording_faults(self.profiled[index]):
-            turn = self._sessions[index].ask("turn", size, _lead_in(self._pilots[index].wall_s))
+            turn = self._sessions[index].ask("turn", size, _lead_in(self._pilots[index].wall_s), self._cpu)
             self._recordings[index].turns.append(turn)
             self._sessions[index].suspend()
 

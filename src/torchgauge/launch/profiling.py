@@ -3,9 +3,9 @@
 import os
 import re
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
@@ -27,6 +27,8 @@ from torchgauge.records.bench import CaseResult, Options
 from torchgauge.records.device import Device
 from torchgauge.records.measurements import Measured
 from torchgauge.records.profile import ProfileOptions, ProfileResult
+from torchgauge.traces.classes import STEP_MARK
+from torchgauge.traces.events import Kind
 from torchgauge.traces.model import load
 from torchgauge.traces.steps import find_steps
 from torchgauge.verdicts.results import point_results
@@ -53,15 +55,6 @@ def trace_paths(cases: list[Case], folder: Path) -> dict[int, Path]:
     return paths
 
 
-@dataclass
-class _Read:
-    """What has been read of one variant's captures."""
-
-    result: ProfileResult
-    rounds: list[tuple[Ledger, list[Turn]]] = field(default_factory=list)
-    amounts: dict[Entry, Amount] = field(default_factory=dict)
-
-
 def profile_point(
     launcher: Launcher,
     cases: list[Case],
@@ -73,136 +66,124 @@ def profile_point(
 ) -> list[ProfileResult]:
     launcher.preload(["torchgauge.runtime.profiling.overhead"])
     stage = WorkerStage(launcher, cases, options)
-    reads = [
-        _Read(ProfileResult(workload=c.workload, point=c.point, variant=c.variant, status="ok"))
-        for c in cases
-    ]
-    measured: list[Measured] = []
-
-    def read(index: int, recording: Recording) -> None:
-        keep = (traces or {}).get(id(cases[index]))
-        _read(recording, reads[index], measured[index], limits, keep)
-
-    def timing(piloted: list[Measured], report: Progress) -> None:
-        measured.extend(piloted)
-        rounds.run(piloted, report)
-
-    rounds = ProfileRounds(stage, cases, options, wanted, read)
+    variants = [_Variant(case, limits, (traces or {}).get(id(case))) for case in cases]
+    rounds = ProfileRounds(stage, cases, options, wanted, lambda index, *read: variants[index].read(*read))
     share = 0.5 if wanted.overhead else 1.0
     try:
-        measure(stage, len(cases), options, lambda done: progress(share * done), timing)
+        measured = measure(stage, len(cases), options, lambda done: progress(share * done), rounds.run)
     finally:
         shutil.rmtree(stage.folder, ignore_errors=True)
+    for each in measured:
+        # Another answer still has a time to explain. The finding stays, and `bench` is the gate.
+        each.check.mismatch = False
     timed = point_results(cases[0].workload, cases[0].point, [c.variant for c in cases], measured, options)
-    results = [each.result for each in reads]
-    for index, result in enumerate(results):
-        results[index] = result = _with_times(result, timed[index], timed[0], rounds.profiled[index])
+
+    baseline = variants[0]
+    for index, variant in enumerate(variants):
+        result = variant.join(measured[index], timed[index], timed[0], rounds.profiled[index])
         if result.profiled_step_us is not None:
-            result.distortion = _captures(reads[index], measured[index])[0].distortion
             if not rounds.together:
                 result.findings.append(findings.unpaired())
-            if index and result.speedup:
-                _add_explanation(result, results[0], lambda at: (reads[at], measured[at]), index, wanted)
+            if index and baseline.result.profiled_step_us is None:
+                result.findings.append(findings.no_baseline_capture())
+            elif index:
+                before, after = baseline.side(measured[0], wanted), variant.side(measured[index], wanted)
+                result.explanation = explain(before, after, result.verdict)
             result.findings += findings.about_result(result)
-        pilot = measured[index].pilot
-        if wanted.overhead and pilot and measured[index].running and result.status != "skipped":
-            result.overhead = measure_overhead(stage, cases[index], pilot, options, result)
+        if (
+            wanted.overhead
+            and result.step_us
+            and result.status != "skipped"
+            and (known := measured[index].pilot)
+        ):
+            result.overhead = measure_overhead(stage, cases[index], known, options, result)
             progress(share + (1 - share) * (index + 1) / len(cases))
-    return results
+    return [each.result for each in variants]
 
 
-def _read(
-    recording: Recording, read: _Read, measured: Measured, limits: Device | None, keep: Path | None
-) -> None:
-    trace = load(recording.path, inputs=recording.detail.shapes)
-    steps = find_steps(trace, "ProfilerStep#") if trace.events.named("ProfilerStep#").any() else None
-    analysis = Analysis(trace, steps, recording.rehearsal.costs) if steps else None
-    if analysis is None or analysis.is_empty:
-        raise WorkerError(Failure("exception", findings.EMPTY))
-    marked = sum(turn.steps for turn in recording.turns)
-    if trace.events.truncated or analysis.steps not in (marked, marked - 1):
-        raise WorkerError(Failure("exception", f"the trace has only {analysis.steps} of {marked} steps"))
-    if analysis.steps < marked:
-        raise WorkerError(Failure("exception", "the step runs operators in some calls and none in others"))
-    read.rounds.append((analysis.ledger, recording.turns))
-    if recording.number:
-        return
-    if keep:
-        write_atomically(keep, recording.path.read_bytes())
-        read.result.trace_file = keep.name
-    assert measured.pilot
-    settings = measured.pilot.facts.settings
-    prices = Pricing(lambda call: recording.worker.ask("declared_cost", call), limits, settings)
-    captures = _captures(read, measured)
-    read.amounts = analysis.fill(
-        read.result, recording.detail, prices, captures[0].cost_factor if captures else 1
-    )
-    if not recording.rehearsal.tracks_modules:
-        read.result.findings.append(findings.untracked_modules())
-    elif analysis.ledger.regions and any(each.kind == "module" for each in read.result.modules):
-        read.result.findings.append(findings.compiled_modules())
+class _Variant:
+    """Builds one case's result from its captures, as they arrive, and then from its unprofiled times."""
 
+    def __init__(self, case: Case, limits: Device | None, keep: Path | None) -> None:
+        self._case, self._limits, self._keep = case, limits, keep
+        self._rounds: list[tuple[Ledger, list[Turn]]] = []
+        self._amounts: dict[Entry, Amount] = {}
+        self.result = self._blank()
 
-def _captures(read: _Read, measured: Measured) -> list[Captured]:
-    return [
-        Captured(ledger, turns, np.array([block.seconds * 1e6 for block in blocks]))
-        for (ledger, turns), blocks in zip(read.rounds, measured.rounds, strict=False)
-        if len(blocks) == len(turns)
-    ]
+    def read(self, recording: Recording, measured: Measured) -> None:
+        analysis = _analyse(recording)
+        self._rounds.append((analysis.ledger, recording.turns))
+        if recording.number:
+            return
+        if self._keep:
+            write_atomically(self._keep, recording.path.read_bytes())
+            self.result.trace_file = self._keep.name
+        assert measured.pilot
+        declared = partial(recording.worker.ask, "declared_cost")
+        prices = Pricing(declared, self._limits, measured.pilot.facts.settings)
+        factor = next((each.cost_factor for each in self._captures(measured)), 1.0)
+        self._amounts = analysis.fill(self.result, recording.detail, prices, factor)
+        if not recording.rehearsal.tracks_modules:
+            self.result.findings.append(findings.untracked_modules())
+        elif analysis.ledger.regions and any(each.kind == "module" for each in self.result.modules):
+            self.result.findings.append(findings.compiled_modules())
 
-
-def _with_times(
-    result: ProfileResult, timed: CaseResult, baseline: CaseResult, profiled: Measured
-) -> ProfileResult:
-    """Join the tables to the unprofiled pass. A case that failed in either has no tables."""
-    if timed.median_s is None or not profiled.running:
-        result = ProfileResult(
-            workload=result.workload, point=result.point, variant=result.variant, status="ok"
-        )
-    result.status, result.failure = timed.status, timed.failure
-    result.verdict, result.speedup = timed.verdict, timed.speedup
-    result.findings[:0] = [each for each in timed.findings if each.code not in _BENCH_ONLY]
-    if timed.median_s is None:
+    def join(
+        self, measured: Measured, timed: CaseResult, baseline: CaseResult, profiled: Measured
+    ) -> ProfileResult:
+        """Add the unprofiled pass. A case that failed in either pass has no tables."""
+        if timed.median_s is None or not profiled.running:
+            self.result = self._blank()
+        result = self.result
+        result.status, result.failure = timed.status, timed.failure
+        result.verdict, result.speedup = timed.verdict, timed.speedup
+        result.findings[:0] = [each for each in timed.findings if each.code not in _BENCH_ONLY]
+        if timed.median_s is None:
+            return result
+        paired = timed.speedup and baseline.median_s and baseline.median_s / timed.speedup.value
+        result.step_us = 1e6 * (paired or timed.median_s)
+        if profiled.running:
+            result.distortion = self._captures(measured)[0].distortion
+            return result
+        result.status, result.failure = "failed" if profiled.failure else "skipped", profiled.failure
+        if result.failure and result.failure.message != findings.EMPTY:
+            result.failure.message = f"under the profiler, {result.failure.message}"
+        result.findings.insert(0, findings.not_profiled(result.failure, profiled.skipped or ""))
         return result
-    paired = timed.speedup and baseline.median_s and baseline.median_s / timed.speedup.value
-    result.step_us = 1e6 * (paired or timed.median_s)
-    if profiled.running:
-        return result
-    if failure := profiled.failure:
-        if failure.message != findings.EMPTY:
-            failure.message = f"under the profiler, {failure.message}"
-        result.failure = failure
-    result.findings.insert(0, findings.not_profiled(failure, profiled.skipped or ""))
-    if result.status == "ok":
-        result.status = "failed" if failure else "skipped"
-    return result
 
-
-def _add_explanation(
-    result: ProfileResult,
-    baseline: ProfileResult,
-    evidence: Callable[[int], tuple[_Read, Measured]],
-    index: int,
-    wanted: ProfileOptions,
-) -> None:
-    if baseline.profiled_step_us is None:
-        result.findings.append(findings.no_baseline_capture())
-        return
-    # Recording frames and allocations costs what no count of operators can correct.
-    first = 1 if wanted.detail.stacks or wanted.detail.memory else 0
-
-    def side(of: ProfileResult, read: _Read, measured: Measured) -> Side:
-        assert of.step_us and measured.pilot
+    def side(self, measured: Measured, wanted: ProfileOptions) -> Side:
+        assert self.result.step_us and measured.pilot
         facts = measured.last_facts or measured.pilot.facts
-        faults = [block.page_faults / block.calls for blocks in measured.rounds for block in blocks]
+        # Recording frames and allocations costs what no count of operators can correct.
+        first = 1 if wanted.detail.stacks or wanted.detail.memory else 0
         return Side(
-            name_variant(of.variant),
-            of.step_us,
-            _captures(read, measured)[first:],
-            read.amounts,
+            name_variant(self._case.variant),
+            self.result.step_us,
+            self._captures(measured)[first:],
+            self._amounts,
             compiled=facts.compile_requested,
             graph_breaks=facts.graph_breaks,
-            page_faults=float(np.mean(faults)),
+            page_faults=fmean(block.page_faults / block.calls for each in measured.rounds for block in each),
         )
 
-    result.explanation = explain(side(baseline, *evidence(0)), side(result, *evidence(index)), result.verdict)
+    def _captures(self, measured: Measured) -> list[Captured]:
+        return [
+            Captured(ledger, turns, np.array([block.seconds * 1e6 for block in blocks]))
+            for (ledger, turns), blocks in zip(self._rounds, measured.rounds, strict=False)
+        ]
+
+    def _blank(self) -> ProfileResult:
+        case = self._case
+        return ProfileResult(workload=case.workload, point=case.point, variant=case.variant, status="ok")
+
+
+def _analyse(recording: Recording) -> Analysis:
+    trace = load(recording.path, inputs=recording.detail.shapes)
+    found = np.count_nonzero(trace.events.named(STEP_MARK) & trace.events.of_kind(Kind.ANNOTATION))
+    marked = sum(turn.steps for turn in recording.turns)
+    if trace.events.truncated or found < marked:
+        raise WorkerError(Failure("exception", f"the trace is cut short, with {found} of {marked} steps"))
+    analysis = Analysis(trace, find_steps(trace), recording.rehearsal.costs)
+    if analysis.is_empty:
+        raise WorkerError(Failure("exception", findings.EMPTY))
+    return analysis

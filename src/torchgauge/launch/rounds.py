@@ -86,7 +86,7 @@ class Rounds:
                 self._cases[index].rounds.append([])
         self._starting_s += self._stage.clock() - began
 
-        references, cpu = [], _current_cpu()
+        references, cpu = [], current_cpu()
         for _ in range(turns):
             playing = self._drop_failed()
             self._chance.shuffle(playing)
@@ -130,7 +130,7 @@ class Rounds:
         return max(round(seconds / turn_s), 3 if self._slowest_s < 0.5 else 1)
 
 
-def _current_cpu() -> int | None:
+def current_cpu() -> int | None:
     """A CPU that will be free while we wait for a worker."""
     return psutil.Process().cpu_num() if sys.platform == "linux" else None
 

@@ -43,6 +43,9 @@ class Captured:
 
     def by_turn(self, by_step: Floats) -> Floats:
         sizes = np.array([turn.steps for turn in self.turns])
+        # The reader leaves out a last step in which no operator ran.
+        missing = np.zeros((*by_step.shape[:-1], sizes.sum() - by_step.shape[-1]))
+        by_step = np.concatenate((by_step, missing), axis=-1)
         return np.add.reduceat(by_step, np.cumsum(sizes) - sizes, axis=-1) / sizes
 
     @property
@@ -61,7 +64,7 @@ class Captured:
         us = self.by_turn(ledger.us)
         # Events get dearer in a turn in which the machine is slow.
         total = us.sum(axis=0)
-        us -= np.outer(ledger.cost_us * self.cost_factor, total / np.median(total))
+        us -= np.outer(ledger.cost_us * self.cost_factor, total / (np.median(total) or 1.0))
         found = dict(zip(ledger.entries, us, strict=True))
         waited = np.minimum([turn.waited_us for turn in self.turns], self.by_turn(ledger.pauses_us))
         if np.median(waited) > 0:

@@ -83,7 +83,6 @@ class Grouping:
         if any(pair.extra_calls([each]) for each in kernels):
             replaced = [each for each in eager if better.calls([each]) < worse.calls([each])]
             fusion = kernels + replaced + self._of_role(Role.GRAPH)
-            # A compiler also takes attention apart, or moves a bias out of a product; classes show that.
         breaks = len(pair.before.graph_breaks) != len(pair.after.graph_breaks)
         if all(side.compiled for side in sides) and (breaks or pair.before.regions != pair.after.regions):
             wrappers = self._of_role(Role.GUARDS) + ([] if fusion else self._of_role(Role.GRAPH))
@@ -102,26 +101,31 @@ class Grouping:
         for op_class, entries in _by_class(self._of_role(Role.OPERATOR)).items():
             if extra(entries) < _LOOP_CALLS or op_class == Class.COPY:
                 continue
-            sizes = [side.total(entries, "size") for side in (few, many)]
-            times = [pair.us(side, entries) for side in (few, many)]
-            # Without shapes, time has to stand in for the amount of work.
-            (old, new), slack = (sizes, 0.1) if all(sizes) else (times, 0.4)
-            if few.calls(entries) and new <= old * (
-                1 + min(1.0 if all(sizes) else 9.0, slack * extra(entries) / few.calls(entries))
-            ):
+            added_us = pair.us(many, entries) - pair.us(few, entries)
+            if self._same_work(few, many, entries):
                 split += entries
-            elif times[1] - times[0] < _TINY_CALL_US * extra(entries) and extra(entries) >= 2 * _LOOP_CALLS:
+            elif extra(entries) >= 2 * _LOOP_CALLS and added_us < _TINY_CALL_US * extra(entries):
                 tiny += entries
-        views = pair.of_role(Role.VIEW)
-        if not split and not tiny:
-            return
-        rest = self._of_role(Role.OPERATOR)
-        per_item = [each for each in rest if split and extra([each]) >= _LOOP_CALLS]
-        # What ran once on the whole batch, and has no counterpart by that name in the loop.
-        replaced = [each for each in rest if extra([each]) < 0]
-        joins = [each for each in rest if _JOIN.match(each.name) and extra([each]) > 0]
-        entries = list(dict.fromkeys(split + tiny + per_item + joins + replaced))
-        self._add(*wording.loop(pair, many, entries, views, self._overhead), entries, with_overhead=True)
+        if split:
+            # All else that runs once per item, what that replaces, and what joins the results.
+            split += [
+                each
+                for each in self._of_role(Role.OPERATOR)
+                if not 0 <= extra([each]) < (1 if _JOIN.match(each.name) else _LOOP_CALLS)
+            ]
+        if entries := list(dict.fromkeys(split + tiny)):
+            words = wording.loop(pair, many, entries, pair.of_role(Role.VIEW), self._overhead)
+            self._add(*words, entries, with_overhead=True)
+
+    def _same_work(self, few: Side, many: Side, entries: list[Entry]) -> bool:
+        """Whether the work grew far less than the calls did. Without shapes, time stands in for it."""
+        if not few.calls(entries):
+            return False
+        growth = many.calls(entries) / few.calls(entries) - 1
+        old, new = (side.total(entries, "size") for side in (few, many))
+        if old and new:
+            return new <= old * (1 + min(0.1 * growth, 1.0))
+        return self.pair.us(many, entries) <= self.pair.us(few, entries) * (1 + 0.4 * growth)
 
     def _dtype(self) -> None:
         pair, changed = self.pair, list[Entry]()

@@ -215,7 +215,7 @@ class ProfileRecord(Record, tag="profile", kw_only=True):
     def passed(self, strict: bool = False) -> bool:
         """Whether the command exits with 0."""
         statuses = {result.status for result in self.results}
-        return "ok" in statuses and not statuses & ({"mismatch", "failed"} if strict else {"mismatch"})
+        return self.complete and "ok" in statuses and not (strict and "failed" in statuses)
 
     def rows(self) -> list[Row]:
         """Every table of every case, told apart by the column `table`."""

@@ -73,9 +73,10 @@ def _about(record: ProfileRecord, result: ProfileResult) -> str:
 def _counts(record: ProfileRecord) -> list[str]:
     statuses = [each.status for each in record.results]
     parts = [] if record.complete else ["The run was interrupted after these points."]
-    for status, verb in (("mismatch", "gave another answer than the baseline"), ("failed", "failed")):
-        if count := statuses.count(status):  # type: ignore[arg-type]
-            parts.append(f"{count} of {len(statuses)} cases {verb}.")
+    if wrong := sum(any(each.code == "mismatch" for each in result.findings) for result in record.results):
+        parts.append(f"{wrong} of {len(statuses)} cases gave another answer than the baseline.")
+    if failed := statuses.count("failed"):
+        parts.append(f"{failed} of {len(statuses)} cases failed.")
     if all(each.profiled_step_us is None for each in record.results):
         parts.append("Nothing could be profiled.")
     return [" ".join(parts)] if parts else []

@@ -68,11 +68,11 @@ class Session(Subject):
         self._cleanup = ExitStack()
         self._cleanup.callback(self._capture.stop)
 
-    def turn(self, steps: int, lead_in: int) -> Turn:
+    def turn(self, steps: int, lead_in: int, cpu: int | None = None) -> Turn:
         """Mark `steps` steps, after `lead_in` unrecorded ones that refill the caches."""
         capture, run = self._capture, self.timer.step.run
         if self.timer.placement:
-            self.timer.placement.go_home()
+            self.timer.placement.go_home(cpu)
         # Only operators can be hidden: kernels, frames and allocations would be recorded all the same.
         hidden = not (self._devices or self._detail.stacks or self._detail.memory)
         for _ in range(lead_in if hidden else 0):
