@@ -23,7 +23,7 @@ numbers = itertools.count()
 
 @pytest.fixture(scope="module")
 def written(side_of, tmp_path_factory):
-    """A side that runs (name, µs) in turn, where None is Python, as a profiler with `COSTS` would record it."""
+    """A side that runs (name, µs) in turn, None being Python, as recorded at `COSTS`."""
     folder = tmp_path_factory.mktemp("written")
 
     def make(name, program, speeds=(1, 1, 1), hidden_us=0.0, **facts):

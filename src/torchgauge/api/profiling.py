@@ -20,7 +20,8 @@ from torchgauge.records.atomic import check_writable, write_atomically
 from torchgauge.records.base import Finding
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord, ProfileResult, check_count
 from torchgauge.runtime import machine
-from torchgauge.runtime.profiling.capture import Capture, event_costs, refuse_second_profiler, spare_heap
+from torchgauge.runtime.profiling.capture import Capture, event_costs, refuse_second_profiler
+from torchgauge.runtime.profiling.heap import holes_for_records
 from torchgauge.runtime.profiling.marks import ModuleMarks, living_models
 from torchgauge.traces.model import Trace, load
 from torchgauge.traces.steps import Steps, find_steps
@@ -124,7 +125,7 @@ class Profiling:
     def _advance(self) -> None:
         if self._count == self._warmup:
             devices, detail = machine.devices_in_use(self._device), self._options.detail
-            self._fences = spare_heap()
+            self._fences = holes_for_records()
             self._costs = event_costs(devices, detail)
             self._capture = Capture(devices, detail, ModuleMarks(self._models, living_models()))
             self._recording = True

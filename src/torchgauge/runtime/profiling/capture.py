@@ -18,8 +18,6 @@ from torchgauge.records.profile import Detail, EventCosts
 from torchgauge.runtime.profiling.marks import ModuleMarks
 
 _PROBE_CALLS, _PROBE_REPEATS, _LEAST_EVENT_US = 25, 11, 0.1
-# bytes, count: below malloc's threshold for mapping, and about what a default capture needs
-_HOLES = ((120_000, 128), (2_000, 2_000))
 
 
 def device_activities(devices: list[torch.device]) -> list[ProfilerActivity]:
@@ -55,12 +53,13 @@ class Capture:
             profile_memory=detail.memory,
         )
         with ExitStack() as stack:
+            # The profiler goes first: its stack tracer looks up `Module.__call__` once, and crashes on ours.
+            with quietly():
+                stack.enter_context(self.profiler)
             if marks:
                 stack.enter_context(marks.marking())
             stack.enter_context(profiler.marking_recomputation(RECOMPUTATION))
             stack.enter_context(profiler.marking_fused_kernels(detail.shapes))
-            with quietly():
-                stack.enter_context(self.profiler)
             self._running = stack.pop_all()
 
     def begin_step(self) -> None:
@@ -90,16 +89,6 @@ class Capture:
             raise InputError(f"the profiler could not write its trace to {path.parent}: {error}") from None
         if not path.is_file() or not path.stat().st_size:
             raise InputError(f"the profiler wrote no trace to {path.parent}; is the disk full?")
-
-
-def spare_heap() -> list[bytearray]:
-    """Leave small holes in the heap for the profiler's records, and give what keeps them apart.
-
-    malloc takes the smallest hole that fits. With none, it cuts each record out of a block that a tensor
-    has just freed; the next tensor then no longer fits, and lands on fresh pages with cold caches.
-    """
-    pairs = [(bytearray(size), bytearray(600)) for size, count in _HOLES for _ in range(count)]
-    return [fence for _, fence in pairs]
 
 
 def event_costs(devices: list[torch.device], detail: Detail) -> EventCosts:

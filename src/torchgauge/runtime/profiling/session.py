@@ -12,12 +12,14 @@ from torchgauge.records.measurements import Block
 from torchgauge.records.oplog import Call
 from torchgauge.records.profile import Detail
 from torchgauge.runtime import machine, resources
-from torchgauge.runtime.profiling.capture import Capture, event_costs, spare_heap
+from torchgauge.runtime.profiling import heap
+from torchgauge.runtime.profiling.capture import Capture, event_costs
 from torchgauge.runtime.profiling.marks import ModuleMarks, living_models
 from torchgauge.runtime.timing import open_timer
 from torchgauge.workloads import Skip
 from torchgauge.workloads.sources import Case
 
+_FEW_FAULTS = 50
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -52,7 +54,9 @@ class Session(Subject):
         """Profile a step and throw it away: that starts the profiler's machinery and names the modules."""
         self._detail, self._devices = detail, machine.devices_in_use(self.timer.device)
         self._marks: ModuleMarks | None = ModuleMarks(owners=living_models())
-        self._fences = spare_heap()
+        # A step that takes page faults without the profiler must be left to take them.
+        roomy = detail.shapes and not self._devices and self.block(1).page_faults < _FEW_FAULTS
+        self._fences = heap.holes_for_records(), roomy and heap.room_for_tensors()
         compiles = self.block(1).compiles
         before = compiler.frames_compiled()
         self.start()
