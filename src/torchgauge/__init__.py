@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torchgauge.api.estimate import estimate as estimate
     from torchgauge.api.profile import profile as profile
     from torchgauge.api.profiling import profiling as profiling
+    from torchgauge.api.report import report as report
     from torchgauge.api.trace import trace as trace
     from torchgauge.cost.declared import formula as formula
     from torchgauge.errors import InputError as InputError
@@ -47,6 +48,7 @@ _EXPORTS = {
     "load": "records.files",
     "profile": "api.profile",
     "profiling": "api.profiling",
+    "report": "api.report",
     "trace": "api.trace",
     "workload": "workloads",
 }

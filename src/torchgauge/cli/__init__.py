@@ -17,6 +17,7 @@ _COMMANDS = {
     "trace": ("trace", "Say where the time in a profiler trace goes, and what is wrong."),
     "diff": ("diff", "Say what changed between two traces, or two saved results."),
     "estimate": ("estimate", "Estimate a step's time and memory, here or on a GPU that you lack."),
+    "report": ("report", "Show a saved result again, or turn it into HTML, Markdown or CSV."),
     "calibrate": ("devices", "Measure this machine for `estimate`."),
     "devices": ("devices", "List the devices that `estimate` knows."),
     "studies": ("studies", "List the built-in workloads."),

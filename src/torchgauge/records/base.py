@@ -1,6 +1,7 @@
 """The parts that every kind of record shares."""
 
 import os
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -96,6 +97,23 @@ class Record(msgspec.Struct, tag_field="kind", kw_only=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.to_json())
+
+    def __repr__(self) -> str:
+        return _display().brief(self)
+
+    def __str__(self) -> str:
+        """The report as the command prints it."""
+        return _display().plain(self)
+
+    def _repr_html_(self) -> str:
+        return _display().fragment(self)
+
+
+def _display() -> ModuleType:
+    """The one import that runs upwards: Python and notebooks ask a record itself how to show it."""
+    from torchgauge.reports import display
+
+    return display
 
 
 def column_names(rows: list[Row]) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from torchgauge import units
+from torchgauge.records.base import Finding
 from torchgauge.reports.document import Cell, Marked, Range, Unit
 
 # Control codes, lone surrogates, and the marks that reverse the direction of text.
@@ -38,8 +39,24 @@ def cell_text(cell: Cell, unit: Unit) -> str:
         return printable(cell.text)
     if isinstance(cell, str):
         return printable(cell)
-    show = _FORMATS[unit]
     if isinstance(cell, Range):
-        low, high = (show(end).removesuffix("×") for end in (cell.low, cell.high))
-        return f"{show(cell.value)} ({low}–{high})"
-    return show(cell)
+        return f"{_FORMATS[unit](cell.value)} {interval_text(cell, unit)}"
+    return _FORMATS[unit](cell)
+
+
+def interval_text(cell: Range, unit: Unit) -> str:
+    low, high = (_FORMATS[unit](end).removesuffix("×") for end in (cell.low, cell.high))
+    # A dash before a minus sign would read as part of the number.
+    return f"({low} to {high})" if cell.low < 0 else f"({low}–{high})"
+
+
+def clip(text: str, length: int) -> str:
+    """At most `length` characters. The middle goes, since alike names tend to differ at their ends."""
+    if len(text) <= length:
+        return text
+    tail = (length - 1) * 2 // 5
+    return f"{text[: length - 1 - tail]}…{text[len(text) - tail :]}"
+
+
+def traceback_lines(finding: Finding) -> list[str]:
+    return [printable(line) for line in str(finding.evidence.get("traceback") or "").splitlines()]

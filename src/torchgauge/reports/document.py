@@ -4,7 +4,7 @@ Every string is plain text, and each renderer escapes it. Numbers stay numbers a
 The terminal and Markdown leave charts out, so a chart never holds the only copy of a conclusion.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from torchgauge.records.base import Finding
@@ -24,6 +24,10 @@ class View:
     limit: int | None = 15
     depth: int | None = 4
     sort: str | None = None
+
+    def whole(self) -> "View":
+        """The same order with nothing left out, for a format that can scroll and fold."""
+        return View(None, None, self.sort)
 
 
 class Range(NamedTuple):
@@ -59,7 +63,10 @@ class Text:
 
 @dataclass
 class Table:
-    """`limit` cuts the rows where there is no scrolling. `indents` makes the first column a tree."""
+    """`limit` cuts the rows where there is no scrolling. `indents` makes the first column a tree.
+
+    The last `totals` rows sum the others up, and stay last when a reader sorts the table.
+    """
 
     title: str
     columns: list[Column]
@@ -67,6 +74,7 @@ class Table:
     limit: int | None = None
     indents: list[int] | None = None
     note: str = ""
+    totals: int = 0
 
 
 @dataclass
@@ -126,6 +134,8 @@ class Icicle(Chart):
 
 
 class RooflinePoint(NamedTuple):
+    """Points whose names begin with the same word share a colour."""
+
     name: str
     flops: float
     bytes: float
@@ -172,3 +182,40 @@ class Document:
     summary: list[str]
     blocks: list[Block]
     context: str = ""
+
+
+def shown_blocks(document: Document) -> list[Block]:
+    """The blocks without the empty tables and lists of findings, which no format shows."""
+    return [
+        block
+        for block in document.blocks
+        if not (isinstance(block, Table) and not block.rows)
+        and not (isinstance(block, Findings) and not block.items)
+    ]
+
+
+def abridged(document: Document, most_rows: int, budget: int) -> tuple[list[Block], int]:
+    """What fits a small space, and how many tables and findings do not. There are no charts in it.
+
+    A table is limited to `most_rows`, and all together hold about `budget` rows. Findings have a
+    quarter of that budget to themselves, so that no number of tables can push a failure out.
+    """
+    kept: list[Block] = []
+    left_out, rows, findings = 0, budget, budget // 4
+    for block in shown_blocks(document):
+        if isinstance(block, Findings):
+            # Errors go first, since they must survive the cut.
+            items = sorted(block.items, key=lambda item: item[1].severity != "error")[:findings]
+            kept += [Findings(items)] if items else []
+            left_out += len(block.items) - len(items)
+            findings -= len(items)
+        elif isinstance(block, Table) and rows > 0:
+            limit = min(len(block.rows), block.limit or most_rows, most_rows)
+            kept.append(replace(block, limit=limit))
+            rows -= limit + 2
+        elif isinstance(block, Table):
+            left_out += 1
+        elif not isinstance(block, Chart) and rows > 0:
+            kept.append(block)
+            rows -= 1
+    return kept, left_out

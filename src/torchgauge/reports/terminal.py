@@ -1,5 +1,6 @@
 """A document as rich renderables. Strings go in as `Text`, so rich never reads them as markup."""
 
+import io
 from collections.abc import Iterator
 
 from rich import box
@@ -8,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text as RichText
 
-from torchgauge.reports.cells import cell_text, printable
+from torchgauge.reports.cells import cell_text, printable, traceback_lines
 from torchgauge.reports.document import Document, Findings, Heading, Marked, Table, Text
 
 _TONES = {"good": "green", "bad": "red", "warn": "yellow", "muted": "dim"}
@@ -32,6 +33,13 @@ def render(document: Document) -> RenderableType:
         elif isinstance(block, Findings) and block.items:
             parts += ["", *_findings(block)]
     return Group(*parts)
+
+
+def plain(document: Document, width: int = 120) -> str:
+    """What a terminal would show, without colours."""
+    out = io.StringIO()
+    Console(file=out, width=width, color_system=None, force_jupyter=False).print(render(document))
+    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
 
 def _text(text: str, style: str = "") -> RichText:
@@ -108,6 +116,5 @@ def _findings(block: Findings) -> Iterator[RenderableType]:
         yield RichText.assemble(
             lead, _text(f"{subject}: " if subject else "", "bold"), _text(finding.message)
         )
-        details = str(finding.evidence.get("traceback") or "").splitlines()
-        for line in filter(None, [*details, finding.advice]):
+        for line in filter(None, [*traceback_lines(finding), finding.advice]):
             yield Padding(_text(line, "dim"), (0, 0, 0, 2), expand=False)
