@@ -43,17 +43,13 @@ def time_interval(samples: Samples) -> Interval:
     return Interval(centre, centre * spread.low / spread.value, centre * spread.high / spread.value)
 
 
-def log_ratios(above: Samples, below: Samples) -> list[float]:
-    """One number per round, from samples that were timed in the same turn."""
-    return [
-        median(math.log(top / bottom) for top, bottom in zip(tops, bottoms, strict=True))
-        for tops, bottoms in zip(above, below, strict=True)
-    ]
-
-
 def speedup(baseline: Samples, variant: Samples, comparisons: int = 1) -> Interval:
-    """Baseline time over variant time."""
-    return log_interval(log_ratios(baseline, variant), comparisons)
+    """Baseline time over variant time. Samples at the same place were timed in the same turn."""
+    logs = [
+        median(math.log(before / after) for before, after in zip(ours, theirs, strict=True))
+        for ours, theirs in zip(baseline, variant, strict=True)
+    ]
+    return log_interval(logs, comparisons)
 
 
 def verdict(speedup: Interval, margin: float) -> Verdict:

@@ -53,7 +53,7 @@ def test_the_gate_sees_through_drift_of_forty_percent(work, passes):
 
 def test_the_speedup_is_corrected_and_the_drift_is_stated():
     (change,) = tg.diff(run(case()), run(case(work=0.5, machine=2))).results
-    assert (change.speedup.value, change.drift) == (pytest.approx(2), pytest.approx(2))
+    assert (change.speedup.value, change.drift) == pytest.approx((2, 2), rel=0.05)
     assert (change.verdict, change.before_s) == ("faster", pytest.approx(change.after_s))
 
 

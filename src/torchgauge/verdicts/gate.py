@@ -16,7 +16,7 @@ _CONDITIONS = ("cold", "fresh_allocator")
 def compare(
     before: BenchRecord, after: BenchRecord, names: list[str], fail_above: float | None
 ) -> DiffRecord:
-    """A case has `regressed` if its whole interval is slower by more than `fail_above` percent."""
+    """A case has `regressed` if it is slower beyond doubt, and by more than `fail_above` percent."""
     old, new = ({each.key: each for each in record.results} for record in (before, after))
     pairs = [(old[key], new[key]) for key in new if key in old]
     timed = sum(_timed(ours) and _timed(theirs) for ours, theirs in pairs)
@@ -26,6 +26,7 @@ def compare(
         if (was := getattr(before.options, name)) != (now := getattr(after.options, name))
     ]
 
+    limit = 0.0 if fail_above is None else 1 / (1 + fail_above / 100)
     changes, differences = [], dict.fromkeys(conditions)
     for ours, theirs in pairs:
         moved = _environment(before, ours).changes(_environment(after, theirs))
@@ -44,7 +45,7 @@ def compare(
         if _timed(ours) and _timed(theirs):
             change.speedup, change.drift = drift.compare(ours, theirs, timed, same_environment=not moved)
             change.verdict = stats.verdict(change.speedup, after.options.margin_percent / 100)
-            change.regressed = fail_above is not None and change.speedup.high < 1 / (1 + fail_above / 100)
+            change.regressed = change.speedup.high < 1 and change.speedup.value < limit
         else:
             change.regressed = theirs.status != ours.status and theirs.status in ("failed", "mismatch")
         changes.append(change)
@@ -52,7 +53,7 @@ def compare(
     lost = [old[key] for key in old if key not in new]
     lost += [ours for ours, theirs in pairs if ours.status == "ok" and theirs.status == "skipped"]
     added = [new[key] for key in new if key not in old]
-    findings = [*_about_runs(list(differences), added, lost), *_about_cases(changes, fail_above)]
+    findings = [*_about_runs(list(differences), added, lost), *_about_cases(changes, limit)]
     if not timed:
         message = "No case was timed in both results, so nothing could be compared."
         findings.append(
@@ -110,7 +111,7 @@ def _about_runs(differences: list[str], added: list[CaseResult], lost: list[Case
         )
 
 
-def _about_cases(changes: list[CaseChange], fail_above: float | None) -> Iterator[Finding]:
+def _about_cases(changes: list[CaseChange], limit: float) -> Iterator[Finding]:
     if broken := [each for each in changes if each.regressed and not each.speedup]:
         text, evidence = _listed(broken)
         advice = "Open the later result with `torchgauge report` for the cause."
@@ -122,7 +123,6 @@ def _about_cases(changes: list[CaseChange], fail_above: float | None) -> Iterato
         )
         advice = "Reference kernels are not timed by tg.compare, nor in alternating rounds."
         yield Finding("drift_unknown", "info", message, advice, evidence)
-    limit = 0.0 if fail_above is None else 1 / (1 + fail_above / 100)
     if doubtful := [c for c in changes if c.speedup and not c.regressed and c.speedup.value < limit]:
         text, evidence = _listed(doubtful)
         message = f"Possibly past the gate, but the machine was too noisy to be sure: {text}."
