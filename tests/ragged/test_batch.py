@@ -167,6 +167,7 @@ def test_sizes_are_values_per_item():
 def test_repr_and_to():
     batch = Ragged(sequences(3, 5)).to(torch.float16)
     assert repr(batch) == "Ragged([2, 3..5, 4], dtype=torch.float16, items: [3, 4], [5, 4])"
+    assert batch not in (None, "text")
     assert batch.to("meta").sum(1).device.type == "meta"
 
 

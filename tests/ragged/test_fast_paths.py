@@ -234,6 +234,22 @@ def test_embedding_and_products_of_batches(matches_loop, sizes):
     assert not slow
 
 
+@pytest.mark.parametrize("shape", [(64,), (3, 64)])
+def test_large_float32_products_whichever_library_runs_them(shape):
+    linear = nn.Linear(64, 96).float()
+    items = [torch.randn(size, *shape).float().requires_grad_() for size in (1000, 37, 600)]
+
+    def derivatives(pack):
+        out = torch.cat(list(pack(lambda x: linear(x).tanh_() @ linear.weight)))
+        first = torch.autograd.grad(out.square().mean(), [*items, *linear.parameters()], create_graph=True)
+        return out, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), linear.weight)
+
+    actual = derivatives(lambda model: model(Ragged(items)))
+    torch.testing.assert_close(actual, derivatives(lambda model: map(model, items)), rtol=1e-4, atol=1e-5)
+    with torch.inference_mode():
+        torch.testing.assert_close(list(linear(Ragged(items))), list(map(linear, items)))
+
+
 def test_second_derivatives_pass_through_buckets():
     conv = nn.Conv1d(2, 2, 3, padding=1)
     items = [torch.randn(2, size, requires_grad=True) for size in (3, 4, 5)]

@@ -43,3 +43,24 @@ def write_count(tensor: torch.Tensor) -> int | None:
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that autograd takes this one to be a view of."""
     return tensor._base
+
+
+def runs_plainly() -> bool:
+    """Whether operators go straight to their kernels, with no mode, transform, tracer or compiler watching."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` by oneDNN on ordinary CPU tensors, without autograd."""
+    with torch.no_grad():
+        return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")

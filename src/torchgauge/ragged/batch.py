@@ -15,7 +15,6 @@ from .errors import RaggedError
 from .sizes import Dim, Shape, product, public, total, transform
 from .storage import Loose, Packed, Rows, Storage, tail_of
 
-
 # The sizes of a Ragged are not all ints, so to a type checker its methods cannot be overrides of a tensor's.
 _Tensor: Any = Tensor
 
@@ -53,8 +52,11 @@ class Ragged(_Tensor):
 
             return nest(parts)
         convert.check_items(parts)
-        loose = wrap(Loose(parts, bare=True), 0)
-        return wrap(loose._packed(), 0)
+        try:
+            return wrap(wrap(Loose(parts, bare=True), 0)._packed(), 0)
+        except RuntimeError:
+            convert.blame_item(parts)
+            raise
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,6 +66,8 @@ class Ragged(_Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.dim.default:
+            return args[0].dim()  # torch's argument parser asks, to rule out an overload for scalars.
         raise RaggedError(
             f"{func} was reached from outside Python (TorchScript, an extension or a function transform), "
             "which cannot see inside a Ragged; use Ragged.map"
@@ -263,8 +267,12 @@ class Ragged(_Tensor):
     def _rows(self, keep: Iterable[int] = ()) -> Rows:
         """The row dimensions that are cheapest to pack by, given that those in `keep` must not be among them."""
         if isinstance(self._data, Packed):
-            return tuple([dim for dim in self._data.rows if dim not in keep])
-        return self._fewest_rows()
+            rows = self._data.rows
+        elif self._batch == 0 and self.dim() > 3 and min(self.ragged_dims, default=0) > 1:
+            rows = (0, *range(2, self.dim()))  # Images, most likely: channels last, even if one side is even.
+        else:
+            rows = self._fewest_rows()
+        return tuple([dim for dim in rows if dim not in keep])
 
     def _fewest_rows(self) -> Rows:
         order = self._data.rows if isinstance(self._data, Packed) else range(self.dim())
@@ -275,8 +283,15 @@ class Ragged(_Tensor):
         data = self._data
         if isinstance(data, Packed):
             return data
-        rows = self._fewest_rows()
+        rows = self._rows()
         return Packed(data.pack(rows), data.n, data.dims, rows)
+
+    def _by_rows(self, rows: Rows) -> "Ragged":
+        """The same batch, packed by these row dimensions. A loose one stays so."""
+        data = self._data
+        if not isinstance(data, Packed) or data.rows == rows or not self.ragged_dims:
+            return self
+        return wrap(Packed(data.pack(rows), data.n, data.dims, rows), self._batch)
 
     def _is_uniform(self, dims: Iterable[int]) -> bool:
         """Whether these dimensions exist, are not the batch, and have one size for all items."""

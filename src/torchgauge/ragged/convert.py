@@ -12,7 +12,7 @@ from .errors import RaggedError
 from .sizes import Dim, Shape, dim_of, each, private, product
 from .storage import Loose, Packed, Rows, Storage, tail_of
 
-_KIND = operator.attrgetter("ndim", "dtype", "device", "layout", "is_nested")
+_KIND = operator.attrgetter("ndim", "dtype", "device")
 
 
 def listed(items: Iterable[Any]) -> list[Any]:
@@ -26,14 +26,18 @@ def listed(items: Iterable[Any]) -> list[Any]:
 
 def check_items(items: Sequence[Any], noun: str = "item") -> None:
     """Raise unless these are tensors of one rank, dtype and device."""
-    if set(map(type, items)) == {Tensor} and len(set(map(_KIND, items))) == 1 and _is_ordinary(items[0]):
-        return
+    if set(map(type, items)) != {Tensor} or len(set(map(_KIND, items))) != 1 or not _is_ordinary(items[0]):
+        blame_item(items, noun)
+
+
+def blame_item(items: Sequence[Any], noun: str = "item") -> None:
+    """The slow and thorough check, which names the first item that is at fault."""
     for index, item in enumerate(items):
         if not isinstance(item, Tensor) or hasattr(item, "ragged_dims"):
             raise RaggedError(f"{noun} {index} is a {type(item).__name__}, not a tensor")
         if not _is_ordinary(item):
             raise RaggedError(f"{noun} {index} is a sparse or nested tensor; only dense ones can be batched")
-        for what, own, first in zip(("rank", "dtype", "device"), _KIND(item), _KIND(items[0]), strict=False):
+        for what, own, first in zip(("rank", "dtype", "device"), _KIND(item), _KIND(items[0]), strict=True):
             if own != first:
                 raise RaggedError(f"{noun} {index} has {what} {own}, but {noun} 0 has {what} {first}")
 

@@ -5,7 +5,6 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-
 from typing import NamedTuple
 
 import torch

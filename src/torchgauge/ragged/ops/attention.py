@@ -87,7 +87,8 @@ def _attention(
         mask = masking(bucket, q)
         return func(q, k, v, mask, dropout_p, is_causal and mask is None, **options)
 
-    return by_bucket(attend, [query, key, value], groups, [{length: queries}], step=_STEP)[0]
+    operands = [x._by_rows((0, length)) for x in (query, key, value)]
+    return by_bucket(attend, operands, groups, [{length: queries}], step=_STEP)[0]
 
 
 @handles(F.multi_head_attention_forward)
@@ -103,7 +104,7 @@ def _multi_head_attention(
     if not _are_sequences(sources, 1):
         return NotImplemented
     queries, keys = sources[0]._data.dims[1], sources[-1]._data.dims[1]
-    if causal and (mask is None or (is_ordinary(mask) and any(x.ragged_dims for x in sources))):
+    if causal and (mask is None or any(x.ragged_dims for x in sources)):
         # No one mask fits every item, so the hint is all there is to go by.
         mask = None
     elif mask is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import count_items, leaves, normalized, per_item
-from ..batch import Ragged, is_ordinary, from_rows, wrap
+from ..batch import Ragged, from_rows, is_ordinary, wrap
 from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across, item_by_item

@@ -3,9 +3,8 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
 
-from ..batch import Ragged, is_ordinary, from_rows
+from ..batch import Ragged, from_rows, is_ordinary
 from ..dispatch import Function, handles, name_of, named
 from ..errors import RaggedError
 from ..fallback import item_by_item

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import dispatch
 from ..arguments import count_items, written_by
-from ..batch import Ragged, is_ordinary, from_rows, wrap
+from ..batch import Ragged, from_rows, is_ordinary, wrap
 from ..dispatch import Function, handles, named
 from ..fallback import across, cut, run_each, runs_along
 from ..sizes import Dim, RaggedSize, each, product
@@ -44,6 +44,9 @@ _CONVERSIONS = """
 """
 
 
+_SCALARS = frozenset([bool, int, float, str, type(None)])
+
+
 def has_large_items(x: Ragged) -> bool:
     return x.numel() >= LARGE_ITEM * x._data.n
 
@@ -55,13 +58,16 @@ def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(written, Ragged):
             return across(func, args, kwargs)
         written._check_writable(func)
-    operands = [*args, *kwargs.values()]
     lead = args[0] if args else None
-    values = _aligned_values(lead, operands) if isinstance(lead, Ragged) else None
+    values = _aligned_values(lead, (*args, *kwargs.values())) if isinstance(lead, Ragged) else None
     if values is None:
         return _broadcast(func, args, kwargs, written)
     assert isinstance(lead, Ragged)
-    out = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    if kwargs:
+        kwargs = dict(zip(kwargs, values[len(args) :], strict=True))
+    out = func(*values[: len(args)], **kwargs)
+    if out is NotImplemented:  # As from `batch == None`.
+        return out
     return lead if out is values[0] else lead._holding([out])
 
 
@@ -72,7 +78,11 @@ def _aligned_values(lead: Ragged, operands: Sequence[Any]) -> list[Any] | None:
         return None
     values = []
     for operand in operands:
-        if isinstance(operand, Ragged):
+        if operand is lead:
+            operand = data.values
+        elif type(operand) in _SCALARS:
+            pass
+        elif isinstance(operand, Ragged):
             other = operand._data
             if not isinstance(other, Packed) or operand._batch != lead._batch:
                 return None

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import normalized, rebuild
-from ..batch import Ragged, is_ordinary, from_rows
+from ..batch import Ragged, from_rows, is_ordinary
 from ..buckets import by_bucket
 from ..dispatch import Function, handles, name_of
 from ..fallback import across

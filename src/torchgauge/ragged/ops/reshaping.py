@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import normalized, sizes_given
-from ..batch import Ragged, is_ordinary, from_dense
+from ..batch import Ragged, from_dense, is_ordinary
 from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across

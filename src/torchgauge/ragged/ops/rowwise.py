@@ -8,18 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import leaves, normalized, rebuild
-from ..batch import Ragged, is_ordinary, from_rows, wrap
+from ..batch import Ragged, from_rows, is_ordinary, wrap
 from ..dispatch import Function, handles
 from ..fallback import across
+from ..products import rows_times
 from ..sizes import RaggedSize, product, total
 from ..storage import Loose, Packed, tail_of
 from .pointwise import has_large_items
 from .views import spellings
 
+_PER_ITEM, _NESTS = (Ragged, RaggedSize), (list, tuple, dict, slice)
+
 
 def is_shared(*values: Any) -> bool:
     """Whether these arguments are the same for all items."""
-    return not any(isinstance(leaf, Ragged | RaggedSize) for leaf in leaves(values))
+    for value in values:
+        if isinstance(value, _PER_ITEM) or (isinstance(value, _NESTS) and not is_shared(*leaves(value))):
+            return False
+    return True
 
 
 def on_last_dims(x: Any, count: int, op: Callable[[Tensor], Tensor]) -> Any:
@@ -37,13 +43,13 @@ def on_last_dims(x: Any, count: int, op: Callable[[Tensor], Tensor]) -> Any:
 def linear(func: Function, x: Any, weight: Any, bias: Any = None) -> Any:
     if not is_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         return NotImplemented
-    return on_last_dims(x, 1, lambda values: func(values, weight, bias))
+    return on_last_dims(x, 1, lambda values: rows_times(values, weight, bias))
 
 
 def times_matrix(x: Any, matrix: Tensor) -> Any:
     """`x @ matrix`, for a matrix or a vector that all items share."""
     if matrix.dim() == 2:
-        return on_last_dims(x, 1, lambda values: values @ matrix)
+        return on_last_dims(x, 1, lambda values: rows_times(values, matrix.T))
     out = on_last_dims(x, 1, lambda values: values @ matrix[:, None])
     return out if out is NotImplemented else out.squeeze(-1)
 

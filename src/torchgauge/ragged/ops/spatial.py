@@ -18,9 +18,9 @@ from ..buckets import by_bucket
 from ..dispatch import Function, handles, name_of, named
 from ..fallback import across
 from ..planning import equal_groups, plan, seconds
+from ..products import rows_times
 from ..sizes import Dim, RaggedSize, each, has_empty, transform
-from ..storage import Loose, Packed
-from .pointwise import has_large_items
+from ..storage import Loose
 from .reductions import mean
 from .rowwise import is_shared
 
@@ -75,9 +75,7 @@ def _windowed(
         map(math.prod, zip(*(each(size, data.n) for size in sizes), strict=True))
     )
     copy_s = seconds(x.device, copied=1.5 * (inputs_per_output + channels))
-    if x.ragged_dims and x._rows()[1:] != tuple(range(2, x.dim())) and not isinstance(data, Loose):
-        rows = (0, *range(2, x.dim()))
-        x = wrap(Packed(data.pack(rows), data.n, data.dims, rows), 0)
+    x = x._by_rows((0, *range(2, x.dim())))
     groups = plan(sizes, data.n, cell_s, copy_s, setup_s)
     return by_bucket(lambda _, block: op(block), [x], groups, [dict(enumerate(sizes, 2))], fill)[0]
 
@@ -103,6 +101,8 @@ def _convolution(
     rank = _spatial_rank(func, x)
     if rank is None or not is_shared(weight, bias, stride, padding, dilation) or weight.dim() != rank + 2:
         return NotImplemented
+    if not x.ragged_dims:
+        return from_dense(func(x.to_dense(), weight, bias, stride, padding, dilation, groups), 0, x._data.n)
     kernel = weight.shape[2:]
     if padding == "same":
         sizes = list(x._data.dims[2:])
@@ -110,10 +110,12 @@ def _convolution(
         sizes = _window_counts(x, kernel, stride, 0 if padding == "valid" else padding, dilation)  # type: ignore[assignment]
     if sizes is None:
         return NotImplemented
+    pointwise = set(kernel) == set(_per_axis(stride, 1)) == {1} and tuple(sizes) == x._data.dims[2:]
+    if pointwise and groups == 1 and weight.shape[1] == x.shape[1]:
+        # Such a kernel sees no neighbours, so it is a linear map of the pixels.
+        rows = (0, *range(2, x.dim()))
+        return from_rows(rows_times(x._data.pack(rows), weight.flatten(1), bias), x, rows)
     weight = _as_stored(weight, x)
-    if x.ragged_dims and set(kernel) == set(_per_axis(stride, 1)) == {1} and tuple(sizes) == x._data.dims[2:]:
-        if not (isinstance(x._data, Loose) and has_large_items(x)):
-            return _pointwise_convolution(x, lambda image: func(image, weight, bias, groups=groups))
     return _windowed(
         x,
         lambda block: func(block, weight, bias, stride, padding, dilation, groups),
@@ -123,14 +125,6 @@ def _convolution(
         setup_s=seconds(x.device, copied=2 * weight.numel())
         + 4e-5,  # The kernel reorders the weight each call.
     )
-
-
-def _pointwise_convolution(x: Ragged, op: Callable[[Tensor], Tensor]) -> Ragged:
-    """A kernel of size 1 has no neighbours, so all pixels of all items can form one image."""
-    rows = (0, *range(2, x.dim()))
-    values = x._data.pack(rows)
-    image = values.view(1, len(values), *[1] * (x.dim() - 3), -1).movedim(-1, 1)
-    return from_rows(op(image).movedim(1, -1).flatten(0, -2), x, rows)
 
 
 @handles(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
