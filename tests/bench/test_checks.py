@@ -94,7 +94,7 @@ def test_a_mismatch_names_the_output_and_its_size_and_gets_no_verdict(pair):
     ],
 )  # fmt: skip
 def test_wrong_variants_are_caught(pair, baseline, variant, setup):
-    assert pair(baseline, variant, setup, warmup_s=0.02)[1].status == "mismatch"
+    assert pair(baseline, variant, setup, warmup_s=0.15)[1].status == "mismatch"
 
 
 def test_a_changing_state_is_compared_at_equal_call_counts(pair):

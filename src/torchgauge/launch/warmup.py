@@ -11,7 +11,7 @@ BLOCK_S = 0.01
 _PILOT_S = 0.5
 _SLOW_STEP_S = 0.5
 # TorchScript optimises over its first 20 calls, and wrong gradients have appeared from the third on.
-_CHECKED_CALLS = (2, 3, 10, 25)
+_CHECKED_CALLS = (2, 3, 10, 25, 100)
 _ALWAYS_CALLS, _WANTED_CALLS, _WANTED_WITHIN_S = 3, 25, 2.0
 
 

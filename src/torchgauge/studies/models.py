@@ -69,9 +69,8 @@ def from_hub(name: str, batch: int, size: int | None) -> Built:
     def images() -> Tensor:
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
         side = size or getattr(vision, "image_size", 224)
-        return torch.randn(
-            batch, getattr(vision, "num_channels", 3), *((side, side) if type(side) is int else side)
-        )
+        height, width = side if isinstance(side, list | tuple) else (side, side)
+        return torch.randn(batch, getattr(vision, "num_channels", 3), height, width)
 
     makers: dict[str, Callable[[], Tensor]] = {
         "input_ids": lambda: tokens(size or 128),

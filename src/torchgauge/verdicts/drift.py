@@ -64,7 +64,7 @@ def _levels(samples: list[list[float]]) -> numpy.ndarray:
 def _fit(
     times: numpy.ndarray, earlier: numpy.ndarray, kernels: list[numpy.ndarray]
 ) -> tuple[float, float, float]:
-    """How much longer the earlier run took at equal kernel times, its standard error, and the freedom left."""
+    """How much longer the earlier run took at equal kernel times, with standard error and freedom left."""
     count = len(kernels)
     data = numpy.column_stack([numpy.ones(len(times)), earlier, *(each - each.mean() for each in kernels)])
     prior, expected = numpy.zeros((count + 1, count + 2)), numpy.zeros(count + 1)
