@@ -79,6 +79,10 @@ def effects_among(devices):
 
     def effects(key, term):
         device = devices.get(key)
+        if device and term.startswith(("tensor", "fp32")):
+            # A power limit that slows one kind of arithmetic slows the other.
+            yield ("arithmetic", family(device)), 0.25
+            yield ("arithmetic", key), 0.25
         for prefix in prefixes(term):
             whole = "." not in prefix
             scale = SPREADS[term.partition(".")[0]]

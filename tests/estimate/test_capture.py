@@ -212,6 +212,17 @@ def test_reading_activations_is_a_finding_at_the_users_line(capture, use, code, 
     assert finding.evidence["line"] == f"test_capture.py:{use.__code__.co_firstlineno}"
 
 
+def test_a_size_that_setup_takes_from_absent_values_is_a_finding(capture):
+    def setup():
+        data = nn.init.trunc_normal_(torch.empty(512, 512))
+        rows = data[data > 0]
+        return lambda: rows * 2
+
+    assert [finding.evidence["source"] for finding in capture(setup, "cpu").findings] == [
+        "rows = data[data > 0]"
+    ]
+
+
 def test_a_guard_against_overflow_lets_the_step_go_on(capture, operators):
     def setup():
         net, x = nn.Linear(512, 512), torch.randn(8, 512)

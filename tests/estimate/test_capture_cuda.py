@@ -258,3 +258,14 @@ def test_a_checkpoint_saved_on_the_cpu_loads_onto_the_gpu(capture, tmp_path):
         return lambda: net(net.weight)
 
     assert sum(each.nbytes for each in capture(setup).allocations if each.born < 0) == 4 * 300 * 301
+
+
+def test_a_wrapper_subclass_on_the_gpu_is_followed_through_backward(capture, operators):
+    def setup():
+        net, items = nn.Linear(256, 256).cuda(), [torch.randn(rows, 256) for rows in (100, 300)]
+        batch = torch.nested.nested_tensor(items, layout=torch.jagged, device="cuda")
+        return lambda: net(batch).values().sum().backward()
+
+    log = capture(setup)
+    assert [call.inputs[1].shape for call in log.calls if call.name == "aten::addmm"] == [(400, 256)]
+    assert operators(log, "backward")["mm"] == 1

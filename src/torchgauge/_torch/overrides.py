@@ -109,10 +109,11 @@ def devices_as_python_sees_them() -> Iterator[None]:
 
     wrap = torch.Tensor._make_wrapper_subclass
 
+    def off_cuda(value: Any) -> Any:
+        return torch.device("cpu") if isinstance(value, torch.device) and value.type == "cuda" else value
+
     def wrap_on_cpu(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if torch.device(kwargs.get("device") or "cpu").type == "cuda":
-            kwargs["device"] = "cpu"
-        return wrap(*args, **kwargs)
+        return wrap(*map(off_cuda, args), **{name: off_cuda(value) for name, value in kwargs.items()})
 
     checks = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}}
     with (

@@ -92,6 +92,10 @@ def find(name: str) -> Device:
     known = built_in()
     if key in known:
         return known[key]
+    if key in ("cpu", "cuda"):
+        raise InputError(
+            f"{key} stands for this machine's calibration, which `torchgauge devices` lists once made"
+        )
     squeezed = re.sub(r"nvidia|geforce|tesla|amd|-", "", key)
     if squeezed and (family := [each for each in (*known, *_files()) if squeezed in each.replace("-", "")]):
         raise InputError(f"unknown device {name!r}: did you mean {' or '.join(family)}?")

@@ -177,12 +177,15 @@ def resample(call: Call) -> Work:
     else:
         sides = call.args[1].shape[1:-1] if "grid" in call.name else call.args[1]
         points = math.prod(x.shape[:2]) * math.prod(sides)
+    made = points
+    if backward and not call.outputs:
+        made = call.args[1].numel if "grid" in call.name else math.prod(call.args[2])
     taps = 1 if "nearest" in call.name else (4 if "cubic" in call.name else 2) ** (len(x.shape) - 2)
     return Work(
         "resample",
         2.0 * points * taps,
         total_bytes(call.inputs),
-        written(call, points * item_bytes(x.dtype)),
+        written(call, made * item_bytes(x.dtype)),
         x.dtype,
         points * taps,
         "backward" if backward else "",

@@ -136,7 +136,9 @@ class Placement(TorchFunctionMode):
             return tensor
         note = self._ledger.note(tensor)
         if note.values is not Values.EXACT:
-            self._reads.add("number" if tensor.is_floating_point() else "branch")
+            self._reads.add(
+                "number" if tensor.is_floating_point() else "branch", note.values is Values.ABSENT
+            )
         tensor = self._to(tensor, _CPU)
         if self._ledger.note(tensor).writable:
             return tensor

@@ -4,6 +4,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from collections import Counter
 from typing import Literal
 
@@ -56,14 +57,25 @@ def user_line() -> tuple[str, str]:
     return ", called from ".join(places) or "torch", text
 
 
+def _initialising() -> bool:
+    return any(frame.f_globals is vars(torch.nn.init) for frame, _ in traceback.walk_stack(None))
+
+
 class Reads:
     """The lines that read values which were absent or random."""
 
     def __init__(self) -> None:
         self.lines: Counter[tuple[str, str, Use]] = Counter()
+        self._blind: set[tuple[str, str, Use]] = set()
 
-    def add(self, use: Use) -> None:
+    def forget_setup(self) -> None:
+        """Initialisers read random weights, which changes nothing. A user's own read of absent values may."""
+        self.lines = Counter(dict.fromkeys(self._blind, 0))
+
+    def add(self, use: Use, absent: bool) -> None:
         place, text = user_line()
+        if absent and "called from" not in place and not _initialising():
+            self._blind.add((place, text, use))
         self.lines[place, text, use] += 1
         if use != "shape" and self.lines[place, text, use] > _MOST_READS_OF_A_LINE:
             raise CannotCapture(

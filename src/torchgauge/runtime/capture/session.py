@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 from unittest import mock
@@ -64,6 +65,8 @@ class Capture:
         self._compilers = enter(without_compilers())
         enter(mock.patch.object(torch.overrides, "has_torch_function", _overridden_by_subclass))
         enter(overrides.no_nested_fast_path())
+        # Modes belong to one thread, and transformers would load a checkpoint, for real, in others.
+        enter(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
         enter(overrides.around_backward(self._backward))
         enter(self._placement)
         enter(self._operators)
@@ -84,14 +87,13 @@ class Capture:
         ledger, operators = self._ledger, self._operators
         if ledger.gpu and not self._placement.named_gpus:
             ledger.move_everything()
-        self._reads.lines.clear()  # Initialisers read random weights, which changes nothing in the step.
+        self._reads.forget_setup()
         if warm_up:
             self._follow(step.run, Position(ledger))
             if step.reset:
                 step.reset()
         gc.collect()
         operators.calls, operators.events = {}, []
-        self._reads.lines.clear()
         ledger.begin_step()
         position = Position(ledger)
         self._follow(step.run, position)

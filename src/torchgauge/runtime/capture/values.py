@@ -127,7 +127,9 @@ class Evaluator:
         if facts.name in ("aten::_local_scalar_dense", "aten::equal", "aten::allclose"):
             number = facts.name == "aten::_local_scalar_dense" and args[0].dtype != torch.bool
             if values is not Values.EXACT:
-                self._reads.add("number" if number and args[0].is_floating_point() else "branch")
+                self._reads.add(
+                    "number" if number and args[0].is_floating_point() else "branch", values is Values.ABSENT
+                )
             if values is not Values.ABSENT:
                 return operator(*args, **kwargs)
             return (1.0 if args[0].is_floating_point() else 0) if number else self._ledger.note(args[0]).guess
@@ -142,7 +144,8 @@ class Evaluator:
             return self._packed(args[0], args[1], on_gpu)
         if facts.name == "torchvision::nms" and values is Values.ABSENT:
             return self._ledger.fake(TensorSpec((self._count(args[1]),), "int64"), on_gpu)
-        if values is Values.ABSENT and all(each.numel() <= _MOST_INDICES for each in tensors_in(args)):
+        absent = values is Values.ABSENT
+        if absent and all(each.numel() <= _MOST_INDICES for each in tensors_in(args)):
             args, values = tree_map_only(torch.Tensor, self._stand_in, args), Values.SAMPLED
         if values is Values.ABSENT:
             place, text = user_line()
@@ -152,7 +155,7 @@ class Evaluator:
                 "estimate does not compute; measure this step with `bench`, or use a fixed size there"
             )
         if values is Values.SAMPLED:
-            self._reads.add("shape")
+            self._reads.add("shape", absent)
         return self._really(operator, args, kwargs, [], values, on_gpu)
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -165,7 +168,7 @@ class Evaluator:
     def _count(self, mask: torch.Tensor) -> int:
         values = self._ledger.note(mask).values
         if values is not Values.EXACT:
-            self._reads.add("shape")
+            self._reads.add("shape", values is Values.ABSENT)
         return mask.numel() if values is Values.ABSENT else int(mask.count_nonzero())
 
     def _masked(self, operator: Operator, table: torch.Tensor, indices: Any, on_gpu: bool) -> Any:
