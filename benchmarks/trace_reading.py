@@ -1,11 +1,12 @@
 """Time `torchgauge trace` beside `json.load` and HolisticTraceAnalysis (HTA), each in a fresh process.
 
     python benchmarks/trace_reading.py --hta PYTHON     200 MB: plain, gzipped, and with a damaged event
-    python benchmarks/trace_reading.py --scale          200 MB against 2 GB
+    python benchmarks/trace_reading.py --scale          200 MB against 2 GB, torchgauge alone
 
 The trace is a real capture (of a small transformer's training on the CPU, or `--seed TRACE`), repeated
 with its times and ids shifted. torchgauge is timed as a whole command, start-up and printing included.
-The peers are timed inside their process, so their start-up and imports are free.
+The peers are timed inside their process, so their start-up and imports are free. They need four to
+six times a file's size in memory, so they never get the 2 GB trace, which is written a piece at a time.
 """
 
 import argparse
@@ -39,6 +40,7 @@ HTA_LOAD = TIMED.format(
     "from hta.trace_analysis import TraceAnalysis",
     "kept = TraceAnalysis(trace_files={0: sys.argv[1]}, trace_dir='/')",
 )
+LARGEST_SEED_BYTES = 200_000_000
 SHIFTED = re.compile(
     rb'("ts": ?|"(?:id|correlation|[Ee]xternal id|Sequence number)": ?|ProfilerStep#)([1-9]\d*)'
 )
@@ -90,14 +92,18 @@ def measure(command: list, prints_time: bool) -> tuple[float, float]:
 
 def build(folder: Path, options: argparse.Namespace) -> None:
     if options.seed:
-        seed = options.seed.read_bytes()
-        seed = gzip.decompress(seed) if seed.startswith(b"\x1f\x8b") else seed
+        with options.seed.open("rb") as file:
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            seed = (gzip.open(file) if packed else file).read(LARGEST_SEED_BYTES + 1)
+        if len(seed) > LARGEST_SEED_BYTES:
+            sys.exit("the seed must hold at most 200 MB of JSON")
     else:
         subprocess.run([sys.executable, "-c", CAPTURE, folder / "seed"], check=True, capture_output=True)
         seed = (folder / "seed").read_bytes()
     repeat(seed, 1, folder / "plain.json")
     if options.scale:
         repeat(seed, 10, folder / "large.json")
+        damage(folder / "large.json", folder / "large_damaged.json")
         return
     damage(folder / "plain.json", folder / "damaged.json")
     with (folder / "plain.json").open("rb") as plain, gzip.open(folder / "packed.json.gz", "wb") as packed:
@@ -110,6 +116,7 @@ def compare(folder: Path, options: argparse.Namespace) -> None:
     commands = {"torchgauge trace": ([*ours, plain], False)}
     if options.scale:
         commands["torchgauge trace, ten times the size"] = ([*ours, folder / "large.json"], False)
+        commands["the same, one damaged event"] = ([*ours, folder / "large_damaged.json"], False)
     else:
         commands["torchgauge trace, gzipped"] = ([*ours, folder / "packed.json.gz"], False)
         commands["torchgauge trace, one damaged event"] = ([*ours, folder / "damaged.json"], False)
@@ -135,16 +142,17 @@ def compare(folder: Path, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--hta", metavar="PYTHON", help="an interpreter that has HolisticTraceAnalysis")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--hta", metavar="PYTHON", help="an interpreter that has HolisticTraceAnalysis")
+    either.add_argument("--scale", action="store_true", help="compare with a trace ten times as large")
     parser.add_argument("--seed", type=Path, metavar="TRACE", help="a trace to repeat")
-    parser.add_argument("--scale", action="store_true", help="compare with a trace ten times as large")
     parser.add_argument("--runs", type=int, default=5, help="rounds; 0 only writes the traces")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the traces here, and reuse them")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()
         folder.mkdir(exist_ok=True)
-        if not (folder / ("large.json" if options.scale else "packed.json.gz")).exists():
+        if not (folder / ("large_damaged.json" if options.scale else "packed.json.gz")).exists():
             # In a child, because Linux counts a parent's peak memory in that of the processes it starts.
             with ProcessPoolExecutor(1) as pool:
                 pool.submit(build, folder, options).result()
