@@ -39,7 +39,7 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
     return replace(value)
 
 
-def rebuild(like: Sequence[Any], parts: list[Any]) -> Any:
+def rebuild(like: Any, parts: list[Any]) -> Any:
     """A list, a tuple or a named tuple like another."""
     if isinstance(like, list):
         return parts

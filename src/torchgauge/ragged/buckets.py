@@ -89,7 +89,7 @@ class Tiling:
         return values[self.offsets[item] : self.offsets[item + 1]].view(*self.shapes[item], *values.shape[1:])
 
     def _corner(self, block: Tensor, slot: int, item: int) -> Tensor:
-        return block[(slot, *map(slice, self.shapes[item]))]
+        return block[(slot, *(slice(size) for size in self.shapes[item]))]
 
     def _by_index(self, device: torch.device, tail: Sequence[int]) -> bool:
         rows = self.offsets[-1] / len(self.shapes)

@@ -135,7 +135,7 @@ def _attribute(accessor: Any, x: Ragged) -> Any:
 
 def cut(operand: Tensor | Ragged, dim: int, batch: Ragged) -> Ragged:
     """Give each item its own part of an operand whose dimension `dim` runs along the batch."""
-    if is_ordinary(operand):
+    if not isinstance(operand, Ragged):
         return batch._split_like(operand, dim)
     assert batch._batch is not None
     extents = each(batch._data.dims[batch._batch], batch._data.n)

@@ -29,7 +29,7 @@ def rows_times(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 @functools.cache
 def _mkl_is_slow() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return "AMD" in name and wide and torch.backends.mkl.is_available() and has_onednn_linear()
 

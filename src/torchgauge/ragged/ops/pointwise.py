@@ -126,7 +126,7 @@ def _broadcast(func: Function, args: Sequence[Any], kwargs: dict[str, Any], writ
     return out if written is None else written
 
 
-def _beside(operand: Ragged | Tensor, x: Ragged, batch: int, rank: int) -> Ragged | Tensor | None:
+def _beside(operand: Any, x: Ragged, batch: int, rank: int) -> Ragged | Tensor | None:
     """An operand at the result's rank, cut by item if it runs along the batch; None if it cannot be."""
     while operand.dim() < rank:
         operand = operand[None] if is_ordinary(operand) else unsqueeze(Tensor.unsqueeze, operand, 0)
