@@ -57,7 +57,7 @@ def hide_from_compiler(function: Callable[..., Any], with_callees: bool) -> None
 
 
 def without_compiler_wrapper(module: torch.nn.Module) -> torch.nn.Module:
-    inner = module._modules.get("_orig_mod")
+    inner = dict(module.named_children()).get("_orig_mod")
     return module if inner is None else without_compiler_wrapper(inner)
 
 
@@ -116,6 +116,18 @@ def marking_recomputation(name: str) -> Iterator[None]:
     for function in (entering, leaving):
         hide_from_compiler(function, with_callees=False)
     with replaced(hook, "__enter__", entering), replaced(hook, "__exit__", leaving):
+        yield
+
+
+@contextmanager
+def recording_custom_operators() -> Iterator[None]:
+    """Send `torch.library.custom_op`s through the dispatcher. Torch 2.14's short cut records no event."""
+    with ExitStack() as stack:
+        for definition in list(torch._library.custom_ops.OPDEFS.values()):
+            operator = definition._opoverload
+            if getattr(operator, "_pyobj_dispatcher", None) is not None:
+                operator._enable_pyobj_dispatch(False)
+                stack.callback(operator._enable_pyobj_dispatch, True)
         yield
 
 

@@ -102,7 +102,7 @@ def make_ledger(trace: Trace, budget: Budget, roles: Roles, costs: EventCosts) -
         cost_us,
         calls,
         pauses_us=np.bincount(budget.step[pause], budget.ns[pause], steps) / 1000,
-        events=np.count_nonzero(inside & events.of_kind(*HOST)) / steps,
-        regions=np.count_nonzero(inside & events.named(COMPILED_REGION)) / steps,
+        events=int((inside & events.of_kind(*HOST)).sum()) / steps,
+        regions=int((inside & events.named(COMPILED_REGION)).sum()) / steps,
         on_device=on_device,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import msgspec
 
@@ -16,7 +17,7 @@ _FLAGS = {
     "flops": "with_flops",
 }
 # option -> arguments of `torch.profiler.profile`
-OPTIONS: dict[str, dict[str, bool]] = {
+OPTIONS: dict[str, dict[str, Any]] = {
     "plain": {},
     **{name: {flag: True} for name, flag in _FLAGS.items()},
     "all four": dict.fromkeys(_FLAGS.values(), True),

@@ -93,7 +93,7 @@ class Pair:
         """The difference, and whether the rounds agree that there is one."""
         rounds = self._rounds(weights)
         interval = stats.mean_interval(rounds) if len(rounds) > 1 else None
-        return _trimmed_mean(rounds), interval and not interval.low <= 0 <= interval.high
+        return _trimmed_mean(rounds), None if interval is None else not interval.low <= 0 <= interval.high
 
     def _stretch(self, number: int) -> float:
         """How much slower than unprofiled both sides of a round still work once events are paid for.

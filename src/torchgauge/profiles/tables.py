@@ -72,9 +72,7 @@ class Analysis:
         result.steps, result.events = steps, self.ledger.events
         result.profiled_step_us = float(self.budget.ns.sum()) / 1000 / steps
         result.event_cost_us = self.costs.operator_us * cost_factor
-        result.operator_calls = (
-            np.count_nonzero(outermost(trace, real_operators(trace)) & self.inside) / steps
-        )
+        result.operator_calls = int((outermost(trace, real_operators(trace)) & self.inside).sum()) / steps
         result.operators, result.kernels = self._operators(), self._kernels()
         result.modules, result.coverage = self._modules(result.profiled_step_us)
         result.findings += self._findings()
@@ -189,7 +187,9 @@ class Analysis:
         table = []
         columns = groups.keys.tolist(), groups.micros(trace.self_ns), groups.micros(trace.device_ns)
         for key, host_us, device_us in zip(*columns, strict=True):
-            file, line, function = frames[key].groups()
+            frame = frames[key]
+            assert frame
+            file, line, function = frame.groups()
             label = f"{function} ({PurePath(file).name}:{line})"
             table.append(Function(label, int(calls[key]) / n, host_us / n, device_us / n))
         return sorted(table, key=lambda row: (-row.device_us, -row.operator_us))

@@ -266,7 +266,8 @@ def _work(result: ProfileResult, limits: Limits | None, view: View) -> Iterator[
         points = [
             RooflinePoint(f"{w.name} {w.shapes}", w.flops or 0, w.bytes, w.time_us / 1e6) for w in drawn
         ]
-        peak = limits and limits.flops_per_s.get(precision_of(drawn[0].dtype), limits.flops_per_s.get("fp32"))
+        peaks = limits.flops_per_s if limits else {}
+        peak = peaks.get(precision_of(drawn[0].dtype), peaks.get("fp32"))
         yield Roofline("Roofline", points, peak, limits.bytes_per_s if limits else None)
     cached = any(w.bound == "memory" and (w.of_limit or 0) > 1 for w in result.work[: view.limit])
     note = "The memory limit is main memory's; operands that stay in a cache beat it." if cached else ""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchgauge.records.trace import ModuleRow
+from torchgauge.traces.classes import Class
 from torchgauge.traces.events import HOST, NONE, Events, Ints, Kind, Mask
 from torchgauge.traces.model import Trace
 from torchgauge.traces.nesting import follow, nearest, nest
@@ -18,6 +19,7 @@ from torchgauge.traces.nesting import follow, nearest, nest
 ANNOTATION_PREFIX = "module: "
 _FRAME_PREFIX = "nn.Module: "
 _EVALUATION = "autograd::engine::evaluate_function"
+_ACCUMULATION = "torch::autograd::AccumulateGrad"
 _DEEPEST_PATH = 100
 _NODES_PER_OPERATOR = 4
 
@@ -71,7 +73,12 @@ def attribute(trace: Trace) -> Attribution | None:
     _claim_accumulation(events, own, anchor, parent)
 
     module, backward = follow(own, anchor), nearest(parent, is_node) >= 0
+    # DDP reduces a whole bucket of gradients from the accumulation of whichever comes last.
+    bucket = np.append(events.named(f"({_EVALUATION}: )?{_ACCUMULATION}"), False)[anchor]
+    module[bucket & (trace.op_class == int(Class.COMMUNICATION))] = NONE
     module[trace.work] = follow(module, trace.origin)
+    reducing = np.append(bucket, False)[trace.origin] & (trace.own_class[trace.work] == Class.COMMUNICATION)
+    module[trace.work[reducing]] = NONE
     backward[trace.work] = backward[trace.origin] & (trace.origin >= 0)
     return Attribution(paths, module, backward, marks)
 
@@ -137,12 +144,12 @@ def _claim_accumulation(events: Events, own: Ints, anchor: Ints, parent: Ints) -
     """A gradient is accumulated straight after the last node that adds to it, and takes its module."""
     ranges = np.flatnonzero(events.named(_EVALUATION))
     ranges = ranges[np.lexsort((events.start_ns[ranges], events.thread[ranges]))]
-    accumulates = events.named(f"{_EVALUATION}: torch::autograd::AccumulateGrad")[ranges]
+    accumulates = events.named(f"{_EVALUATION}: {_ACCUMULATION}")[ranges]
     latest = np.maximum.accumulate(np.where(accumulates, NONE, np.arange(len(ranges))))
     source, target = follow(ranges, latest)[accumulates], ranges[accumulates]
     alike = (source >= 0) & (events.thread[source] == events.thread[target])
     own[target[alike]] = own[source[alike]]
-    inner = np.flatnonzero(events.named("torch::autograd::AccumulateGrad") & (anchor == np.arange(len(own))))
+    inner = np.flatnonzero(events.named(_ACCUMULATION) & (anchor == np.arange(len(own))))
     own[inner] = follow(own, follow(anchor, parent[inner]))
 
 

@@ -59,6 +59,7 @@ class Capture:
             if marks:
                 stack.enter_context(marks.marking())
             stack.enter_context(profiler.marking_recomputation(RECOMPUTATION))
+            stack.enter_context(profiler.recording_custom_operators())
             stack.enter_context(profiler.marking_fused_kernels(detail.shapes))
             self._running = stack.pop_all()
 

@@ -134,4 +134,5 @@ def _class_name(module: nn.Module) -> str:
 
 def _is_generated(module: nn.Module) -> bool:
     """Whether this is a graph that the compiler made, and no module of the user's."""
+    module = profiler.without_compiler_wrapper(module)
     return isinstance(module, torch.fx.GraphModule) and type(module).__name__ in ("GraphModule", "<lambda>")
