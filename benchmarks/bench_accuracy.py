@@ -12,8 +12,6 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from scipy.stats import mannwhitneyu
-from torch.utils.benchmark import Timer
 
 import torchgauge as tg
 
@@ -43,6 +41,10 @@ def ours(threads):
 
 
 def peer(threads, wall_s):
+    # Imported here, since our workers import this file and have no use for them.
+    from scipy.stats import mannwhitneyu
+    from torch.utils.benchmark import Timer
+
     baseline, *others = (
         Timer("step()", globals={"step": layers(repeats)}, num_threads=threads).blocked_autorange(
             min_run_time=wall_s / len(REPEATS)
