@@ -93,8 +93,9 @@ def measure(command: list, prints_time: bool) -> tuple[float, float]:
 def build(folder: Path, options: argparse.Namespace) -> None:
     if options.seed:
         with options.seed.open("rb") as file:
-            packed = file.peek(2).startswith(b"\x1f\x8b")
-            seed = (gzip.open(file) if packed else file).read(LARGEST_SEED_BYTES + 1)
+            packed = file.read(2) == b"\x1f\x8b"
+        with (gzip.open if packed else open)(options.seed, "rb") as file:
+            seed = file.read(LARGEST_SEED_BYTES + 1)
         if len(seed) > LARGEST_SEED_BYTES:
             sys.exit("the seed must hold at most 200 MB of JSON")
     else:

@@ -98,3 +98,51 @@ def test_unlike_traces_are_flagged_and_empty_ones_refused(loop, sketch):
         tg.diff(unmarked, loop(MATMUL))
     unmarked.op("aten::mm", 1, 100)
     assert [each.code for each in tg.diff(unmarked, loop(MATMUL)).findings] == ["no_steps", "unlike_captures"]
+
+
+def test_fusion_takes_in_what_is_left_of_an_operator_and_other_classes(loop):
+    eager = loop(MATMUL, ("aten::mul", "mul", 300), ("aten::mean", "reduce", 100), ("aten::cat", "cat", 50))
+    kernel = "triton_red_fused_mean_mul_0"
+    fused = loop(MATMUL, (kernel, kernel, 150), ("aten::mul", "mul", 10), ("aten::cat", "cat", 55))
+    expected = [("class", "pointwise and reduction", -240), ("kernel", "cat (aten::cat)", 5)]
+    assert causes(eager, fused) == expected
+    assert causes(fused, eager) == [(kind, name, -delta) for kind, name, delta in expected]
+
+
+@pytest.mark.parametrize("category", ["cpu_op", "user_annotation"])
+def test_a_compiled_graph_on_the_cpu_is_set_against_what_it_replaces(loop, category):
+    def compiled(key, dur):
+        trace = loop(MATMUL, (f"## Call CompiledFxGraph {key} ##", "", dur), device=False)
+        for event in trace.events:
+            if event["name"].startswith("##"):
+                event["cat"] = category
+        return trace
+
+    eager = loop(MATMUL, ("aten::add", "", 100), ("aten::tanh", "", 100), device=False)
+    assert causes(eager, compiled("a", 120)) == [("class", "pointwise against compiled code", -80)]
+    assert causes(compiled("a", 120), compiled("b", 130)) == [("class", "compiled code", 10)]
+    assert tg.trace(compiled("a", 120)).results[0].parts_us["operators"] == 620
+
+
+def test_one_slow_step_does_not_hide_a_difference(loop):
+    after = loop(("aten::mm", "gemm", 600), steps=6, jitter=(0, 1, 2, 3, 4, 5000))
+    record = tg.diff(loop(MATMUL, steps=6, jitter=(0, 3)), after)
+    assert record.beyond_noise is record.explanation.causes[0].beyond_noise is True
+
+
+def test_the_summary_names_a_cause_that_goes_the_way_of_the_change(loop):
+    before = loop(MATMUL, ("aten::add", "add", 100), wait=300)
+    after = loop(("aten::mm", "gemm", 750), ("aten::add", "add", 300))
+    assert tg.diff(before, after).explanation.summary.endswith(
+        "input: 300 µs less; the largest the other way is gemm (aten::mm): 250 µs more."
+    )
+
+
+def test_unmarked_loops_of_different_lengths_are_not_passed_off_as_a_slowdown(loop):
+    traces = [loop(MATMUL, ("aten::add", "add", 100), steps=steps, device=False) for steps in (10, 20)]
+    for trace in traces:
+        trace.events = [event for event in trace.events if event["cat"] == "cpu_op"]
+    record = tg.diff(*traces)
+    assert record.findings[-1].evidence == pytest.approx({"ratio": 2, "change_percent": 0}, abs=0.1)
+    assert "may not be comparable" in record.explanation.summary
+    assert [each.code for each in tg.diff(traces[0], traces[0]).findings] == ["no_steps"]

@@ -153,12 +153,37 @@ def test_the_straggler_is_the_rank_that_others_wait_for(sketch, tmp_path, comput
     assert [finding.code for finding in record.findings] == ["straggler"] * bool(slow) + ["skipped_file"]
 
 
-def test_missing_device_events_of_a_cut_off_file_are_not_idleness(sketch):
+@pytest.mark.parametrize("cut_at", ["gemm", "cudaLaunchKernel"])
+def test_missing_device_events_of_a_cut_off_file_are_not_idleness(sketch, cut_at):
     trace = sketch()
     for start in trace.steps(3, 1000):
         input_wait(trace, start, ill=False)
     trace.events.sort(key=lambda event: event["cat"] == "kernel")
     str(trace)
     text = trace.path.read_text()
-    trace.path.write_text(text[: text.rindex("gemm")])
+    trace.path.write_text(text[: text.rindex(cut_at)])
     assert set(findings(trace.path)) == {"truncated"}
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "dur", "codes"),
+    [
+        ("aten::addmm", "aten::copy_", 500, set()),  # the bias
+        ("aten::matmul", "aten::clone", 500, {"copies"}),
+        ("aten::mean", "aten::to", 5, set()),  # a Python number
+        ("aten::mean", "aten::to", 500, {"copies"}),
+    ],
+)
+def test_copies_that_an_operator_cannot_do_without_are_no_finding(sketch, outer, inner, dur, codes):
+    trace = sketch()
+    trace.op(outer, 1, 2 * dur)
+    trace.op(inner, 2, dur)
+    assert set(findings(trace)) == codes
+
+
+def test_a_slow_runtime_call_is_named_rather_than_its_operator(sketch):
+    trace = sketch()
+    trace.op("aten::empty", 1, 900)
+    trace.call("cudaMalloc", 2, 890)
+    trace.launch("aten::mm", 910, "gemm", 920, 80)
+    assert "890 µs of it in cudaMalloc" in findings(trace)["device_idle"].message

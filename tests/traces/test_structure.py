@@ -139,6 +139,7 @@ def test_a_step_lasts_until_its_device_work_is_done(sketch):
         ("train_step", None, "train_step"),
         ("Optimizer.step#SGD.step", None, "Optimizer.step"),
         ("lap 1", "lap", "lap"),
+        ("model_inference", None, "model_inference"),
     ],
 )
 def test_other_marks_of_steps(sketch, name, option, source):
@@ -239,3 +240,43 @@ def test_short_names():
         "k [float]",
         "k [half]",
     ]
+
+
+@pytest.mark.parametrize("name", ["step", "batch", "decoder_layer", "loss"])
+def test_a_range_that_is_not_the_loops_body_marks_no_step(sketch, name):
+    trace = sketch()
+    for start in (100, 200, 300):
+        trace.note(name, start, 100 if "layer" in name else 10)
+        for at in range(start, start + 100, 20):
+            trace.op("aten::mm", at, 10)
+    assert tg.trace(trace).results[0].step_source == "whole trace"
+
+
+@pytest.mark.parametrize("loads_first", [True, False])
+def test_steps_include_what_lies_between_the_bodies_of_a_loop(sketch, loads_first):
+    trace = sketch()
+    for start in (100, 200, 300):
+        load_at, body_at = (start, start + 60) if loads_first else (start + 40, start)
+        trace.note("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", load_at, 60)
+        trace.note("train_step", body_at, 40)
+        trace.op("aten::mm", body_at, 40)
+    result = tg.trace(trace).results[0]
+    assert (len(result.steps), result.parts_us) == (3, {"input": 60, "operators": 40})
+
+
+def test_what_follows_the_loop_is_no_step(sketch):
+    trace = sketch()
+    for index, start in enumerate(trace.steps(4, [200, 200, 200, 10])):
+        for at in range(1 if index == 3 else 20):
+            trace.op("aten::mm", start + 10 * at, 10)
+    assert tg.trace(trace).results[0].step_us == 200
+
+
+def test_a_model_that_runs_in_the_optimizers_closure_is_not_the_optimizer(sketch):
+    trace = sketch()
+    trace.note("Optimizer.step#Adam.step", 1, 100)
+    trace.launch("aten::mm", 2, "gemm", 10, 20)
+    trace.op("autograd::engine::evaluate_function: MmBackward0", 30, 20, tid=2)
+    trace.launch("aten::add_", 60, "add", 70, 5)
+    classes = {row.name: row.device_us for row in tg.trace(trace).results[0].classes if row.device_us}
+    assert classes == {"matmul": 20, "optimizer": 5}

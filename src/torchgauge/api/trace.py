@@ -54,7 +54,10 @@ def trace(
                 result.rank = rank_in_name(file.name)
             read.append(result)
         if not read:
-            raise InputError(f"the folder {path} holds no trace" + (f": {skipped[0]}" if skipped else ""))
+            why = f": {skipped[0]}" if skipped else ""
+            if any(each.is_dir() for each in path.iterdir()):
+                why += " (folders within it are not searched)"
+            raise InputError(f"the folder {path} holds no trace{why}")
         results += sorted(read, key=lambda result: (result.rank is None, result.rank))
         findings += [Finding("skipped_file", "info", f"Skipped: {why}.", "") for why in skipped]
     if repair is not None:

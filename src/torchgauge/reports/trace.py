@@ -63,7 +63,10 @@ def document(record: TraceRecord, view: View) -> Document:
         if result is shown or "at_stake_us" not in finding.evidence
     ]
     blocks = [_files(record), Findings(findings), Heading(f"{shown.file} in detail"), *_details(shown, view)]
-    return Document(f"{len(results)} traces", [], blocks, "Pass one file alone to see its tables.")
+    ranks = {result.rank for result in results if result.step_us and not result.truncated} - {None}
+    one_job = len(ranks) == len(results) and len({result.world_size for result in results}) == 1
+    summary = ["No rank stands out as the straggler."] if one_job and not record.straggler else []
+    return Document(f"{len(results)} traces", summary, blocks, "Pass one file alone to see its tables.")
 
 
 def describe_steps(count: int, source: str) -> str:
@@ -160,6 +163,12 @@ def _steps(result: TraceResult, view: View) -> list[Block]:
     note = (
         "Host time counts only while every device is idle." if result.devices or result.accelerators else ""
     )
+    marked_us = sum(step.host_us for step in result.steps) / max(len(result.steps), 1)
+    if abs(marked_us - result.step_us) > 0.05 * result.step_us:
+        note += (
+            f" The host's mark lasts {units.microseconds(marked_us)}, but a step runs from when the device "
+            "has finished earlier work until it has finished the step's."
+        )
     title = "Where the time goes" if result.step_source == _WHOLE_TRACE else "Where a step goes"
     blocks: list[Block] = [_table(title, {"Part": "text", "Time": "us", "Share": "share"}, rows, None, note)]
     if len(steps := result.steps) > 1:

@@ -47,6 +47,9 @@ ENCLOSING = (
 
 _TELLING_LENGTH = 400  # the rest of a name changes no class, and would slow the patterns down
 STEP_MARK = r"ProfilerStep#\d+"
+FUSED_KERNEL = r"(graph_\d+_)?(triton_|cpp_fused|fused_)|TensorExpr|CudaCodeGen"
+COMPILED_GRAPH = r"## Call CompiledFxGraph"
+"""An operator in some versions of torch and an annotation in others. On the CPU it hides its kernels."""
 
 
 def _table(words: dict[Class, str]) -> dict[str, Class]:
@@ -91,6 +94,8 @@ _WORDS = _table({
 _MARKERS = _rules(
     (Class.INPUT, r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|.*\.(train|val)_dataloader_next$"),
     (Class.INPUT, r"(?i)\W*(data[ _]?load(er|ing)?|(next|get|load|fetch)[ _](batch|data))\W*$"),
+    (Class.INPUT, r"(?i)\W*(data[ _]wait|wait(ing)?[ _](for[ _])?(data|batch|input))\W*$"),
+    (Class.OTHER, COMPILED_GRAPH),
     (Class.OPTIMIZER, r"Optimizer\.(step|zero_grad)#"),
     (
         Class.COMPILATION,
@@ -145,6 +150,12 @@ def marker_class(name: str) -> Class | None:
     return next((found for found, pattern in _MARKERS if pattern.match(name, 0, _TELLING_LENGTH)), None)
 
 
+def annotation_class(name: str) -> Class:
+    """The class of the time that an annotation spends outside its operators."""
+    marked = marker_class(name)
+    return Class.PYTHON if marked is None else marked
+
+
 @lru_cache(maxsize=4096)
 def operator_class(name: str) -> Class:
     """The class of an operator, by its name alone."""
@@ -168,7 +179,7 @@ def kernel_class(name: str) -> Class:
         return Class.POINTWISE
     # Parameter types say little and mislead: many a kernel takes an index or a copy of something.
     head = name.replace("(anonymous namespace)::", "").partition("(")[0]
-    if _COMMUNICATION_KERNEL.search(head):
+    if _COMMUNICATION_KERNEL.search(head.partition("<")[0]):
         return Class.COMMUNICATION
     found = _first(_KERNELS, head.lower()) or operator_class(head.partition("-dtype")[0])
     return Class.OTHER if found in (Class.VIEW, Class.AUTOGRAD, Class.INPUT) else found

@@ -8,14 +8,17 @@ import numpy as np
 from torchgauge.errors import InputError
 from torchgauge.records.base import Finding
 from torchgauge.records.diff import Change, DiffRecord, Side
+from torchgauge.traces.atoms import Atoms, atoms
 from torchgauge.traces.budget import Part, make_budget
 from torchgauge.traces.events import Ints, Kind
-from torchgauge.traces.explain import Atoms, atoms, explain
+from torchgauge.traces.explain import explain
 from torchgauge.traces.model import Trace
 from torchgauge.traces.names import short_names
 from torchgauge.traces.noise import FOR_TOTAL, Samples, beyond_noise
 from torchgauge.traces.soundness import soundness
 from torchgauge.traces.steps import WHOLE_TRACE, find_steps
+
+_UNDERMINING = ("truncated", "no_steps", "uneven_repeats", "unlike_captures")
 
 
 class _Series(NamedTuple):
@@ -39,7 +42,7 @@ class Digest:
 def digest(trace: Trace, file: str, step: str | None = None) -> Digest:
     """Reduce a trace to times per step."""
     events = trace.events
-    steps = find_steps(trace, step)
+    steps = find_steps(trace, step, file)
     budget = make_budget(trace, steps)
     if not budget.ns.sum():
         raise InputError(f"{file} holds no timed operators or device work, so there is nothing to compare")
@@ -79,13 +82,20 @@ def compare(before: Digest, after: Digest, fail_above: float | None = None) -> D
     percent = 100 * (new.step_us - old.step_us) / old.step_us
     noise = beyond_noise(np.array(old.steps_us), np.array(new.steps_us), FOR_TOTAL)
     findings = before.findings + after.findings + _comparability(old, new)
+    unmarked = old.step_source == new.step_source == WHOLE_TRACE
+    subject = "The trace" if unmarked else "A step"
+    explanation = explain(before.atoms, after.atoms, subject)
+    if unmarked and (uneven := _uneven_repeats(before, after)):
+        findings.append(uneven)
+    if any(each.code in _UNDERMINING and each.severity != "info" for each in findings):
+        explanation.summary += " The traces may not be comparable: see the warnings."
     passed = fail_above is None or percent <= fail_above + 1e-9
     if not passed:
         findings.append(
             Finding(
                 "regression",
                 "error",
-                f"A step is {percent:.1f}% slower, which is past the gate of {fail_above:g}%.",
+                f"{subject} is {percent:.1f}% slower, which is past the gate of {fail_above:g}%.",
                 "The steps vary by more than this; profile more of them."
                 if noise is False
                 else "The explanation says where the time went.",
@@ -104,7 +114,7 @@ def compare(before: Digest, after: Digest, fail_above: float | None = None) -> D
         beyond_noise=noise,
         fail_above_percent=fail_above,
         passed=passed,
-        explanation=explain(before.atoms, after.atoms),
+        explanation=explanation,
         parts=_changes(before.parts, after.parts, old, new),
         operators=_changes(before.operators, after.operators, old, new),
         kernels=kernels,
@@ -136,6 +146,30 @@ def _changes(before: dict[str, _Series], after: dict[str, _Series], old: Side, n
             )
         )
     return sorted(changes, key=lambda change: (-abs(change.delta_us), change.name))
+
+
+def _uneven_repeats(before: Digest, after: Digest) -> Finding | None:
+    """Notice two unmarked loops of different lengths, by calls that all grow in one proportion."""
+    old, new = (each.operators or each.kernels for each in (before, after))
+    ratios = np.array(
+        [
+            (new[name].calls_per_step or 0) / n
+            for name in old
+            if name in new and (n := old[name].calls_per_step)
+        ]
+    )
+    ratio = float(np.median(ratios)) if len(ratios) else 1.0
+    if not ratio or abs(ratio - 1) < 0.05 or np.isclose(ratios, ratio, rtol=0.02).sum() < 0.8 * len(old):
+        return None
+    change = after.side.step_us / ratio / before.side.step_us - 1
+    return Finding(
+        "uneven_repeats",
+        "warning",
+        f"{after.side.file} makes the same calls {ratio:.3g} times as often. If that is because it holds "
+        f"another number of steps, a step changes by {change:+.1%}.",
+        'Wrap each step in torch.profiler.record_function("step").',
+        {"ratio": ratio, "change_percent": 100 * change},
+    )
 
 
 def _comparability(before: Side, after: Side) -> list[Finding]:

@@ -9,11 +9,11 @@ import numpy as np
 from torchgauge import units
 from torchgauge.records.base import Finding, Severity
 from torchgauge.traces.budget import Budget, Part, blocking_calls
-from torchgauge.traces.classes import Class
+from torchgauge.traces.classes import FUSED_KERNEL, Class
 from torchgauge.traces.events import Ints, Kind, Mask, distinct
 from torchgauge.traces.intervals import Intervals, union
 from torchgauge.traces.model import Trace, among
-from torchgauge.traces.nesting import follow
+from torchgauge.traces.nesting import follow, nearest
 from torchgauge.traces.steps import WHOLE_TRACE
 
 # Shares of the step at which a finding fires.
@@ -24,9 +24,10 @@ _DOMINANT = 0.25
 
 _SHORT_GAP_NS = 200_000  # a longer pause is the host doing something else than launching
 _SHORT_KERNEL_NS = 50_000
+_SCALAR_NS = 20_000
 _MANY_KERNELS = 10
 _LONG_CHAIN = 4
-_FUSED = r"(graph_\d+_)?(triton_|cpp_fused|fused_)|.*multi_tensor_apply|aten::_foreach"
+_FUSED = rf"{FUSED_KERNEL}|.*multi_tensor_apply|aten::_foreach"
 _HOST_PARTS = [Part.RUNTIME, Part.OPERATORS, Part.PYTHON]
 
 
@@ -72,10 +73,10 @@ class _Evidence:
         per = "" if self.budget.steps.source == WHOLE_TRACE else " a step"
         return f"{units.microseconds(self.per_step(ns))}{per} ({units.share(ns / self.total)})"
 
-    def largest(self, rows: Ints, ns: Ints) -> dict[str, float]:
-        """The three names with the most time, per step. Calls and kernels go by their operator."""
+    def largest(self, rows: Ints, ns: Ints, by_operator: bool = True) -> dict[str, float]:
+        """The three names with the most time, per step. Calls and kernels may go by their operator."""
         operator = self.trace.operator[rows]
-        sums = np.bincount(self.events.name[np.where(operator >= 0, operator, rows)], ns)
+        sums = np.bincount(self.events.name[np.where(by_operator & (operator >= 0), operator, rows)], ns)
         top = np.argsort(-sums, kind="stable")[:3]
         return {self.events.names[name]: self.per_step(sums[name]) for name in top if sums[name]}
 
@@ -97,14 +98,17 @@ def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
     if not evidence.total:
         return []
     # With part of the device's events cut off, its missing work would pass for idle time.
-    checks = (_compilation,) if trace.events.truncated and evidence.on_device else _CHECKS
+    had_device = not evidence.on_cpu or bool(trace.events.device_names)
+    checks = (_compilation,) if trace.events.truncated and had_device else _CHECKS
     findings = [finding for check in checks if (finding := check(evidence))]
     return sorted(findings, key=lambda finding: -finding.evidence["at_stake_us"])
 
 
 def _mostly(largest: dict[str, float]) -> str:
-    name = next(iter(largest), "")
-    return f", most of all in {name if len(name) <= 80 else name[:79] + '…'}" if name else ""
+    if not largest:
+        return ""
+    name, micros = next(iter(largest.items()))
+    return f", {units.microseconds(micros)} of it in {name if len(name) <= 80 else name[:79] + '…'}"
 
 
 def _input_wait(e: _Evidence) -> Finding | None:
@@ -154,7 +158,9 @@ def _device_idle(e: _Evidence) -> Finding | None:
     ns = e.parts[_HOST_PARTS].sum() - (e.starved[0] if _launch_bound(e) else 0)
     if ns < 2 * _DOMINANT * e.total:
         return None
-    largest = e.largest_in((e.budget.part == Part.RUNTIME) | (e.budget.part == Part.OPERATORS))
+    # A slow runtime call (an allocation, a first launch) is at fault itself, not its operator.
+    host = np.flatnonzero((e.budget.part == Part.RUNTIME) | (e.budget.part == Part.OPERATORS))
+    largest = e.largest(e.budget.row[host], e.budget.ns[host], by_operator=False)
     in_python = 2 * e.parts[Part.PYTHON] > e.parts[_HOST_PARTS].sum()
     return e.finding(
         "device_idle",
@@ -162,7 +168,7 @@ def _device_idle(e: _Evidence) -> Finding | None:
         f"The device is idle for {e.cost(ns)} while the host works"
         f"{', mostly outside any operator' if in_python else _mostly(largest)}.",
         "Warm up before the capture if this is start-up; otherwise move that work to the device or out "
-        "of the loop. with_stack=True shows which Python code it is.",
+        "of the loop. With with_stack=True, Perfetto shows which Python code it is.",
         host_operators_us=largest,
     )
 
@@ -222,7 +228,7 @@ def _copies(e: _Evidence) -> Finding | None:
         return None
     working = Part.COMPUTE if e.on_device else Part.OPERATORS
     transfers = budget.part == int(Part.TRANSFER)
-    copying = transfers | ((budget.part == int(working)) & (e.trace.op_class[budget.row] == int(Class.COPY)))
+    copying = transfers | ((budget.part == int(working)) & _avoidable_copies(e.trace)[budget.row])
     ns, moved = budget.ns[copying].sum(), e.parts[Part.TRANSFER]
     if moved < _NOTABLE * e.total and ns < 1.5 * _LARGE * e.total:
         return None
@@ -245,6 +251,22 @@ def _copies(e: _Evidence) -> Finding | None:
         pageable_us=e.per_step(pageable),
         operators_us=largest,
     )
+
+
+def _avoidable_copies(trace: Trace) -> Mask:
+    """Mark copies, but not those that are part of how an operator computes on the CPU."""
+    events, own = trace.events, trace.own_class
+    copies = trace.op_class == int(Class.COPY)
+    if len(trace.work):
+        return copies
+    rows = np.flatnonzero(copies & ~events.named(r"aten::(item|_local_scalar_dense|is_nonzero)$"))
+    bias = (follow(own, trace.parent[rows]) == Class.MATMUL) & events.named("aten::copy_$")[rows]
+    caller = nearest(trace.parent, own != int(Class.COPY))[rows]
+    # Arithmetic wraps each Python number in a tensor, and casts it.
+    scalar = among(follow(own, caller), Class.POINTWISE, Class.REDUCTION) & (trace.self_ns[rows] < _SCALAR_NS)
+    copies[:] = False
+    copies[rows[~bias & ~scalar]] = True
+    return copies
 
 
 def _pointwise_chains(e: _Evidence) -> Finding | None:

@@ -7,18 +7,16 @@ replaced is set against its replacement, and does not show as one large gain and
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from torchgauge import units
 from torchgauge.records.base import Cause, Explanation
-from torchgauge.traces.budget import Budget, Part
-from torchgauge.traces.classes import STEP_MARK, Class
-from torchgauge.traces.events import Kind
-from torchgauge.traces.model import Trace
+from torchgauge.traces.atoms import Atom, Atoms
+from torchgauge.traces.budget import Part
+from torchgauge.traces.classes import Class
+from torchgauge.traces.fusion import fusion
 from torchgauge.traces.names import short_name
-from torchgauge.traces.nesting import follow
 from torchgauge.traces.noise import FOR_TOTAL, Samples, beyond_noise
 
 _LUMPS = {
@@ -32,53 +30,11 @@ _LUMPS = {
 _IDLE = ("idle", "device idle, waiting for the host")
 _STANDS_OUT = 1 / 3
 
-
-class Atom(NamedTuple):
-    """The finest share of a step that has a name."""
-
-    part: Part
-    op_class: Class
-    operator: str
-    """For time outside operators, the annotation or runtime call."""
-    kernel: str
-    idle: bool
-    """Whether this is host time during which the trace's devices stood idle."""
-
-
-Atoms = dict[Atom, Samples]
 Label = tuple[str, str]
 
 
-def atoms(trace: Trace, budget: Budget) -> Atoms:
-    """The microseconds of each atom in each step."""
-    events, row = trace.events, budget.row
-    on_device = follow(events.device, row) >= 0
-    operator = follow(trace.operator, row)
-    unnamed = on_device | (row < 0) | events.named(STEP_MARK).take(row)
-    # A custom autograd function, or an annotation inside an operator, is better known by its own name.
-    by_itself = ~unnamed & (operator < 0) | (follow(events.kind, row) == Kind.ANNOTATION) & ~unnamed
-    name = follow(events.name, np.where(by_itself, row, operator))
-    name[(operator >= 0) & events.named(STEP_MARK).take(operator) & ~by_itself] = -1
-    op_class = np.where(row >= 0, trace.op_class.take(row), Class.PYTHON)
-    kernel = np.where(on_device, events.name.take(row), -1)
-
-    size = len(events.names) + 1
-    key = ((budget.part.astype(np.int64) * len(Class) + op_class) * size + name + 1) * size + kernel + 1
-    _, example, index = np.unique(key, return_index=True, return_inverse=True)
-    steps = len(budget.steps)
-    sums = np.bincount(index * steps + budget.step, budget.ns, len(example) * steps).reshape(-1, steps)
-    names = [*events.names, ""]
-    found: Atoms = {}
-    for at, times in zip(example.tolist(), sums / 1000, strict=True):
-        idle = len(trace.work) > 0 and not on_device[at]
-        found[Atom(Part(budget.part[at]), Class(op_class[at]), names[name[at]], names[kernel[at]], idle)] = (
-            times
-        )
-    return found
-
-
-def explain(before: Atoms, after: Atoms) -> Explanation:
-    """Explain the change. Both sides need at least one atom."""
+def explain(before: Atoms, after: Atoms, subject: str) -> Explanation:
+    """Explain the change in `subject`, such as "A step". Both sides need at least one atom."""
     labels = _work_labels(before, after) | _host_labels(before, after)
     members: dict[Label, list[Atom]] = defaultdict(list)
     for atom in dict.fromkeys([*before, *after]):
@@ -92,7 +48,7 @@ def explain(before: Atoms, after: Atoms) -> Explanation:
             causes.append(Cause(kind, name, delta, detail, beyond_noise(old, new)))
     causes.sort(key=lambda cause: (-abs(cause.delta_us), cause.name))
     old, new = _sum(before, before), _sum(after, after)
-    return Explanation(float(new.mean() - old.mean()), causes, _summary(old, new, causes))
+    return Explanation(float(new.mean() - old.mean()), causes, _summary(subject, old, new, causes))
 
 
 def _sum(side: Atoms, group: Iterable[Atom]) -> Samples:
@@ -105,7 +61,7 @@ def _is_work(atom: Atom) -> bool:
 
 
 def _work_labels(before: Atoms, after: Atoms) -> dict[Atom, Label]:
-    sides = [[atom for atom in side if _is_work(atom)] for side in (before, after)]
+    sides = [{atom: times for atom, times in side.items() if _is_work(atom)} for side in (before, after)]
     kernels: list[dict[str, set[str]]] = [defaultdict(set), defaultdict(set)]
     for side, by_operator in zip(sides, kernels, strict=True):
         for atom in side:
@@ -114,9 +70,12 @@ def _work_labels(before: Atoms, after: Atoms) -> dict[Atom, Label]:
     same = {operator for operator in shared if kernels[0][operator] == kernels[1][operator]}
     everywhere = ({atom.kernel for atom in sides[0]} & {atom.kernel for atom in sides[1]}) - {""}
 
-    labels: dict[Atom, Label] = {}
+    name, fused = fusion(*sides)
+    labels: dict[Atom, Label] = dict.fromkeys(fused, ("class", name))
     rest: dict[Class, list[Atom]] = defaultdict(list)
     for atom in dict.fromkeys([*sides[0], *sides[1]]):
+        if atom in labels:
+            continue
         if atom.op_class == Class.OPTIMIZER:
             # Its operators change with `foreach` and `fused`, and the model uses the same ones.
             labels[atom] = ("class", atom.op_class.label)
@@ -172,14 +131,21 @@ def _replacement(before: Atoms, after: Atoms, group: list[Atom]) -> str:
     return text
 
 
-def _summary(old: Samples, new: Samples, causes: list[Cause]) -> str:
+def _summary(subject: str, old: Samples, new: Samples, causes: list[Cause]) -> str:
     before, after = old.mean(), new.mean()
-    text = f"A step goes from {units.microseconds(before)} to {units.microseconds(after)}"
+    text = f"{subject} goes from {units.microseconds(before)} to {units.microseconds(after)}"
     text += f" ({after / before - 1:+.1%})"
     noise = beyond_noise(old, new, FOR_TOTAL)
     text += {True: ", beyond step-to-step noise.", False: ", within step-to-step noise.", None: "."}[noise]
     if causes and (noise is not False or causes[0].beyond_noise):
-        first = causes[0]
-        way = "more" if first.delta_us > 0 else "less"
-        text += f" The largest cause is {first.name}: {units.microseconds(abs(first.delta_us))} {way}."
+        text += f" The largest cause is {_in_words(causes[0])}"
+        # The largest cause may work against the change, and then it does not explain it.
+        along = next((cause for cause in causes if cause.delta_us * (after - before) > 0), causes[0])
+        text += "." if along is causes[0] else f"; the largest the other way is {_in_words(along)}."
     return text
+
+
+def _in_words(cause: Cause) -> str:
+    return (
+        f"{cause.name}: {units.microseconds(abs(cause.delta_us))} {'more' if cause.delta_us > 0 else 'less'}"
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from torchgauge.traces import links
-from torchgauge.traces.classes import ENCLOSING, Class, kernel_class, marker_class, operator_class
+from torchgauge.traces.classes import ENCLOSING, Class, annotation_class, kernel_class, operator_class
 from torchgauge.traces.events import DEVICE_WORK, HOST, NONE, Events, Ints, Kind, Mask
 from torchgauge.traces.nesting import Forest, follow, nearest, nest
 from torchgauge.traces.reader import read
@@ -94,7 +94,7 @@ class Trace:
         classes = np.zeros(len(events), np.int8)
         for kinds, classify in (
             ((Kind.OPERATOR,), operator_class),
-            ((Kind.ANNOTATION,), lambda name: marker_class(name) or Class.PYTHON),
+            ((Kind.ANNOTATION,), annotation_class),
             ((Kind.KERNEL, Kind.ACCELERATOR), kernel_class),
         ):
             rows = np.flatnonzero(events.of_kind(*kinds))
@@ -116,6 +116,7 @@ class Trace:
         """
         own, host = self.own_class, self.host
         inner = own.take(host.rows)
+        self._release_closures(inner)
         claims = np.flatnonzero(among(inner, *ENCLOSING))
         reach = np.maximum.accumulate(host.stop[claims])
         claims = claims[claims >= np.append(0, reach[:-1])]
@@ -140,6 +141,20 @@ class Trace:
         found = nearest(self.parent, marked)
         found[self.work] = follow(found, self.origin)
         return found
+
+    def _release_closures(self, classes: Ints) -> None:
+        """Lightning and L-BFGS run the model inside `Optimizer.step`: only what follows is the optimizer."""
+        host = self.host
+        steps = np.flatnonzero(classes == int(Class.OPTIMIZER))
+        nodes = np.flatnonzero(classes == int(Class.AUTOGRAD))
+        nodes = nodes[np.argsort(host.start_ns[nodes], kind="stable")]
+        first, stop = (
+            np.searchsorted(host.start_ns[nodes], at[steps]) for at in (host.start_ns, host.end_ns)
+        )
+        for step, low, high in np.column_stack((steps, first, stop))[first < stop].tolist():
+            inside = slice(step + 1, host.stop[step])
+            classes[step] = Class.PYTHON
+            classes[inside][host.start_ns[inside] >= host.end_ns[nodes[low:high]].max()] = Class.OPTIMIZER
 
     def _by_row(self, by_position: Ints, missing: int) -> Ints:
         column = np.full(len(self.events), missing, by_position.dtype)

@@ -1,5 +1,7 @@
 """Whether a difference between two traces exceeds the variation from step to step."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,7 +11,7 @@ FOR_ONE_OF_MANY = 0.99
 
 
 def beyond_noise(before: Samples, after: Samples, confidence: float = FOR_ONE_OF_MANY) -> bool | None:
-    """Welch's test on one value per step. `None` unless both sides have two steps or more."""
+    """Test one value per step. `None` unless both sides have two steps or more."""
     from scipy.special import stdtrit
 
     if min(len(before), len(after)) < 2:
@@ -17,6 +19,10 @@ def beyond_noise(before: Samples, after: Samples, confidence: float = FOR_ONE_OF
     delta = abs(after.mean() - before.mean())
     if delta < 5e-4:  # microseconds: under the resolution of a trace
         return False
+    # One slow step hides any difference from Welch's test, but not from the order of the steps.
+    apart = before.max() < after.min() or after.max() < before.min()
+    if apart and math.comb(len(before) + len(after), min(len(before), len(after), 20)) > 2 / (1 - confidence):
+        return True
     variances = [side.var(ddof=1) / len(side) for side in (before, after)]
     if sum(variances) < 1e-12:
         return True

@@ -11,8 +11,8 @@ _LEAST_LAG = 0.05
 
 
 def rank_in_name(file: str) -> int | None:
-    """The rank in a name such as `rank-3.json`, for traces that do not record theirs."""
-    found = re.search(r"(?i)(?<![a-z])rank[-_ ]?(\d{1,7})(?!\d)", file)
+    """The rank in a name such as `rank-3.json` or `worker3.json`, for traces that do not record theirs."""
+    found = re.search(r"(?i)(?<![a-z])(?:rank|worker)[-_ ]?(\d{1,7})(?!\d)", file)
     return int(found[1]) if found else None
 
 

@@ -38,17 +38,20 @@ def soundness(trace: Trace) -> list[Finding]:
         )
     has_work = events.of_kind(*DEVICE_WORK).any()
     if not has_work and not events.of_kind(*HOST).any():
+        found = sorted(events.categories, key=lambda name: -events.categories[name])[:3]
+        others = f", only events of other kinds ({', '.join(name[:40] for name in found)})" if found else ""
         findings.append(
             Finding(
                 "no_events",
                 "warning",
-                "The trace holds no operators, annotations or device work.",
-                "Check that the code ran inside the profiler, and that its schedule reached an active step.",
+                f"The trace holds no PyTorch operators, annotations or device work{others}.",
+                "Check that torch.profiler wrote it, that the code ran inside the profiler, and that its "
+                "schedule reached an active step.",
                 {"events": events.count},
             )
         )
     launches = np.count_nonzero(events.of_kind(Kind.RUNTIME) & events.named(r"\w*Launch"))
-    if launches and not has_work:
+    if launches and not has_work and not events.truncated:
         findings.append(
             Finding(
                 "device_not_recorded",

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchgauge.errors import InputError
-from torchgauge.traces.classes import STEP_MARK
-from torchgauge.traces.events import NONE, Events, Ints, Kind, Mask
-from torchgauge.traces.model import Trace
+from torchgauge.traces.classes import STEP_MARK, Class
+from torchgauge.traces.events import NONE, Events, Ints, Kind, Mask, distinct
+from torchgauge.traces.model import Trace, among
 
 WHOLE_TRACE = "whole trace"
 _LOOP_BODY = r"(?i)(train|training|eval|inference|run)?[ _]?(step|iter|iteration|batch)[ _#:]*\d*$"
+_PART_OF_A_MODEL = r"(?i).*(layer|block)"
+_NUMBERING = "0123456789 _#:"
+_CANDIDATES = 5
+_STUB = 0.1
 
 
 @dataclass(eq=False)
@@ -45,19 +49,21 @@ class Steps:
         return step
 
 
-def find_steps(trace: Trace, marker: str | None = None) -> Steps:
+def find_steps(trace: Trace, marker: str | None = None, file: str = "the trace") -> Steps:
     """Take steps from annotations that start with `marker`, else from the best sign of a loop."""
     events = trace.events
     ranges = events.of_kind(Kind.OPERATOR, Kind.ANNOTATION) & (events.duration_ns > 0)
     if marker is not None:
         rows = _marks(events, ranges & events.named(re.escape(marker)))
         if not len(rows):
-            raise InputError(f"no annotation or operator has a name that starts with {marker!r}")
+            raise InputError(f"no annotation or operator in {file} has a name that starts with {marker!r}")
         return _from_marks(trace, marker, rows)
     if len(rows := _marks(events, ranges & events.named(STEP_MARK))):
         return _from_marks(trace, "ProfilerStep", rows)
-    if len(rows := _marks(events, ranges & events.named(_LOOP_BODY))):
-        return _from_marks(trace, events.names[events.name[rows[0]]].rstrip("0123456789 _#:"), rows)
+    for rows in _recurring(events, ranges & events.named(_LOOP_BODY)):
+        # A "step" may be only the optimizer's, and a "batch" only the loading.
+        if _share_inside(trace, rows, between=len(rows) > 1) >= 0.5:
+            return _from_body(trace, rows)
 
     if not len(trace.host.rows) and not len(trace.work):
         nothing = np.empty(0, np.int64)
@@ -70,6 +76,10 @@ def find_steps(trace: Trace, marker: str | None = None) -> Steps:
         names = [f"step {number}" for number in range(len(rows))]
         thread = int(events.thread[rows[0]])
         return _with_device(trace, "Optimizer.step", names, thread, np.append(first, ends[:-1]), ends)
+    users = ranges & events.of_kind(Kind.ANNOTATION) & (trace.own_class == int(Class.PYTHON))
+    for rows in _recurring(events, users & ~events.named(_PART_OF_A_MODEL)):
+        if len(rows) > 2 and _share_inside(trace, rows, between=False) >= 0.9:
+            return _from_body(trace, rows)
     busy = np.bincount(events.thread, trace.self_ns * events.of_kind(Kind.OPERATOR, Kind.RUNTIME))
     thread = int(busy.argmax()) if busy.any() else NONE
     if thread == NONE and len(trace.host.rows):
@@ -88,24 +98,68 @@ def _marks(events: Events, marked: Mask) -> Ints:
     return rows[np.append(True, reach[1:] > reach[:-1])]
 
 
+def _recurring(events: Events, marked: Mask) -> list[Ints]:
+    """The marks of the names that take the most time. Names that differ only in a number are one."""
+    rows = np.flatnonzero(marked)
+    stems: dict[str, int] = {}
+    stem = np.zeros(len(events.names), np.int32)
+    for name in distinct(events.name[rows]):
+        stem[name] = stems.setdefault(events.names[name].rstrip(_NUMBERING), len(stems))
+    longest = np.argsort(-np.bincount(stem[events.name[rows]], events.duration_ns[rows]), kind="stable")
+    return [_marks(events, marked & (stem == each).take(events.name)) for each in longest[:_CANDIDATES]]
+
+
+def _calls(trace: Trace) -> Ints:
+    """When each operator and launch started, apart from those that load data or compile."""
+    events = trace.events
+    calls = events.of_kind(Kind.OPERATOR) & ~events.named(STEP_MARK)
+    calls[trace.origin[trace.origin >= 0]] = True
+    return events.start_ns[calls & events.timed & ~among(trace.op_class, Class.INPUT, Class.COMPILATION)]
+
+
+def _share_inside(trace: Trace, rows: Ints, between: bool) -> float:
+    """The share of all calls, or of those `between` the first mark and the last, that the marks hold."""
+    start, end, calls = trace.events.start_ns[rows], trace.events.end_ns[rows], _calls(trace)
+    if between:
+        calls = calls[(calls >= start[0]) & (calls < end[-1])]
+    return float(np.mean(_window_of(calls, start, end) >= 0)) if len(calls) else 1.0
+
+
+def _from_body(trace: Trace, rows: Ints) -> Steps:
+    """Steps from marks around the body of a loop, widened by what lies between, such as data loading."""
+    events = trace.events
+    start, end = events.start_ns[rows], events.end_ns[rows]
+    if len(rows) > 1:
+        gap = max(int(np.median(start[1:] - end[:-1])), 0)
+        ranges = events.of_kind(Kind.OPERATOR, Kind.ANNOTATION) & events.timed
+        lead = min(start[0] - events.start_ns[ranges].min(), gap)
+        tail = min(events.end_ns[ranges].max() - end[-1], gap)
+        if lead >= tail:
+            start = np.append(start[0] - lead, end[:-1])
+        else:
+            end = np.append(start[1:], end[-1] + tail)
+    names = [events.names[name] for name in events.name[rows].tolist()]
+    source = names[0].rstrip(_NUMBERING) or names[0]
+    return _with_device(trace, source, names, int(events.thread[rows[0]]), start, end)
+
+
 def _from_marks(trace: Trace, source: str, rows: Ints) -> Steps:
     events = trace.events
     start = events.start_ns[rows]
     end = np.minimum(events.end_ns[rows], np.append(start[1:], np.iinfo(np.int64).max))
-    # Leaving the profiler just after `step()` records one more step, in which nothing ran.
-    if len(rows) > 1 and _is_empty(trace, rows[-1]) and not _is_empty(trace, rows[-2]):
+    if len(rows) > 1 and _ends_in_a_stub(trace, start, end):
         rows, start, end = rows[:-1], start[:-1], end[:-1]
     names = [events.names[name] for name in events.name[rows].tolist()]
     return _with_device(trace, source, names, int(events.thread[rows[0]]), start, end)
 
 
-def _is_empty(trace: Trace, mark: int) -> bool:
-    """Whether a step has no operator and launched nothing."""
-    events = trace.events
-    inside = (events.start_ns >= events.start_ns[mark]) & (events.start_ns < events.end_ns[mark])
-    inside[mark] = False
-    launched = trace.origin[trace.origin >= 0]
-    return not ((inside & events.of_kind(Kind.OPERATOR)).any() or inside[launched].any())
+def _ends_in_a_stub(trace: Trace, start: Ints, end: Ints) -> bool:
+    """Leaving the profiler after `step()` records one more step, with only what follows the loop."""
+    calls = np.bincount(_window_of(_calls(trace), start, end) + 1, minlength=len(start) + 1)[1:]
+    if not calls[-1]:
+        return bool(calls[-2])
+    # With a single step before it, that one may be the odd one: a warm-up, or a prefill.
+    return bool(len(calls) > 2 and calls[-1] < _STUB * calls[:-1].min())
 
 
 def _with_device(

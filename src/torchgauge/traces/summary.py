@@ -20,7 +20,7 @@ from torchgauge.traces.steps import find_steps
 def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: bool = False) -> TraceResult:
     """Make every table and finding. `by_shape` needs a trace loaded with its inputs."""
     events = trace.events
-    steps = find_steps(trace, step)
+    steps = find_steps(trace, step, file)
     budget = make_budget(trace, steps)
     count = max(len(steps), 1)
     first, last = trace.span_ns
