@@ -3,14 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
 from torchgauge.errors import InputError
 from torchgauge.records.atomic import check_writable, write_atomically
 from torchgauge.records.base import Record
 from torchgauge.records.files import load
-from torchgauge.reports import spreadsheet, to_document
-from torchgauge.reports.document import View
+from torchgauge.reports import encode
 
 PathLike = str | os.PathLike[str]
 
@@ -44,22 +42,15 @@ def report(
         check_writable(path)
 
     if isinstance(result, Record):
-        record, texts = result, [_render(result, name) for name in paths]
+        record, files = result, [encode(result, name) for name in paths]
     else:
         record = load(result)
         with blaming_damage(os.fspath(result), record):
             str(record)  # Damage shows here, and not later when a notebook displays the record.
-            texts = [_render(record, name) for name in paths]
-    for path, text in zip(paths.values(), texts, strict=True):
-        write_atomically(path, text.encode())
+            files = [encode(record, name) for name in paths]
+    for path, data in zip(paths.values(), files, strict=True):
+        write_atomically(path, data)
     return record
-
-
-def _render(record: Record, name: str) -> str:
-    if name == "csv":
-        return spreadsheet.render(record.rows())
-    view = View().whole() if name == "html" else View()
-    return import_module(f"torchgauge.reports.{name}").render(to_document(record, view))
 
 
 @contextmanager

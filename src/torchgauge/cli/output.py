@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import click
@@ -14,7 +13,7 @@ from rich.console import Console
 from torchgauge.errors import InputError
 from torchgauge.records.atomic import check_writable, write_atomically
 from torchgauge.records.base import Record
-from torchgauge.reports import spreadsheet, terminal, to_document
+from torchgauge.reports import encode, terminal, to_document
 from torchgauge.reports.document import View
 
 _FORMATS = {
@@ -39,7 +38,7 @@ class Outputs:
 
     def update_csv(self, record: Record) -> None:
         if path := self._rewritable("csv"):
-            write_atomically(path, _encode("csv", record, None))
+            write_atomically(path, encode(record, "csv"))
 
     def _rewritable(self, name: str) -> str | None:
         """A pipe cannot be rewritten, so it gets only the final record."""
@@ -57,7 +56,7 @@ class Outputs:
         """Write every file, and print the record unless a format has taken standard output."""
         try:
             for name, path in self.paths.items():
-                data = _encode(name, record, view)
+                data = encode(record, name, view)
                 if path == "-":
                     sys.stdout.buffer.write(data)
                     sys.stdout.flush()
@@ -94,11 +93,3 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
         text = f"{summary} - is standard output."
         click.option(f"--{name}", f"{name}_path", metavar="PATH", help=text)(with_outputs)
     return with_outputs
-
-
-def _encode(name: str, record: Record, view: View | None) -> bytes:
-    if name == "json":
-        return record.to_json()
-    if name == "csv":
-        return spreadsheet.render(record.rows()).encode()
-    return import_module(f"torchgauge.reports.{name}").render(to_document(record, view)).encode()

@@ -7,6 +7,7 @@ with a `render(document)`, so a new kind or format is one file.
 from importlib import import_module
 
 from torchgauge.records.base import Record
+from torchgauge.reports import spreadsheet
 from torchgauge.reports.document import Document, View
 
 # kind -> module in this package
@@ -24,3 +25,14 @@ _MODULES = {
 def to_document(record: Record, view: View | None = None) -> Document:
     module = import_module(f"torchgauge.reports.{_MODULES[record.kind]}")
     return module.document(record, view or View())
+
+
+def encode(record: Record, form: str, view: View | None = None) -> bytes:
+    """The record as a file of the form `json`, `csv`, `html` or `markdown`."""
+    if form == "json":
+        return record.to_json()
+    if form == "csv":
+        return spreadsheet.render(record.rows()).encode()
+    view = view or View()
+    document = to_document(record, view.whole() if form == "html" else view)
+    return import_module(f"torchgauge.reports.{form}").render(document).encode()

@@ -1,10 +1,12 @@
 """A `bench` record as a document."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from torchgauge import units
-from torchgauge.records.base import Finding, Labels, name_labels, name_variant
+from torchgauge.records.base import Finding, Label, Labels, name_labels, name_variant
 from torchgauge.records.bench import BenchRecord, CaseResult, Crossover
+from torchgauge.reports.cells import cell_text, interval_text
 from torchgauge.reports.document import (
     Block,
     Cell,
@@ -25,7 +27,8 @@ from torchgauge.verdicts import sweeps
 TONES: dict[str, Tone] = {
     "faster": "good", "slower": "bad", "mismatch": "bad", "failed": "bad", "undecided": "warn",
 }  # fmt: skip
-_MOST_SENTENCES = 8
+# Up to this many points get a sentence and a table each.
+_MOST_POINTS = 8
 _MOST_CHARTS = 12
 _SEVERITIES = ("error", "warning", "info")
 
@@ -35,25 +38,30 @@ Point = list[CaseResult]
 def document(record: BenchRecord, view: View) -> Document:
     points, margin = record.points(), record.options.margin_percent / 100
     names = _PointNames(record)
-    blocks: list[Block] = [*_curves(record, points, names)]
-    for number, point in enumerate(points):
-        blocks.append(_table(names.title(point[0]), point))
-        if number < _MOST_CHARTS:
-            blocks += _charts(names.title(point[0]), point)
-    blocks.append(Findings([("", each) for each in record.findings] + _findings(record, names)))
-
-    summary = [_counts(record)] if not record.passed(strict=True) or not record.complete else []
-    if len(points) <= _MOST_SENTENCES:
+    blocks: list[Block] = list(_sweep_charts(record, points, names))
+    summary = [_counts(record)]
+    if len(points) <= _MOST_POINTS:
         summary += [_conclusion(names.short(point[0]), point, margin) for point in points]
+        for point in points:
+            blocks += [_table(names.title(point[0]), point, []), *_point_charts(point, "", "")]
     else:
         summary.append(_tally(points, margin))
-    summary += [_crossover(each, names) for each in record.crossovers[:_MOST_SENTENCES]]
-    if len(record.crossovers) > _MOST_SENTENCES:
-        summary.append(f"The winner changes in {len(record.crossovers) - _MOST_SENTENCES} more places.")
+        for workload in dict.fromkeys(each.workload for each in record.results):
+            cases = [each for point in points for each in point if each.workload == workload]
+            blocks.append(_table(names.shared(cases[0]), cases, names.varied(workload)))
+        for number, point in enumerate(points[:_MOST_CHARTS], 1):
+            last = number == _MOST_CHARTS < len(points)
+            note = f"The last of the {number} points that are drawn." if last else ""
+            blocks += _point_charts(point, f" ({names.short(point[0])})", note)
+    blocks.append(Findings([("", each) for each in record.findings] + _findings(record, names)))
+
+    summary += [_crossover(each, names) for each in record.crossovers[:_MOST_POINTS]]
+    if more := len(record.crossovers[_MOST_POINTS:]):
+        summary.append(f"The winner changes in {more} more place{'s' * (more > 1)}.")
     where = "; ".join(dict.fromkeys(map(str, record.machines.values()))) or str(record.environment)
     cold = ", cold caches" if record.options.cold else ""
     context = f"{where}{cold}. Speed-up is baseline time over variant time, with a 95% interval."
-    return Document(f"bench {record.target}", list(filter(None, summary)), blocks, context)
+    return Document(f"bench {record.target}", list(filter(None, summary)), blocks, context, bool(summary[0]))
 
 
 class _PointNames:
@@ -63,18 +71,29 @@ class _PointNames:
         self._several = len({each.workload for each in record.results}) > 1
         self._values: dict[tuple[str, str], set[str]] = {}
         for each in record.results:
-            for axis, label in each.point.items():
-                self._values.setdefault((each.workload, axis), set()).add(repr(label))
+            for axis in each.point:
+                self._values[each.workload, axis] = set()
+        # In an irregular grid, a point may lack an axis.
+        for (workload, axis), seen in self._values.items():
+            seen.update(repr(each.point.get(axis)) for each in record.results if each.workload == workload)
 
     def title(self, result: CaseResult) -> str:
         machine = f" on {result.machine}" if result.machine else ""
         return ": ".join(filter(None, [result.workload, name_labels(result.point)])) + machine
 
+    def varied(self, workload: str) -> list[str]:
+        return [axis for (owner, axis), seen in self._values.items() if owner == workload and len(seen) > 1]
+
+    def shared(self, result: CaseResult) -> str:
+        varied = self.varied(result.workload)
+        labels = {axis: label for axis, label in result.point.items() if axis not in varied}
+        return ": ".join(filter(None, [result.workload, name_labels(labels)]))
+
     def short(self, result: CaseResult) -> str:
         return self.of(result.workload, result.point)
 
     def of(self, workload: str, labels: Labels) -> str:
-        varied = {axis: label for axis, label in labels.items() if len(self._values[workload, axis]) > 1}
+        varied = {axis: label for axis, label in labels.items() if axis in self.varied(workload)}
         return " ".join(filter(None, [workload if self._several else "", name_labels(varied)]))
 
 
@@ -83,13 +102,15 @@ def _name(result: CaseResult) -> str:
 
 
 def _counts(record: BenchRecord) -> str:
-    statuses = [each.status for each in record.results]
+    """What went wrong, if anything did."""
     parts = [] if record.complete else ["The run is not complete: some points are missing."]
-    if wrong := statuses.count("mismatch"):
-        parts.append(f"{wrong} of {len(statuses)} cases gave another answer than the baseline.")
-    if failed := statuses.count("failed"):
-        parts.append(f"{failed} of {len(statuses)} cases failed.")
-    if not {"ok", "mismatch"} & set(statuses):
+    for status, words in (("mismatch", "gave another answer than the baseline"), ("failed", "failed")):
+        if cases := [each for each in record.results if each.status == status]:
+            names = list(dict.fromkeys(map(_name, cases)))
+            who = "; ".join(names[:3]) + (f"; {len(names) - 3} more" if names[3:] else "")
+            total = len(record.results)
+            parts.append(f"{len(cases)} of {total} case{'s' * (total > 1)} {words} ({who}).")
+    if all(each.median_s is None for each in record.results):
         parts.append("Nothing could be measured.")
     return " ".join(parts)
 
@@ -101,11 +122,12 @@ def _conclusion(where: str, point: Point, margin: float) -> str:
         return ""
     if not rivals or not leaders:
         sentence = f"{_name(baseline)} takes {units.seconds(baseline.median_s)} a call"
-    elif (best := leaders[0]).verdict == "faster" and best.speedup:
-        ends = f"{units.number(best.speedup.low)} to {units.number(best.speedup.high)}"
-        ratio = f"{units.number(best.speedup.value)}× the speed of {_name(baseline)} ({ends})"
+    elif (best := leaders[0]).verdict == "faster":
         tied = f"; it is not clearly ahead of {_list(leaders[1:])}" if leaders[1:] else ""
-        sentence = f"{_name(best)} is fastest, at {ratio}{tied}"
+        sentence = f"{_name(best)} is fastest, at {_ratio(best, baseline)}{tied}"
+    elif faster := [each for each in rivals if each.verdict == "faster"]:
+        sure = max(faster, key=lambda each: _speedup(each) or ())
+        sentence = f"{_name(sure)} runs at {_ratio(sure, baseline)}; {_name(best)} may be faster still"
     elif all(each.verdict == "slower" for each in rivals):
         sentence = f"{_name(baseline)}, the baseline, is fastest"
     elif undecided := [each for each in rivals if each.verdict == "undecided"]:
@@ -114,6 +136,12 @@ def _conclusion(where: str, point: Point, margin: float) -> str:
         same = [each for each in rivals if each.verdict == "same"]
         sentence = f"{_list([baseline, *same])} run at the same speed, within {100 * margin:g}%"
     return f"{where}: {sentence}." if where else f"{sentence}."
+
+
+def _ratio(result: CaseResult, baseline: CaseResult) -> str:
+    found = _speedup(result)
+    assert found
+    return f"{cell_text(found.value, 'times')} the speed of {_name(baseline)} {interval_text(found, 'times')}"
 
 
 def _list(results: list[CaseResult]) -> str:
@@ -149,11 +177,20 @@ def _speedup(result: CaseResult) -> Range | None:
     return Range(found.value, found.low, found.high) if found and result.verdict != "baseline" else None
 
 
-def _table(title: str, point: Point) -> Table:
+def _table(title: str, cases: list[CaseResult], axes: list[str]) -> Table:
+    """One point's cases, or with a column for each of `axes`, many points'."""
+
+    def label(axis: str, each: CaseResult) -> Cell:
+        return None if axis not in each.point else _label(each.point[axis])
+
+    def note(name: str, each: CaseResult) -> Cell:
+        return None if each.notes.get(name) is None else _label(each.notes[name])
+
     def faults(each: CaseResult) -> Cell:
         return None if each.page_faults_per_call is None else round(each.page_faults_per_call)
 
     cells: list[tuple[Column, Callable[[CaseResult], Cell]]] = [
+        *((Column(axis), partial(label, axis)) for axis in axes),
         (Column("variant"), _name),
         (Column("median", "s"), lambda each: each.median_s),
         (Column("speed-up", "times"), _speedup),
@@ -163,58 +200,84 @@ def _table(title: str, point: Point) -> Table:
         (Column("peak memory", "bytes"), lambda each: each.peak_bytes),
         (Column("page faults", "count"), faults),
         (Column("items", "per_s"), lambda each: each.items_per_s),
+        (Column("machine"), lambda each: each.machine if axes else None),
     ]
-    notes = dict.fromkeys(name for each in point for name in each.notes)
+    notes = dict.fromkeys(name for each in cases for name in each.notes)
     if notes:
         cells.append(
             (Column("per item", "s"), lambda each: 1 / each.items_per_s if each.items_per_s else None)
         )
-    for name in notes:
-        cells.append((Column(name, "number"), lambda each, name=name: each.notes.get(name)))  # type: ignore[misc]
-    shown = [(column, cell) for column, cell in cells if any(cell(each) for each in point)]
+    cells += [(Column(name, "number"), partial(note, name)) for name in notes]
+    shown = [(column, cell) for column, cell in cells if any(cell(each) for each in cases)]
     return Table(
-        title, [column for column, _ in shown], [[cell(each) for _, cell in shown] for each in point]
+        title, [column for column, _ in shown], [[cell(each) for _, cell in shown] for each in cases]
     )
 
 
-def _charts(title: str, point: Point) -> Iterator[Block]:
-    if speedups := [(_name(each), found) for each in point if (found := _speedup(each))]:
-        yield Intervals(f"Speed-up over {_name(point[0])}", "times", speedups, reference=1.0)
-    samples = [(_name(each), [s for process in each.samples_s for s in process]) for each in point]
-    if samples := [pair for pair in samples if pair[1]]:
-        yield Distributions("Time per call, every sample", "s", samples)
+def _label(label: Label) -> str | float:
+    """A number stays one, so that it sorts and plots as one."""
+    return label if isinstance(label, int | float) and not isinstance(label, bool) else str(label)
 
 
-def _curves(record: BenchRecord, points: list[Point], names: _PointNames) -> Iterator[Block]:
-    for axis, others, line in list(sweeps.lines(points))[:_MOST_CHARTS]:
+def _charted_name(result: CaseResult) -> str:
+    """A chart has no column of verdicts, so the name says if the answer is another."""
+    return _name(result) + (
+        " (mismatch)" if result.status == "mismatch" else " (differs)" * bool(result.differs)
+    )
+
+
+def _point_charts(point: Point, where: str, note: str) -> Iterator[Block]:
+    if len(compared := [(each, each.speedup) for each in point if each.speedup]) > 1:
+        speedups = [
+            (_charted_name(each), Range(found.value, found.low, found.high)) for each, found in compared
+        ]
+        tones = [_verdict(each).tone for each, _ in compared]
+        yield Intervals(f"Speed-up over {_name(point[0])}{where}", "times", speedups, 1.0, tones)
+    samples = [(_charted_name(each), [s for process in each.samples_s for s in process]) for each in point]
+    yield Distributions(f"Time per call, every sample{where}", "s", samples, note=note)
+
+
+def _sweep_charts(record: BenchRecord, points: list[Point], names: _PointNames) -> Iterator[Block]:
+    def time(each: CaseResult) -> Range | None:
+        timed = each.status == "ok" and each.median_s
+        return Range(each.median_s or 0, each.low_s or 0, each.high_s or 0) if timed else None
+
+    lines = list(sweeps.lines(points))
+    for number, (axis, others, line) in enumerate(lines[:_MOST_CHARTS], 1):
         workload, labels = line[0][0].workload, [point[0].point[axis] for point in line]
-        times: dict[str, list[Range | None]] = {}
-        for at, point in enumerate(line):
-            for each in point:
-                if each.status == "ok" and each.median_s and each.low_s and each.high_s:
-                    name = _name(each) + (" (differs)" if each.differs else "")
-                    times.setdefault(name, [None] * len(line))[at] = Range(
-                        each.median_s, each.low_s, each.high_s
-                    )
         marks = [
-            (labels.index(each.after) - 1, f"{name_variant(each.winner_after)} takes over")
-            for each in record.crossovers
-            if (each.workload, each.axis, each.others) == (workload, axis, others) and each.after in labels
-        ]
-        numbers = [
-            float(label) for label in labels if isinstance(label, int | float) and type(label) is not bool
-        ]
-        x = numbers if len(numbers) == len(labels) else list(map(str, labels))
-        held = names.of(workload, others)
-        if times:
-            yield Curves(
-                f"Time per call by {axis}{f' ({held})' if held else ''}",
-                axis,
-                x,
-                "s",
-                list(times.items()),
-                marks,
+            (
+                labels.index(each.before),
+                labels.index(each.after),
+                f"{name_variant(each.winner_after)} takes over",
             )
+            for each in record.crossovers
+            if (each.workload, each.axis, each.others) == (workload, axis, others)
+            and {each.before, each.after} <= {*labels}
+        ]
+        numbers = [float(label) for label in map(_label, labels) if not isinstance(label, str)]
+        x = numbers if len(numbers) == len(labels) else list(map(str, labels))
+        held = f" ({words})" if (words := names.of(workload, others)) else ""
+        note = f"The last of {number} drawn; the sweep has {len(lines)}." * (
+            number == _MOST_CHARTS < len(lines)
+        )
+        yield Curves(f"Time per call by {axis}{held}", axis, x, "s", _along(line, time), marks, note=note)
+        # On a scale that holds every size, times that differ by a fifth lie on top of each other.
+        if len(lines) <= _MOST_CHARTS // 2:
+            title = f"Speed-up over {_name(line[0][0])} by {axis}{held}"
+            yield Curves(title, axis, x, "times", _along(line, _speedup), marks, reference=1.0)
+
+
+def _along(
+    line: list[Point], measure: Callable[[CaseResult], Range | None]
+) -> list[tuple[str, list[Range | None]]]:
+    """Each variant's values along a line of points."""
+    found: dict[str, list[Range | None]] = {}
+    for at, point in enumerate(line):
+        for each in point:
+            if value := measure(each):
+                found.setdefault(_charted_name(each), [None] * len(line))[at] = value
+    return list(found.items())
 
 
 def _findings(record: BenchRecord, names: _PointNames) -> list[tuple[str, Finding]]:
@@ -222,8 +285,10 @@ def _findings(record: BenchRecord, names: _PointNames) -> list[tuple[str, Findin
     grouped: dict[tuple[str, ...], list[tuple[CaseResult, Finding]]] = {}
     for result in record.results:
         for finding in result.findings:
-            own_words = finding.code in ("failed", "mismatch", "skipped", "graph_breaks", "eager_fallback")
-            words = finding.message if own_words else finding.evidence.get("reason", "")
+            own_words = finding.code in ("failed", "skipped", "graph_breaks", "eager_fallback")
+            words = finding.message if own_words else str(finding.evidence.get("reason", ""))
+            # Each variant is wrong in its own way, and usually in that way at every point.
+            words = f"{result.workload} {_name(result)}" if finding.code == "mismatch" else words
             grouped.setdefault((finding.severity, finding.code, words), []).append((result, finding))
     items = []
     for group in sorted(grouped.values(), key=lambda group: _SEVERITIES.index(group[0][1].severity)):

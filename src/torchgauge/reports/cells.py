@@ -46,6 +46,8 @@ def cell_text(cell: Cell, unit: Unit) -> str:
 
 def interval_text(cell: Range, unit: Unit) -> str:
     low, high = (_FORMATS[unit](end).removesuffix("×") for end in (cell.low, cell.high))
+    if (words := low.partition(" ")[2]) and words == high.partition(" ")[2]:
+        low = low.partition(" ")[0]
     # A dash before a minus sign would read as part of the number.
     return f"({low} to {high})" if cell.low < 0 else f"({low}–{high})"
 

@@ -87,15 +87,17 @@ class Findings:
 @dataclass
 class Chart:
     title: str
+    note: str = field(default="", kw_only=True)
 
 
 @dataclass
 class Intervals(Chart):
-    """A dot and whiskers per name, against an optional reference line."""
+    """A dot and whiskers per name, against an optional reference line. `tones` has one per name."""
 
     unit: Unit
     values: list[tuple[str, Range]]
     reference: float | None = None
+    tones: list[Tone] | None = None
 
 
 @dataclass
@@ -108,13 +110,14 @@ class Distributions(Chart):
 
 @dataclass
 class Curves(Chart):
-    """A line per name over shared x values. Each mark lies between x[index] and the next x."""
+    """A line per name over shared x values. A mark spans the x values between two indices."""
 
     x_title: str
     x: list[str] | list[float]
     unit: Unit
     lines: list[tuple[str, list[Range | None]]]
-    marks: list[tuple[int, str]] = field(default_factory=list)
+    marks: list[tuple[int, int, str]] = field(default_factory=list)
+    reference: float | None = None
 
 
 @dataclass
@@ -176,12 +179,16 @@ Block = Heading | Text | Table | Findings | Chart
 
 @dataclass
 class Document:
-    """`summary` is the conclusion in plain sentences; `context` says where and how it was measured."""
+    """`summary` is the conclusion in plain sentences; `context` says where and how it was measured.
+
+    `failed` marks a conclusion that begins with a failed check.
+    """
 
     title: str
     summary: list[str]
     blocks: list[Block]
     context: str = ""
+    failed: bool = False
 
 
 def shown_blocks(document: Document) -> list[Block]:

@@ -34,28 +34,35 @@ def document(record: DiffRecord) -> Document:
         for each in changes
     ]
     blocks: list[Block] = [Table("", columns, rows)]
-    if charted := [(case_name(each), found) for each in changes[:_MOST_CHARTED] if (found := _speedup(each))]:
-        blocks.append(Intervals("Speed-up of the later run", "times", charted, reference=1.0))
+    charted = [(each, found) for each in changes[:_MOST_CHARTED] if (found := _speedup(each))]
+    speedups = [(case_name(each), found) for each, found in charted]
+    tones = [_verdict(each).tone for each, _ in charted]
+    note = f"The worst {_MOST_CHARTED} cases." if changes[_MOST_CHARTED:] else ""
+    blocks.append(Intervals("Speed-up of the later run", "times", speedups, 1.0, tones, note=note))
     blocks.append(Findings([("", finding) for finding in record.findings]))
     context = (
         "Speed-up is time before over time after, corrected for the machine's drift, with a 95% interval."
     )
-    return Document(" → ".join(record.files), _summary(record, changes), blocks, context)
+    return Document(" → ".join(record.files), _summary(record, changes), blocks, context, not record.passed)
 
 
 def _summary(record: DiffRecord, changes: list[CaseChange]) -> list[str]:
-    verdicts = [each.verdict for each in changes if each.verdict]
-    counts = [
-        f"{n} {word}" for word in ("slower", "faster", "same", "undecided") if (n := verdicts.count(word))
-    ]
-    sentences = [f"Cases timed in both runs: {', '.join(counts) or 'none'}."]
+    """Whether the gate holds, why not, and then the count of each verdict."""
+    sentences = []
+    if record.fail_above_percent is not None:
+        sentences.append(
+            f"The gate of {record.fail_above_percent:g}% {'passed' if record.passed else 'failed'}."
+        )
+    sentences += [finding.message for finding in record.findings if finding.severity == "error"]
     worst = next((each for each in changes if each.verdict == "slower"), None)
     if worst and worst.speedup:
         sentences.append(f"{case_name(worst)} takes {units.share(1 / worst.speedup.value - 1)} longer.")
-    if record.fail_above_percent is not None:
-        sentences.insert(
-            0, f"The gate of {record.fail_above_percent:g}% {'passed' if record.passed else 'failed'}."
-        )
+    verdicts = [each.verdict for each in changes]
+    words = ("slower", "faster", "same", "undecided")
+    if counts := [f"{n} {word}" for word in words if (n := verdicts.count(word))]:
+        sentences.append(f"Cases timed in both runs: {', '.join(counts)}.")
+    if any(finding.code == "environment_differs" for finding in record.findings):
+        sentences.append("The environments differ, so a change may not be the code's.")
     return sentences
 
 

@@ -29,6 +29,7 @@ def render(document: Document) -> str:
         document=document,
         groups=groups,
         headings=[block for block in document.blocks if isinstance(block, Heading)],
+        tables=sum(kind == "table" for kind, _ in groups),
         severities=Counter(each.severity for each in findings),
         figures=_script_data([each.plot for each in figures]),
         style=Markup(_read("page.css")),
@@ -45,7 +46,9 @@ def _groups(blocks: list[Block]) -> list[tuple[str, Any]]:
     for charts, run in groupby(blocks, lambda block: isinstance(block, Chart)):
         if not charts:
             groups += [(type(block).__name__.lower(), block) for block in run]
-        elif drawn := [found for chart in run if (found := figure(chart, palette))]:
+        elif drawn := [
+            found for chart in run if isinstance(chart, Chart) and (found := figure(chart, palette))
+        ]:
             groups.append(("charts", drawn))
     return groups
 

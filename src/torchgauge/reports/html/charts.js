@@ -2,7 +2,7 @@
 "use strict";
 
 (() => {
-  const NARROW = 480;
+  const [NARROW, BROAD] = [480, 900];
   const figures = JSON.parse(document.getElementById("figures").textContent);
   const plots = [...document.querySelectorAll(".plot")];
   const config = { displayModeBar: false, showTips: false, typesetMath: false, showAxisRangeEntryBoxes: false };
@@ -28,9 +28,10 @@
     };
   }
 
-  function draw(plot, { data, layout, narrow }) {
+  function draw(plot, { data, layout, narrow, broad }) {
     const fitted = { ...structuredClone(layout), template: theme(), width: plot.clientWidth, height: plot.clientHeight };
-    if (plot.clientWidth < NARROW) for (const axis in narrow) Object.assign(fitted[axis], narrow[axis]);
+    const changes = plot.clientWidth < NARROW ? narrow : plot.clientWidth > BROAD ? broad : {};
+    for (const axis in changes) Object.assign(fitted[axis], changes[axis]);
     if (matchMedia("(pointer: coarse)").matches) fitted.dragmode = false; // A finger scrolls the page.
     return Plotly.react(plot, data, fitted, config);
   }

@@ -37,7 +37,7 @@ _SCALES: dict[Unit, Sequence[tuple[float, str]]] = {
 
 @dataclass
 class Figure:
-    """A plotly figure and its frame. `narrow` holds changes to its axes for a small screen."""
+    """A plotly figure and its frame. `narrow` and `broad` hold changes to its axes for those widths."""
 
     title: str
     data: list[Json]
@@ -45,12 +45,13 @@ class Figure:
     height: int = 300
     legend: list[tuple[str, str]] = field(default_factory=list)
     narrow: Json = field(default_factory=dict)
+    broad: Json = field(default_factory=dict)
     hint: str = ""
     wide: bool = False
 
     @property
     def plot(self) -> Json:
-        return {"data": self.data, "layout": self.layout, "narrow": self.narrow}
+        return {"data": self.data, "layout": self.layout, "narrow": self.narrow, "broad": self.broad}
 
 
 class Palette:

@@ -19,6 +19,8 @@ _DRAWERS: dict[type, Callable[[Any, Palette], Figure | None]] = {
 }
 
 
-def figure(chart: document.Block, palette: Palette) -> Figure | None:
+def figure(chart: document.Chart, palette: Palette) -> Figure | None:
     """None if the chart has nothing to show."""
-    return _DRAWERS[type(chart)](chart, palette)
+    if drawn := _DRAWERS[type(chart)](chart, palette):
+        drawn.hint = f"{drawn.hint} {chart.note}".strip()
+    return drawn

@@ -32,9 +32,7 @@ def intervals(chart: Intervals, palette: Palette) -> Figure | None:
     axis = Axis(chart.unit, [*(end for each in ranges for end in each), *reference], log_above=4)
     data = []
     for row, (name, each) in enumerate(chart.values):
-        colour = COLOURS[0]
-        if chart.reference is not None:
-            colour = GOOD if each.low > chart.reference else BAD if each.high < chart.reference else NEUTRAL
+        colour = {"good": GOOD, "bad": BAD}.get(chart.tones[row], NEUTRAL) if chart.tones else COLOURS[0]
         data.append({
             "x": axis.at([each.low, each.value, each.high]), "y": [row] * 3, "mode": "lines+markers",
             "line": {"color": colour, "width": 2},
@@ -164,4 +162,5 @@ def _rows(title: str, data: list[Json], axis: Axis, names: list[str], values: li
     }
     sparse = {key: ticks[key][::2] for key in ("tickvals", "ticktext")} if axis.log else {"nticks": 3}
     narrow = {"yaxis": {"ticktext": [inert(name, 18) for name in names]}, "xaxis": sparse}
-    return Figure(title, data, layout, 40 + _ROW_HEIGHT * len(names), narrow=narrow)
+    broad = {"yaxis": {"ticktext": [inert(name, 72) for name in names]}}
+    return Figure(title, data, layout, 40 + _ROW_HEIGHT * len(names), narrow=narrow, broad=broad)

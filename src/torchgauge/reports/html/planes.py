@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from torchgauge import units
 from torchgauge.reports.cells import cell_text
-from torchgauge.reports.document import Areas, Curves, Roofline, RooflinePoint
+from torchgauge.reports.document import Areas, Curves, Range, Roofline, RooflinePoint
 from torchgauge.reports.html.drawing import (
     NEUTRAL,
     Axis,
@@ -25,32 +25,30 @@ def curves(chart: Curves, palette: Palette) -> Figure | None:
     ends = [end for _, line in chart.lines for each in line if each for end in each]
     if not ends:
         return None
+    named = isinstance(chart.x[0], str)
     labels = [each if isinstance(each, str) else f"{each:,.12g}" for each in chart.x]
     places = [float(at) if isinstance(each, str) else each for at, each in enumerate(chart.x)]
-    across, up = Axis("number", places, log_above=7), Axis(chart.unit, ends, log_above=8)
+    reference = [] if chart.reference is None else [chart.reference]
+    across, up = Axis("number", places, log_above=7), Axis(chart.unit, ends + reference, log_above=8)
     names = [name for name, _ in chart.lines]
     legend = list(zip(names, palette.of(names), strict=True))
-    data = []
+    level = {"mode": "lines", "line": {"color": NEUTRAL, "width": 1.5, "dash": "dot"}, "hoverinfo": "skip"}
+    data: list[Json] = [{"x": [places[0], places[-1]], "y": [y, y], **level} for y in up.at(reference)]
     for (name, line), (_, colour) in zip(chart.lines, legend, strict=True):
-        # A missing point stays as a gap: a line across it would show a value that nobody measured.
-        value, low, high = ([each and up.at([each[part]])[0] for each in line] for part in range(3))
-        above = [None if at is None or end is None else end - at for at, end in zip(value, high, strict=True)]
-        below = [None if at is None or end is None else at - end for at, end in zip(value, low, strict=True)]
         texts = [
             hover(name, f"{chart.x_title}={label}", cell_text(each, chart.unit))
             for label, each in zip(labels, line, strict=True)
         ]
-        data.append({
-            "x": places, "y": value, "mode": "lines+markers", "line": {"color": colour, "width": 2},
-            "marker": {"size": 7}, **hovering(texts),
-            "error_y": {"array": above, "arrayminus": below, "color": colour, "thickness": 1.2, "width": 3},
-        })  # fmt: skip
+        # Nothing lies between two names, so their line only guides the eye.
+        stroke = {"color": colour, "width": 1 if named else 2, "dash": "dot" if named else "solid"}
+        data.append({"x": places, **_heights(line, up, colour), "line": stroke, **hovering(texts)})
     bottom = across.layout(chart.x_title)
-    if len(places) <= _MOST_TICKS or isinstance(chart.x[0], str):
+    if len(places) <= _MOST_TICKS or named:
         bottom |= {"tickvals": places, "ticktext": [inert(label, 24) for label in labels]}
-    layout: Json = {"xaxis": bottom, "yaxis": up.layout(rangemode="tozero"), "shapes": [], "annotations": []}
-    for number, (index, text) in enumerate(chart.marks):
-        left, right = places[index], places[index + 1]
+    side = up.layout(rangemode="normal" if reference else "tozero")
+    layout: Json = {"xaxis": bottom, "yaxis": side, "shapes": [], "annotations": []}
+    for number, (first, last, text) in enumerate(chart.marks):
+        left, right = places[first], places[last]
         layout["shapes"].append({
             "type": "rect", "x0": left, "x1": right, "yref": "paper", "y0": 0, "y1": 1, "layer": "below",
             "fillcolor": faded(NEUTRAL, 0.14), "line": {"width": 0},
@@ -60,6 +58,18 @@ def curves(chart: Curves, palette: Palette) -> Figure | None:
             "yref": "paper", "y": 1, "yanchor": "top", "yshift": -4 - 16 * (number % 4),
         })  # fmt: skip
     return Figure(chart.title, data, layout, legend=legend)
+
+
+def _heights(line: list[Range | None], axis: Axis, colour: str) -> Json:
+    """A missing point stays as a gap: a line across it would show a value that nobody measured."""
+    points = [None if each is None else Range(*axis.at(each)) for each in line]
+    whiskers = {
+        "array": [each and each.high - each.value for each in points],
+        "arrayminus": [each and each.value - each.low for each in points],
+        "color": colour, "thickness": 1.2, "width": 3,
+    }  # fmt: skip
+    values = [each and each.value for each in points]
+    return {"y": values, "error_y": whiskers, "mode": "lines+markers", "marker": {"size": 7}}
 
 
 def roofline(chart: Roofline, palette: Palette) -> Figure | None:
@@ -96,6 +106,8 @@ def roofline(chart: Roofline, palette: Palette) -> Figure | None:
         "yaxis": up.layout(range=[up.place(up.low), up.place(up.high)]),
     }
     hint = "Larger dots take more time." + (f" Limits: {' and '.join(limits)}." if limits else "")
+    if bandwidth and any(each.bytes / each.seconds > 1.1 * bandwidth for each in points):
+        hint += " Operands in a cache can beat the sloping limit."
     return Figure(chart.title, data, layout, legend=legend, hint=hint)
 
 

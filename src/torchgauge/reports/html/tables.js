@@ -3,6 +3,8 @@
 
 (() => {
   const PAGE = 500; // Rows are revealed a page at a time, since laying out thousands takes seconds.
+  const everywhere = document.getElementById("search");
+  const wordsOf = (input) => (input?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean);
   const collator = new Intl.Collator("en", { numeric: true });
 
   function readTree(body) {
@@ -74,13 +76,15 @@
     const search = section.querySelector("input");
     const more = section.querySelector(".more");
     const [status, button] = more.children;
+    const title = section.querySelector("h3")?.textContent.toLowerCase() ?? "";
     const roots = readTree(body);
     const first = Number(section.dataset.first);
     let nodes = flatten(roots);
     let limit = nodes.length > 2 * first ? first : PAGE;
 
     function update() {
-      const words = (search?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean);
+      // A table whose title holds a word needs no row to repeat it.
+      const words = [...wordsOf(search), ...wordsOf(everywhere).filter((word) => !title.includes(word))];
       const found = new Set();
       if (words.length) find(roots, words, found);
       else unfolded(roots, found);
@@ -91,9 +95,10 @@
         if (node.row.hidden !== hidden) node.row.hidden = hidden;
         node.fold?.setAttribute("aria-expanded", words.length > 0 || node.open);
       }
+      section.hidden = !found.size && !wordsOf(search).length;
       const rest = found.size - shown;
       const count = (number) => number.toLocaleString("en");
-      more.hidden = !rest && !words.length;
+      more.hidden = !rest && !wordsOf(search).length;
       status.textContent = `${count(shown)} of ${count(found.size)} ${words.length ? "matching " : ""}rows`;
       button.hidden = !rest;
       button.textContent = rest > PAGE ? `Show ${PAGE} more` : "Show all";
@@ -127,7 +132,7 @@
         for (const { row } of nodes) body.append(row);
       });
     });
-    search?.addEventListener("input", update);
+    for (const input of [search, everywhere]) input?.addEventListener("input", update);
     button.addEventListener("click", () => {
       limit += PAGE;
       update();
@@ -136,4 +141,8 @@
   }
 
   document.querySelectorAll("section.table").forEach(enhance);
+  everywhere?.addEventListener("input", () => {
+    document.body.classList.toggle("searching", wordsOf(everywhere).length > 0);
+    document.getElementById("nothing").hidden = !!document.querySelector("section.table:not([hidden])");
+  });
 })();

@@ -23,8 +23,8 @@ class _Node:
 def icicle(chart: Icicle, palette: Palette) -> Figure | None:
     if not (nodes := _nodes(chart.values)):
         return None
-    # Like layers share a colour, and the numbered members of a list are all alike.
-    kinds = ["0" if node.label.isdigit() else node.label for node in nodes]
+    # Like layers share a colour, and layers that differ only by a number are alike.
+    kinds = [node.label.rstrip("0123456789") for node in nodes]
     colours = {kind: COLOURS[at % len(COLOURS)] for at, kind in enumerate(dict.fromkeys(kinds[1:]))}
     texts = [cell_text(node.value, chart.unit) for node in nodes]
     trace = {
