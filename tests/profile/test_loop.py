@@ -172,10 +172,14 @@ def test_own_formulas_and_operators_without_one(profile_loop):
     def known(x: torch.Tensor) -> torch.Tensor:
         return x.sin()
 
+    @torch.library.custom_op("profile_tests::unknown", mutates_args=())
+    def unknown(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty(sum(range(10_000)) * 0)
+
     tg.formula("profile_tests::known")(lambda x: 7 * x.numel)
-    result = profile_loop(lambda: (known(X), torch.poisson(torch.ones(200, 200))))
+    result = profile_loop(lambda: (known(X), unknown(X)))
     assert {each.name: each.flops for each in result.work}["profile_tests::known"] == 7 * 128
-    assert result.unpriced == ["aten::poisson"] and "unpriced" in codes(result)
+    assert result.unpriced == ["profile_tests::unknown"] and "unpriced" in codes(result)
 
 
 def test_stacks_and_memory(profile_loop):

@@ -201,7 +201,22 @@ def test_marking_compiles_nothing_more(profile_loop, how, oddity):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-def test_a_scripted_module_keeps_its_name(profile_loop):
-    net = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
-    result = profile_loop(lambda: net(leaf()).sum().backward(), net)
-    assert result.modules[0].name == "Sequential" and result.modules[0].backward_us > 0
+def test_scripted_modules_keep_their_names_and_their_backward_passes(owners):
+    parts = (nn.Sequential(nn.Linear(4, 4), each()) for each in (nn.Tanh, nn.Sigmoid))
+    net = nn.Sequential(*map(torch.jit.script, parts))
+    for _ in range(5):
+        net(leaf()).sum().backward()
+    of = owners(lambda: net(leaf()).sum().backward(), net)
+    assert of("aten::mm") == [("Sequential.1", "backward")] * 2 + [("Sequential.0", "backward")] * 2
+
+
+@pytest.mark.parametrize("odd", [nn.Linear, OwnCall])
+def test_what_is_compiled_in_a_capture_is_what_would_be_without(odd):
+    torch._dynamo.reset()
+    graphs = []
+    run = torch.compile(nn.Sequential(odd(4, 4), nn.Tanh()), backend=lambda g, _: graphs.append(g) or g)
+    with tg.profiling() as profiling:
+        run(leaf()), run(leaf()), nn.Softsign()(leaf())
+    run(leaf())
+    assert len(graphs) == 1
+    assert {"Sequential", "Softsign"} <= {each.name for each in profiling.record.results[0].modules}

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -77,6 +78,42 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+
+
+class _ForInstances:
+    """A method that instances get, while their class goes on showing the original."""
+
+    def __init__(self, method: Callable[..., Any], original: Callable[..., Any]) -> None:
+        self._method, self._original = method, original
+
+    def __get__(self, instance: object, _: type | None = None) -> Callable[..., Any]:
+        return self._original if instance is None else MethodType(self._method, instance)
+
+
+@contextmanager
+def module_calls_through(method: Callable[..., Any]) -> Iterator[None]:
+    """Replace `Module.__call__` where Dynamo does not see it, neither in its guards nor while it compiles."""
+    original = torch.nn.Module.__call__
+    ours = _ForInstances(method, original)
+
+    def step_aside(*_: object) -> None:
+        torch.nn.Module.__call__ = original  # type: ignore[method-assign]
+
+    def step_in(*_: object) -> None:
+        torch.nn.Module.__call__ = ours  # type: ignore[assignment, method-assign]
+
+    with replaced(torch.nn.Module, "__call__", ours), ExitStack() as stack:
+        if dynamo := sys.modules.get("torch._dynamo.callback"):
+            handler = dynamo.callback_handler
+            for callbacks, each in ((handler.start_callbacks, step_aside), (handler.end_callbacks, step_in)):
+                callbacks.append(each)
+                stack.callback(_discard, callbacks, each)
+        yield
+
+
+def _discard(items: list[Any], item: object) -> None:
+    if item in items:  # `torch.compiler.reset` empties these lists
+        items.remove(item)
 
 
 @contextmanager
@@ -153,3 +190,4 @@ def _run_kernel(name: str, kernel: Callable[..., Any], shapes: bool, *args: Any)
 
 
 hide_from_compiler(_run_kernel, with_callees=True)
+hide_from_compiler(_ForInstances.__get__, with_callees=True)

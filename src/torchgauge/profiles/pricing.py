@@ -135,7 +135,7 @@ def work_rows(
         rows = np.concatenate([each.rows for each in members])
         device_ns = float(trace.device_total_ns[rows].sum()) if len(trace.work) else 0.0
         recorded_ns = float(events.duration_ns[rows].sum())
-        time_us = (device_ns or max(recorded_ns - added[rows].sum(), recorded_ns / 4)) / 1000 / steps
+        time_us = (device_ns or max(recorded_ns - float(added[rows].sum()), recorded_ns / 4)) / 1000 / steps
         known = all(each.known for each in members)
         flops = sum(each.work.flops * len(each.rows) for each in members) / steps
         nbytes = sum(each.work.bytes * len(each.rows) for each in members) / steps

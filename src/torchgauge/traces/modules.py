@@ -121,22 +121,29 @@ def module_rows(trace: Trace, chosen: Mask | None = None) -> list[ModuleRow]:
 
 
 def _makers(trace: Trace) -> Ints:
-    """For each node, its forward operator, or else that of the node made just before it.
+    """For each node, its forward operator, or a neighbour of one that no operator shows the number of.
 
     Writing into a view makes several nodes, and the operator shows only the number of the first.
+    TorchScript makes a graph's node before it runs the graph, whose operators show the next number.
     """
     events, forward = trace.events, trace.forward.copy()
     nodes = (events.forward_thread > 0) & (events.sequence >= 0)
-    orphans = np.flatnonzero(nodes & (forward < 0))
-    linked = forward[forward >= 0]
-    if len(orphans) and len(linked):
-        threads = np.bincount(events.thread[linked])
-        makers = np.flatnonzero((events.sequence >= 0) & ~nodes & (events.thread == threads.argmax()))
+    scripted = nodes & events.named(".*DifferentiableGraphBackward$")
+    orphans = np.flatnonzero(nodes & (forward < 0) | scripted)
+    makers = np.flatnonzero((events.sequence >= 0) & ~nodes)
+    if len(orphans) and len(makers):
+        linked = forward[forward >= 0]
+        thread = np.bincount(events.thread[linked if len(linked) else makers]).argmax()
+        makers = makers[events.thread[makers] == thread]
         makers = makers[np.lexsort((events.start_ns[makers], events.sequence[makers]))]
-        before = follow(makers, np.searchsorted(events.sequence[makers], events.sequence[orphans]) - 1)
-        near = (before >= 0) & (events.sequence[orphans] - events.sequence[before] <= _NODES_PER_OPERATOR)
-        near &= events.start_ns[before] <= events.start_ns[orphans]
-        forward[orphans[near]] = before[near]
+        numbers, wanted = events.sequence[makers], events.sequence[orphans]
+        at = np.where(
+            scripted[orphans], np.searchsorted(numbers, wanted, "right"), np.searchsorted(numbers, wanted) - 1
+        )
+        found = np.append(makers, NONE)[at]
+        near = (found >= 0) & (abs(wanted - events.sequence[found]) <= _NODES_PER_OPERATOR)
+        near &= events.start_ns[found] <= events.start_ns[orphans]
+        forward[orphans] = np.where(near, found, NONE)
     return forward
 
 

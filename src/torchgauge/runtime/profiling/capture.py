@@ -53,7 +53,6 @@ class Capture:
             profile_memory=detail.memory,
         )
         with ExitStack() as stack:
-            # The profiler goes first: its stack tracer looks up `Module.__call__` once, and crashes on ours.
             with quietly():
                 stack.enter_context(self.profiler)
             if marks:

@@ -1,7 +1,7 @@
 """A range around every call of a module, named by the module's path.
 
 Hooks would do, but compiled code guards on them and `nn.TransformerEncoderLayer` leaves its fast path
-for them. So `Module.__call__` is wrapped instead, once everything has been compiled.
+for them. So `Module.__call__` is wrapped instead.
 """
 
 import gc
@@ -83,7 +83,7 @@ class ModuleMarks:
 
         profiler.hide_from_compiler(marked_call, with_callees=False)
         profiler.hide_from_compiler(ModuleMarks._place_of, with_callees=True)
-        with profiler.replaced(nn.Module, "__call__", marked_call):
+        with profiler.module_calls_through(marked_call):
             yield
 
     def _place_of(self, module: nn.Module, caller: _Place | None) -> _Place:
