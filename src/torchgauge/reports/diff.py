@@ -27,8 +27,9 @@ def _of_traces(record: DiffRecord, view: View) -> Document:
         blocks.append(
             Distributions("Step time", "us", [("before", before.steps_us), ("after", after.steps_us)])
         )
+    summary = [*gate.outcome(record), record.explanation.summary]
     context = f"before: {_describe(before)}; after: {_describe(after)}"
-    return Document(f"{before.file} → {after.file}", [record.explanation.summary], blocks, context)
+    return Document(f"{before.file} → {after.file}", summary, blocks, context, not record.passed)
 
 
 def _describe(side: Side) -> str:

@@ -22,12 +22,15 @@ def document(record: EstimateRecord, view: View) -> Document:
     blocks: list[Block] = [_times(record.results, name)]
     if priced:
         blocks += [_memory(priced, name), *_checks(priced, name)]
-    blocks.append(parts.Findings([("", each) for each in record.findings] + _findings(record.results, name)))
     if len(priced) > 1:
         titles = [_title(result, name) for result in priced]
         layers = [(role.replace("_", " "), [float(each.memory[role]) for each in priced]) for role in ROLES]
-        blocks.append(parts.Intervals("Step time", "s", list(zip(titles, map(_step, priced), strict=True))))
-        blocks.append(parts.Bars("Peak memory", "bytes", titles, layers))
+        steps = list(zip(titles, map(_step, priced), strict=True))
+        blocks[:0] = [
+            parts.Intervals("Step time", "s", steps),
+            parts.Bars("Peak memory", "bytes", titles, layers),
+        ]
+    blocks.append(parts.Findings([("", each) for each in record.findings] + _findings(record.results, name)))
     cases = [list(group) for _, group in groupby(priced, name)]
     if len(cases) <= _MOST_DETAILED:
         for results in cases:
@@ -36,13 +39,21 @@ def document(record: EstimateRecord, view: View) -> Document:
         blocks.append(
             parts.Text("Narrow the cases with --set to see modules and operators, or read the JSON.")
         )
-    summary = [_sentence(result, name) for result in priced] if len(priced) <= _MOST_DETAILED else []
+    summary = [_sentence(result, name) for result in priced]
+    if len(priced) > _MOST_DETAILED:
+        ends = min(priced, key=_step), max(priced, key=_step)
+        least, most = (f"{units.seconds(_step(each).value)} ({_title(each, name)})" for each in ends)
+        fitting = f"{sum(bool(each.fits) for each in priced)} of the {len(priced)} fit in memory."
+        summary = [f"A step takes from about {least} to {most}.", fitting]
+    if failed := sum(result.status == "failed" for result in record.results):
+        summary.insert(0, f"{failed} of {len(record.results)} estimates failed.")
     context = f"Method: {_METHODS[record.method]}. Captured with torch {record.environment.torch}."
     return Document(
         f"Estimate of {record.target}",
         summary if priced else ["Nothing could be estimated."],
         blocks,
         context,
+        failed=bool(failed) or not priced,
     )
 
 
@@ -163,17 +174,22 @@ def _findings(results: list[Estimate], name: Callable[[Estimate], str]) -> list[
     groups: dict[str, tuple[Finding, list[Estimate]]] = {}
     for result in results:
         for finding in result.findings:
-            groups.setdefault(finding.message, (finding, []))[1].append(result)
+            # One note stands for its like, whose figures differ little.
+            key = finding.code if finding.severity == "info" else finding.message
+            groups.setdefault(key, (finding, []))[1].append(result)
     devices = {result.device for result in results}
 
-    def subject(owners: list[Estimate]) -> str:
+    def subject(finding: Finding, owners: list[Estimate]) -> str:
+        if any(finding.message not in [other.message for other in each.findings] for each in owners):
+            more = len(owners) - 1
+            return f"{_title(owners[0], name)} (and {more} more, with other figures)"
         if len(owners) == len(results):
             return ""
         everywhere = len(owners) == len(set(map(name, owners))) * len(devices)
         titles = list(dict.fromkeys(name(each) if everywhere else _title(each, name) for each in owners))
         return "; ".join(titles[:3]) + (f" and {len(titles) - 3} more" if len(titles) > 3 else "")
 
-    return [(subject(owners), finding) for finding, owners in groups.values()]
+    return [(subject(finding, owners), finding) for finding, owners in groups.values()]
 
 
 def _details(results: list[Estimate], view: View) -> Iterator[Block]:

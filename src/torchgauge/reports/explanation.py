@@ -28,7 +28,7 @@ def blocks(explanation: Explanation, view: View, title: str = "Causes") -> list[
     steps = [(cause.name, cause.delta_us) for cause in causes[:_CHART_CAUSES]]
     if rest := causes[_CHART_CAUSES:]:
         steps.append(("smaller causes", sum(cause.delta_us for cause in rest)))
-    return [Waterfall(title, "delta_us", steps), without_empty_columns(Table(title, columns, rows))]
+    return [Waterfall(title, "delta_us", steps), without_empty_columns(Table(title, columns, rows, totals=1))]
 
 
 def noise_cell(beyond_noise: bool | None) -> Cell:

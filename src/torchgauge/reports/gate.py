@@ -46,13 +46,16 @@ def document(record: DiffRecord) -> Document:
     return Document(" → ".join(record.files), _summary(record, changes), blocks, context, not record.passed)
 
 
+def outcome(record: DiffRecord) -> list[str]:
+    """Whether the gate holds, if there is one."""
+    if record.fail_above_percent is None:
+        return []
+    return [f"The gate of {record.fail_above_percent:g}% {'passed' if record.passed else 'failed'}."]
+
+
 def _summary(record: DiffRecord, changes: list[CaseChange]) -> list[str]:
     """Whether the gate holds, why not, and then the count of each verdict."""
-    sentences = []
-    if record.fail_above_percent is not None:
-        sentences.append(
-            f"The gate of {record.fail_above_percent:g}% {'passed' if record.passed else 'failed'}."
-        )
+    sentences = outcome(record)
     sentences += [finding.message for finding in record.findings if finding.severity == "error"]
     worst = next((each for each in changes if each.verdict == "slower"), None)
     if worst and worst.speedup:

@@ -44,15 +44,19 @@ def document(record: ProfileRecord, view: View) -> Document:
     blocks.append(Findings([("", each) for each in record.findings] + _findings(record)))
     for point in points:
         for result in point:
+            if result.explanation:
+                if len(sentences) > _MOST_SENTENCES:
+                    blocks.append(Text(_about(record, result) + result.explanation.summary))
+                title = f"{_about(record, result)}{_name(result)} against {_name(point[0])}"
+                blocks += explanation.blocks(result.explanation, view, f"{title}, without the profiler")
+    for point in points:
+        for result in point:
             if result.profiled_step_us is not None or result.overhead:
                 blocks.append(Heading(_about(record, result) + _name(result)))
-                if result.explanation and len(sentences) > _MOST_SENTENCES:
-                    blocks.append(Text(result.explanation.summary))
                 blocks += _case(result, point[0], record.limits, view)
     limits = f" Bounds are against {record.limits.device}." if record.limits else ""
-    return Document(
-        f"profile {record.target}", summary, blocks, f"{record.environment}. Times are per step.{limits}"
-    )
+    context = f"{record.environment}. Times are per step.{limits}"
+    return Document(f"profile {record.target}", summary, blocks, context, failed=bool(_counts(record)))
 
 
 def _name(result: ProfileResult) -> str:
@@ -145,10 +149,6 @@ def _findings(record: ProfileRecord) -> list[tuple[str, Finding]]:
 def _case(
     result: ProfileResult, baseline: ProfileResult, limits: Limits | None, view: View
 ) -> Iterator[Block]:
-    if result.explanation:
-        yield from explanation.blocks(
-            result.explanation, view, f"Against {_name(baseline)}, without the profiler"
-        )
     yield from _modules(result, baseline, view)
     yield _operators(result, view)
     yield _kernels(result, view)

@@ -62,10 +62,17 @@ def document(record: TraceRecord, view: View) -> Document:
         for finding in result.findings
         if result is shown or "at_stake_us" not in finding.evidence
     ]
-    blocks = [_files(record), Findings(findings), Heading(f"{shown.file} in detail"), *_details(shown, view)]
+    blocks: list[Block] = [_files(record), Findings(findings), Heading(f"{shown.file} in detail")]
+    blocks += _details(shown, view)
     ranks = {result.rank for result in results if result.step_us and not result.truncated} - {None}
     one_job = len(ranks) == len(results) and len({result.world_size for result in results}) == 1
     summary = ["No rank stands out as the straggler."] if one_job and not record.straggler else []
+    summary += [finding.message for finding in record.findings if finding.severity != "info"]
+    summary += [f"{shown.file}: {sentence}" for sentence in _summary(shown)]
+    layers = [
+        (name, [each.parts_us.get(part, 0.0) for each in results]) for part, name in PART_TITLES.items()
+    ]
+    blocks.insert(0, Bars("Where a step goes", "us", [each.file for each in results], layers))
     return Document(f"{len(results)} traces", summary, blocks, "Pass one file alone to see its tables.")
 
 
@@ -77,7 +84,8 @@ def describe_steps(count: int, source: str) -> str:
 def _context(result: TraceResult) -> str:
     names = dict.fromkeys(row.name for row in (result.devices | result.accelerators).values() if row.name)
     facts = [
-        f"{result.events:,} events over {units.microseconds(result.span_us)}",
+        f"{result.events:,} events"
+        + (f" over {units.microseconds(result.span_us)}" if result.span_us else ""),
         describe_steps(len(result.steps), result.step_source),
         *names,
     ]
