@@ -149,3 +149,16 @@ def test_what_workers_inherit_never_changes_what_they_run(tmp_path, monkeypatch,
         expression = "(reader.SEEN, reader.PID == os.getpid(), torch.get_num_threads())"
         assert seen(launcher, imports, expression) == "('mine', False, 1)"
         assert seen(launcher, "import threaded", "threaded.T.is_alive()") is True
+
+
+def test_a_warning_that_every_worker_logs_is_shown_once(run, caplog):
+    with caplog.at_level("INFO", "torchgauge.workload"):
+        run("""
+            import logging
+
+            @tg.workload
+            def work():
+                logging.getLogger("torch.fx").warning("mind the gap")
+                return lambda: 1
+        """)
+    assert caplog.text.count("mind the gap") == 1

@@ -1,12 +1,16 @@
 """Memory, page faults, modes and the compiler's findings, on real torch."""
 
 import random
+import subprocess
+import sys
 import time
 
+import psutil
 import pytest
 import torch
 
 import torchgauge as tg
+from torchgauge.launch import load
 from torchgauge.runtime.timing import Timer
 
 MIB = 2**20
@@ -29,6 +33,22 @@ def test_peak_memory_counts_setup_and_temporaries_but_not_what_setup_freed(run):
             return lambda: (kept * 2).sum() + borrowed[0]
     """)
     assert result.peak_bytes == pytest.approx((1 + 4 + 2 + 4) * MIB, rel=0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of CPU time")
+def test_an_unrelated_process_counts_as_load_and_a_child_does_not():
+    spin = "import time\nwhile time.process_time() < 0.5: pass"
+    orphan = f"import os\nif os.fork(): os._exit(0)\n{spin}"
+
+    def during(code):
+        """Seconds counted as others', and as ours. Reading the output waits for an orphan too."""
+        busy, others = sum(psutil.cpu_times()[:3]), load.others_cpu_s()
+        subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+        others = load.others_cpu_s() - others
+        return others, sum(psutil.cpu_times()[:3]) - busy - others
+
+    assert during(spin)[1] > 0.4
+    assert during(orphan)[0] > 0.3
 
 
 def test_page_faults_are_counted(pair):

@@ -19,7 +19,7 @@ from torchgauge.verdicts.results import point_results
 class Machine:
     """Drifts by 30% within seconds, gives each process its own luck, and now and then stalls."""
 
-    folder, restarts = "", True
+    folder, restarts, others = "", True, 0.0
 
     def __init__(self, costs, seed=0, luck=0.01, noise=0.02, drift=0.3, memory=math.inf, room=math.inf):
         self.costs, self.luck, self.noise, self.drift = costs, luck, noise, drift
@@ -30,6 +30,9 @@ class Machine:
 
     def clock(self):
         return self.now
+
+    def others_cpu_s(self):
+        return self.now * self.others
 
     def slowness(self):
         waves = sum(
@@ -65,7 +68,7 @@ class Process:
         if method == "snapshot":
             seconds = self.spend(1)
             return Snapshot(self.calls, seconds, [])
-        return StepFacts(process_bytes=100)
+        return StepFacts(process_bytes=100, settings={"threads": 1})
 
     def spend(self, calls):
         cost = self.machine.costs[self.variant]
@@ -157,6 +160,16 @@ def test_a_step_that_keeps_slowing_is_reported():
 def test_calls_to_repay_a_slow_first_call():
     _, variant = simulate(Machine([0.003, lambda call: 0.001 if call else 2.002], luck=0, noise=0, drift=0))
     assert variant.break_even_calls == 1001
+
+
+@pytest.mark.parametrize(
+    ("cpus", "others", "warned"), [(1, 0.1, False), (1, 0.5, True), (4, 3, False), (4, 3.5, True)]
+)
+def test_other_programs_are_reported_once_they_leave_the_step_no_cpu(monkeypatch, cpus, others, warned):
+    monkeypatch.setattr("torchgauge.launch.rounds.usable_cpus", lambda: range(cpus))
+    machine = Machine([0.003, 0.003])
+    machine.others = others
+    assert ("busy_machine" in codes(simulate(machine)[0])) == warned
 
 
 def test_a_noisy_machine_is_undecided_and_says_so():

@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from torchgauge.errors import InputError
+from torchgauge.launch import load
 from torchgauge.launch.points import measure
 from torchgauge.launch.workers import WorkerError
 from torchgauge.records.bench import BenchRecord, Options
@@ -117,6 +118,7 @@ class _InProcess:
 
     restarts = False
     clock = staticmethod(time.monotonic)
+    others_cpu_s = staticmethod(load.others_cpu_s)
 
     def __init__(self, timers: list[Timer], folder: str) -> None:
         self._timers, self.folder = timers, folder

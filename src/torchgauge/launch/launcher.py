@@ -24,8 +24,12 @@ from torchgauge.workloads.stop import stop_if_importing
 DEFAULT_TIMEOUT_S = 900.0
 _MOST_LOGGED_LINES = 40
 _SHORTEST_IMPORT_TIMEOUT_S = 60.0
-# What Kineto prints whenever a profiler starts or stops, or looks for a GPU.
-_PROFILER_CHATTER = re.compile(r"(USDT|STAGE|ERROR|WARNING):[\d-]+ [\d:]+ \d+:\d+ \w+\.cpp:\d+\]")
+# What Kineto prints whenever a profiler starts or stops, and what it and Inductor say on finding no GPU.
+_CHATTER = re.compile(
+    r"(USDT|STAGE|ERROR|WARNING):[\d-]+ [\d:]+ \d+:\d+ \w+\.cpp:\d+\]|.* No CUDA runtime is found, using"
+)
+# The time and process id in torch's log lines, which would make every repeat look new.
+_STAMP = re.compile(r"^\[?[DIWE]\d{3,4} [\d:.]+( \d+)? ")
 
 logger = logging.getLogger("torchgauge.workload")
 
@@ -168,9 +172,10 @@ class Launcher:
     def _log(self, output: str) -> None:
         """Log what workloads print: everything at DEBUG, and otherwise the first few distinct lines."""
         for line in output.splitlines():
-            worth_showing = line.strip() and line not in self._logged and not _PROFILER_CHATTER.match(line)
+            words = _STAMP.sub("", line)
+            worth_showing = line.strip() and words not in self._logged and not _CHATTER.match(line)
             if worth_showing and len(self._logged) < _MOST_LOGGED_LINES:
-                self._logged.add(line)
+                self._logged.add(words)
                 logger.info(line)
             else:
                 logger.debug(line)

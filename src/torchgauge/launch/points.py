@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from torchgauge.launch import load
 from torchgauge.launch.checking import Checker
 from torchgauge.launch.launcher import Launcher
 from torchgauge.launch.rounds import Rounds
@@ -79,6 +80,7 @@ class WorkerStage:
 
     restarts = True
     clock = staticmethod(time.monotonic)
+    others_cpu_s = staticmethod(load.others_cpu_s)
 
     def __init__(self, launcher: Launcher, cases: list[Case], options: Options) -> None:
         launcher.preload(["torchgauge.runtime.peak_memory", "torchgauge.runtime.reference"])

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import psutil
 
+from torchgauge.launch.load import usable_cpus
 from torchgauge.launch.stage import Runner, Stage, finish, recording_faults, release
 from torchgauge.launch.warmup import BLOCK_S, warm_up
 from torchgauge.records.bench import Options
-from torchgauge.records.measurements import Measured, Pilot
+from torchgauge.records.measurements import Load, Measured, Pilot
 
 _BUDGET_S = 1.5
 _ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 10, 6, 3
@@ -32,6 +33,7 @@ class Rounds:
         self._runners: dict[int, Runner] = {}
         self._reference: Runner | None = None
         self._starting_s = 0.0
+        self._load = Load(len(usable_cpus()))
 
     def run(self, progress: Callable[[float], None]) -> None:
         alternate = self._options.alternate or not self._fit_together()
@@ -52,7 +54,7 @@ class Rounds:
     def _run(self, alternate: bool, progress: Callable[[float], None]) -> None:
         for index in self._pilots:
             case = self._cases[index]
-            case.rounds, case.reference_s, case.alternated = [], [], alternate
+            case.rounds, case.reference_s, case.alternated, case.load = [], [], alternate, self._load
         if not self._running():
             return
         self._reference = None if alternate else self._stage.open_reference()
@@ -87,6 +89,7 @@ class Rounds:
         self._starting_s += self._stage.clock() - began
 
         references, cpu = [], current_cpu()
+        began, others_s = self._stage.clock(), self._stage.others_cpu_s()
         for _ in range(turns):
             playing = self._drop_failed()
             self._chance.shuffle(playing)
@@ -99,6 +102,8 @@ class Rounds:
                 with recording_faults(Measured()):  # without it, only comparisons between runs suffer
                     references.append(self._reference.ask("times", cpu))
                     self._reference.suspend()
+        self._load.others_s += self._stage.others_cpu_s() - others_s
+        self._load.seconds += self._stage.clock() - began
 
         for index in self._drop_failed():
             case = self._cases[index]

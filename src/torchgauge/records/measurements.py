@@ -89,6 +89,14 @@ class Check(msgspec.Struct):
     findings: list[Finding] = []
 
 
+class Load(msgspec.Struct):
+    """While a point was timed, for `seconds`, other programs took `others_s` of the time of our `cpus`."""
+
+    cpus: int
+    seconds: float = 0.0
+    others_s: float = 0.0
+
+
 class Measured(msgspec.Struct, kw_only=True):
     """Everything observed of one case. `rounds[i][j]` was timed in the same turn for every variant."""
 
@@ -100,6 +108,7 @@ class Measured(msgspec.Struct, kw_only=True):
     peak_bytes: int | None = None
     check: Check = msgspec.field(default_factory=Check)
     alternated: bool = False
+    load: Load | None = None
     failure: Failure | None = None
     skipped: str | None = None
 

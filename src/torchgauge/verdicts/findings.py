@@ -11,6 +11,8 @@ _DRIFT = 1.1
 _UNEVEN = 1.25
 _FAULT_SHARE = 0.1
 _SLOWEST_FAULT_S = 5e-6
+_CROWDING_CPUS = 0.3
+_SHORTEST_LOAD_S = 1.0  # the kernel counts CPU time in ticks
 
 
 def about_compilation(facts: StepFacts, compiles_while_timed: int) -> Iterator[Finding]:
@@ -94,6 +96,22 @@ def about_verdict(result: CaseResult, margin: float) -> Iterator[Finding]:
         )
         advice = "Raise --rounds and --budget, close other programs, or try --threads 1."
         yield Finding("noisy", "warning", message, advice, {"low": speedup.low, "high": speedup.high})
+
+
+def about_load(measured: Measured) -> Iterator[Finding]:
+    """Pairing cancels a slower machine, but not threads that wait for each other's turn on a core."""
+    assert measured.pilot
+    load, threads = measured.load, measured.pilot.facts.settings.get("threads")
+    if load is None or load.seconds < _SHORTEST_LOAD_S or not isinstance(threads, int):
+        return
+    others = load.others_s / load.seconds
+    if others - max(load.cpus - threads, 0) > _CROWDING_CPUS:
+        message = (
+            f"Other programs kept {others:.1f} of {load.cpus} CPUs busy, so the step had to wait for them. "
+            "On an idle machine the times, and even the ranking, may differ."
+        )
+        advice = "Close the other programs" + (", or use fewer --threads." if threads > 1 else ".")
+        yield Finding("busy_machine", "warning", message, advice, {"others_cpus": others, "cpus": load.cpus})
 
 
 def about_settings(ours: StepFacts, baseline: StepFacts) -> Iterator[Finding]:

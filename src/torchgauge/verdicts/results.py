@@ -20,6 +20,7 @@ def point_results(
     baseline = results[0]
     if baseline.status == "ok":
         baseline.verdict, baseline.speedup = "baseline", Interval(1.0, 1.0, 1.0)
+        baseline.findings += findings.about_load(cases[0])
     rivals = [pair for pair in zip(results[1:], cases[1:], strict=True) if pair[0].status == "ok"]
     margin = options.margin_percent / 100
     for result, case in rivals:
