@@ -187,3 +187,13 @@ def test_a_slow_runtime_call_is_named_rather_than_its_operator(sketch):
     trace.call("cudaMalloc", 2, 890)
     trace.launch("aten::mm", 910, "gemm", 920, 80)
     assert "890 µs of it in cudaMalloc" in findings(trace)["device_idle"].message
+
+
+@pytest.mark.parametrize(
+    ("second", "summary"), [(1000, "No rank stands out"), (2000, "Rank 1 is the straggler")]
+)
+def test_ranks_that_only_the_file_names_give(sketch, cli, second, summary):
+    traces = [sketch(f"worker{rank}.1623143089861.pt.trace.json") for rank in (0, 1)]
+    for trace, length in zip(traces, (1000, second), strict=True):
+        trace.op("aten::mm", next(trace.steps(1, length)), length)
+    assert summary in cli("trace", *traces).stdout

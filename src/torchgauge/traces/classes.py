@@ -94,7 +94,7 @@ _WORDS = _table({
 _MARKERS = _rules(
     (Class.INPUT, r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|.*\.(train|val)_dataloader_next$"),
     (Class.INPUT, r"(?i)\W*(data[ _]?load(er|ing)?|(next|get|load|fetch)[ _](batch|data))\W*$"),
-    (Class.INPUT, r"(?i)\W*(data[ _]wait|wait(ing)?[ _](for[ _])?(data|batch|input))\W*$"),
+    (Class.INPUT, r"(?i)\W*(data[ _]wait|wait(ing)?[ _](for[ _])?(data|input))\W*$"),
     (Class.OTHER, COMPILED_GRAPH),
     (Class.OPTIMIZER, r"Optimizer\.(step|zero_grad)#"),
     (

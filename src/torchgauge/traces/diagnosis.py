@@ -85,6 +85,14 @@ class _Evidence:
         chosen = chosen & (self.budget.row >= 0)
         return self.largest(self.budget.row[chosen], self.budget.ns[chosen])
 
+    def mostly(self, largest: dict[str, float], ns: float) -> str:
+        """Such as `, 4.00 ms of it in aten::copy_`."""
+        if not largest:
+            return ""
+        name, micros = next(iter(largest.items()))
+        amount = "all" if micros >= 0.995 * self.per_step(ns) else units.microseconds(micros)
+        return f", {amount} of it in {name if len(name) <= 80 else name[:79] + '…'}"
+
     def finding(
         self, code: str, ns: float, message: str, advice: str, severity: Severity = "warning", **more: Any
     ) -> Finding:
@@ -102,13 +110,6 @@ def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
     checks = (_compilation,) if trace.events.truncated and had_device else _CHECKS
     findings = [finding for check in checks if (finding := check(evidence))]
     return sorted(findings, key=lambda finding: -finding.evidence["at_stake_us"])
-
-
-def _mostly(largest: dict[str, float]) -> str:
-    if not largest:
-        return ""
-    name, micros = next(iter(largest.items()))
-    return f", {units.microseconds(micros)} of it in {name if len(name) <= 80 else name[:79] + '…'}"
 
 
 def _input_wait(e: _Evidence) -> Finding | None:
@@ -166,7 +167,7 @@ def _device_idle(e: _Evidence) -> Finding | None:
         "device_idle",
         ns,
         f"The device is idle for {e.cost(ns)} while the host works"
-        f"{', mostly outside any operator' if in_python else _mostly(largest)}.",
+        f"{', mostly outside any operator' if in_python else e.mostly(largest, ns)}.",
         "Warm up before the capture if this is start-up; otherwise move that work to the device or out "
         "of the loop. With with_stack=True, Perfetto shows which Python code it is.",
         host_operators_us=largest,
@@ -212,7 +213,8 @@ def _synchronisation(e: _Evidence) -> Finding | None:
     return e.finding(
         "synchronisation",
         ns,
-        f"Host-device synchronisation blocks the host for {e.cost(blocked.sum())}{_mostly(largest)}{effect}.",
+        f"Host-device synchronisation blocks the host for {e.cost(blocked.sum())}"
+        f"{e.mostly(largest, blocked.sum())}{effect}.",
         "Keep .item(), .cpu(), printing and data-dependent shapes out of the step, and copy with "
         "non_blocking=True from pinned memory.",
         "warning" if stalls else "info",
@@ -245,7 +247,7 @@ def _copies(e: _Evidence) -> Finding | None:
     return e.finding(
         "copies",
         ns,
-        f"Copies take {e.cost(ns)}{_mostly(largest)}.",
+        f"Copies take {e.cost(ns)}{e.mostly(largest, ns)}.",
         advice,
         transfers_us=e.per_step(moved),
         pageable_us=e.per_step(pageable),

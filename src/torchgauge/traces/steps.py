@@ -53,6 +53,8 @@ def find_steps(trace: Trace, marker: str | None = None, file: str = "the trace")
     """Take steps from annotations that start with `marker`, else from the best sign of a loop."""
     events = trace.events
     ranges = events.of_kind(Kind.OPERATOR, Kind.ANNOTATION) & (events.duration_ns > 0)
+    if marker == "":
+        raise InputError("--step takes the start of an annotation's name, not an empty text")
     if marker is not None:
         rows = _marks(events, ranges & events.named(re.escape(marker)))
         if not len(rows):
