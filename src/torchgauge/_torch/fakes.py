@@ -66,7 +66,7 @@ class ShapeOracle:
             return operator(*args, **kwargs)
 
     def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        return torch.empty_strided(tensor.size(), tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
 def is_wrapped(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Hooks into the dispatcher and the autograd engine, for the length of a capture."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -59,6 +60,23 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]
             return run(*args, **kwargs)
 
     with mock.patch.object(torch.autograd, "_engine_run_backward", wrapped):
+        yield
+
+
+@contextlib.contextmanager
+def around_saving_hooks(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Run each hook that packs a tensor saved for backward, as offloading does, inside a fresh `context()`."""
+    push = torch._C._autograd._push_saved_tensors_default_hooks
+
+    def wrapped(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:
+        @functools.wraps(pack)
+        def packing(tensor: torch.Tensor) -> Any:
+            with context():
+                return pack(tensor)
+
+        push(packing, unpack)
+
+    with mock.patch.object(torch._C._autograd, "_push_saved_tensors_default_hooks", wrapped):
         yield
 
 

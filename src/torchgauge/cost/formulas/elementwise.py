@@ -124,6 +124,19 @@ def gated(call: Call) -> Work:
     return Work("pointwise", 5.0 * count, total_bytes(call.inputs), output, halves.dtype, count, "sigmoid")
 
 
+@prices(
+    "_thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell \
+    _thnn_fused_gru_cell_backward"
+)
+def recurrent_gates(call: Call) -> Work:
+    gates = max(call.inputs, key=lambda spec: spec.numel)
+    read, output = total_bytes(call.inputs), written(call, gates.nbytes)
+    kernels = 1 + ("backward" in call.name)  # The second sums the biases' gradients.
+    return Work(
+        "pointwise", 5.0 * gates.numel, read, output, gates.dtype, gates.numel, "sigmoid", kernels=kernels
+    )
+
+
 def _copy(source: TensorSpec, target: TensorSpec) -> Work:
     access, row = access_pattern(target, [source])
     style = "cast" if source.dtype != target.dtype else ""

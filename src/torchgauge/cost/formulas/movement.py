@@ -13,7 +13,7 @@ from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
     detach unfold diagonal view_as_real view_as_complex _conj _neg_view lift_fresh set resize resize_as \
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided _efficientzerotensor \
     _local_scalar_dense is_same_size record_stream is_pinned _assert_async _assert_tensor_metadata \
-    resolve_conj resolve_neg _has_compatible_shallow_copy_type"
+    resolve_conj resolve_neg _has_compatible_shallow_copy_type _has_same_storage_numel _linalg_check_errors"
 )
 def nothing(call: Call) -> Work:
     return NO_WORK

@@ -82,7 +82,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
-    return TensorSpec(tuple(tensor.shape), str(tensor.dtype)[len("torch.") :], tensor.stride())
+    # Unlike `shape`, `size` also answers for a lazy module's parameter.
+    return TensorSpec(tuple(tensor.size()), str(tensor.dtype)[len("torch.") :], tensor.stride())
 
 
 def without_values(value: Any) -> Any:

@@ -21,6 +21,7 @@ def without_compilers() -> Iterator[set[str]]:
             return compile
         if isinstance(model, torch.nn.Module):
             used.add("torch.compile")
+            vars(model)["_orig_mod"] = model  # where scripts look for the module that they compiled
             return model
 
         # Libraries decorate functions that a given model never calls.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -20,8 +21,7 @@ _CAPABILITIES = {
 }  # fmt: skip
 _DO_NOTHING = (
     "init set_device synchronize empty_cache ipc_collect manual_seed manual_seed_all seed seed_all "
-    "set_rng_state "
-    "set_rng_state_all set_stream reset_peak_memory_stats reset_max_memory_allocated "
+    "set_rng_state set_rng_state_all set_stream reset_peak_memory_stats reset_max_memory_allocated "
     "reset_accumulated_memory_stats set_per_process_memory_fraction set_sync_debug_mode"
 )
 _ABOUT_THE_MODEL = (
@@ -34,6 +34,8 @@ _GIVE_ZERO = (
 
 class _Inert(contextlib.nullcontext[Any]):
     """A stream, an event or a context that selects one. There is one queue, so there is nothing to order."""
+
+    cuda_stream = 0
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__(self)
@@ -100,6 +102,7 @@ def pretend_cuda(device: Device, ledger: Ledger) -> Iterator[list[str]]:
         "get_device_properties": properties,
         "mem_get_info": (device.memory_bytes, device.memory_bytes),
         "memory_summary": "",
+        "memory_stats": defaultdict(int),
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "get_rng_state_all": [],
     }
@@ -112,7 +115,7 @@ def pretend_cuda(device: Device, ledger: Ledger) -> Iterator[list[str]]:
 
     stand_ins |= {name: functools.partial(ask, name) for name in _ABOUT_THE_MODEL.split()}
     stand_ins |= dict.fromkeys(
-        ("Stream", "Event", "stream", "device", "current_stream", "default_stream"), _Inert
+        ("Stream", "Event", "stream", "device", "device_of", "current_stream", "default_stream"), _Inert
     )
     stand_ins |= dict.fromkeys(("graph", "CUDAGraph", "make_graphed_callables"), _NoGraphs)
     for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
@@ -128,9 +131,22 @@ def pretend_cuda(device: Device, ledger: Ledger) -> Iterator[list[str]]:
         with mock.patch.object(torch.cuda, "is_bf16_supported", _giving(True)):
             start_autocast(self, *args, **kwargs)
 
+    def set_default_type(kind: Any) -> None:
+        name = kind.__name__ if isinstance(kind, type) else str(kind)
+        torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
+        torch.set_default_device("cuda" if isinstance(kind, LegacyType) or ".cuda." in name else None)
+
+    def defined_in(module: Any) -> dict[str, Any]:
+        return {name: each for name, each in stand_ins.items() if name in module.__all__}
+
     start_autocast = torch.autocast.__init__
     with (
         mock.patch.multiple(torch.cuda, **stand_ins),
+        mock.patch.multiple(torch.cuda.memory, **defined_in(torch.cuda.memory)),
+        mock.patch.multiple(torch.cuda.random, **defined_in(torch.cuda.random)),
+        mock.patch.object(torch, "set_default_tensor_type", set_default_type),
+        # Not left to the function mode, as a data loader pins in a thread of its own.
+        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor),
         mock.patch.multiple(torch.cuda.nvtx, range_push=_giving(0), range_pop=_giving(0), mark=_giving(None)),
         mock.patch.multiple(
             torch.accelerator,

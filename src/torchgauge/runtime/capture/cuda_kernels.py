@@ -84,13 +84,19 @@ class _FusedRmsNorm(torch.autograd.Function):
         with below_autograd():
             result, scale = aten._fused_rms_norm(x, shape, weight, eps)
         ctx.save_for_backward(x, scale, weight)
-        ctx.shape = shape
+        ctx.shape, ctx.eps = shape, eps
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         x, scale, weight = ctx.saved_tensors
         wanted = [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
+        if torch.is_grad_enabled():  # The fused kernel has no derivative, so CUDA too spells this out.
+            dims = list(range(-len(ctx.shape), 0))
+            scale = (x.square().mean(dims, keepdim=True) + (ctx.eps or 0.0)).rsqrt()
+            normal, pulled = x * scale, grads[0] if weight is None else grads[0] * weight
+            for_x = (pulled - normal * (pulled * normal).mean(dims, keepdim=True)) * scale
+            return for_x, None, (grads[0] * normal).sum_to_size(ctx.shape) if wanted[1] else None, None
         for_x, for_weight = aten._fused_rms_norm_backward(grads[0], x, ctx.shape, scale, weight, wanted)
         return for_x, None, for_weight, None
 
@@ -132,11 +138,22 @@ def _recurrent(mode: int, packed: bool) -> Callable[..., Any]:
     return run
 
 
+def _cell(kernel: Any) -> Callable[..., Any]:
+    def run(x: Tensor, states: Any, for_x: Tensor, for_state: Tensor, *biases: Any) -> Any:
+        if isinstance(states, Tensor):
+            return kernel(x @ for_x.t(), states @ for_state.t(), states, *biases)[0]
+        return kernel(x @ for_x.t(), states[0] @ for_state.t(), states[1], *biases)[:2]
+
+    return run
+
+
 def cuda_routes(ledger: Ledger) -> dict[Operator, Callable[..., Any]]:
     choices: dict[Operator, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: _attention,
         aten.dropout.default: _dropout,
         aten.batch_norm.default: _batch_norm,
+        aten.lstm_cell.default: _cell(aten._thnn_fused_lstm_cell),
+        aten.gru_cell.default: _cell(aten._thnn_fused_gru_cell),
         aten.softmax.int: _softmax(aten._softmax),
         aten.log_softmax.int: _softmax(aten._log_softmax),
     }

@@ -46,6 +46,7 @@ class Operators(TorchDispatchMode):
         self.position: Position | None = None
         self.calls: dict[Call, int] = {}
         self.events: list[Event] = []
+        self.mixed_at: str | None = None  # the first line that multiplies a GPU tensor with a CPU one
         self._ledger, self._evaluator, self._touched = ledger, Evaluator(ledger, reads), 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,6 +62,11 @@ class Operators(TorchDispatchMode):
             if route := self.routes.get(func) or facts.composite:
                 with self:
                     return route(*args, **kwargs)
+            if facts.name.startswith(("c10d::", "_c10d_functional::")):
+                raise CannotCapture(
+                    f"{user_line()[0]} communicates with other processes ({facts.name}), and an estimate "
+                    "covers one device; leave out the distributed wrapper to estimate one rank's work"
+                )
             if facts.name.startswith(("profiler::", "prim::")):
                 return func(*args, **kwargs)
             return self._run(func, facts, args, kwargs)
@@ -93,6 +99,8 @@ class Operators(TorchDispatchMode):
             if place == "transfer":
                 waits = not ordered[2 if facts.name == "aten::copy_" else 5]
             setting = _TF32_SETTINGS.get(facts.name.removeprefix("aten::")) if ledger.gpu else None
+            if setting and from_gpu and not self.mixed_at and not all(note.on_gpu for note in notes):
+                self.mixed_at = user_line()[0]
             call = Call(
                 facts.name, specs, tuple(map(spec_of, outputs)), facts.overload, facts.tag,
                 bool(setting and numeric_settings()[setting]), place, waits and place != "host",

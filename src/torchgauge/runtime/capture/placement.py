@@ -1,6 +1,7 @@
 """The function mode that lets code name CUDA devices while every tensor stays on the CPU."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -8,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchgauge._torch.fakes import unwatched
-from torchgauge._torch.overrides import default_device_for
+from torchgauge._torch.overrides import default_device_for, function_modes
 from torchgauge.runtime.capture.calls import spec_of
 from torchgauge.runtime.capture.reads import Reads
 from torchgauge.runtime.capture.storages import Ledger, Values, has_storage
@@ -45,7 +46,6 @@ class Placement(TorchFunctionMode):
             _Tensor.cpu: lambda tensor, **options: self._to(tensor, _CPU, **options),
             _Tensor.type_as: lambda tensor, other: self._to(tensor, other),
             _Tensor.type: self._type,
-            _Tensor.pin_memory: lambda tensor, *_, **__: tensor,
             _Tensor.record_stream: lambda *_: None,
             _Tensor.tolist: lambda tensor: self._values_of(tensor).tolist(),
             _Tensor.numpy: lambda tensor, **options: self._values_of(tensor).numpy(**options),
@@ -54,6 +54,12 @@ class Placement(TorchFunctionMode):
             ),
             _Tensor.__repr__: self._show,
         }
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """A mode is off inside the function that it handles, and users' code that runs there needs it."""
+        with contextlib.nullcontext() if self in function_modes() else self:
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -75,6 +81,8 @@ class Placement(TorchFunctionMode):
             if func in (torch.as_tensor, torch.asarray) and isinstance(args[0], torch.Tensor):
                 return self._to(args[0], device or CUDA, kwargs.get("dtype") or args[0].dtype)
             kwargs = kwargs | {"device": _CPU}
+            if requested and func in (torch.tensor, torch.as_tensor, torch.asarray):
+                return self._upload(func, args, kwargs)
         if kwargs.get("pin_memory"):
             kwargs = kwargs | {"pin_memory": False}
         result = self._call(func, args, kwargs, requested)
@@ -94,6 +102,11 @@ class Placement(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             ledger.requested, ledger.ambient = before
+
+    def _upload(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
+        """Python's data is put together on the host, and then copied."""
+        wants_grad = kwargs.pop("requires_grad", False)
+        return self._to(self._call(func, args, kwargs, False), CUDA).requires_grad_(bool(wants_grad))
 
     def _wants_gpu(self, device: Any) -> bool | None:
         """Whether a device argument means the GPU or the CPU; None if there is none, or it means neither."""

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torchgauge._torch.overrides import next_node_number, running_node
 from torchgauge.records.oplog import Event, ModuleOrder, Phase
 from torchgauge.runtime.capture.calls import tensors_in
+from torchgauge.runtime.capture.reads import CannotCapture
 from torchgauge.runtime.capture.storages import Ledger
 
 
@@ -42,6 +44,7 @@ class Position:
         self.leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._ledger, self._order = ledger, ModuleOrder()
         self._stack: list[_Visit] = []
+        self._thread = threading.get_ident()
         self._floors: list[int] = []  # the stack's height when each running backward pass began
         self._optimizing = self._entered = 0
         self._names: dict[int, str] = {}
@@ -127,6 +130,11 @@ class Position:
         return fresh
 
     def _enter(self, module: torch.nn.Module, _: Any) -> None:
+        if threading.get_ident() != self._thread:
+            raise CannotCapture(
+                f"{type(module).__name__} is called in another thread, and an estimate follows only one; "
+                "call it from the step itself"
+            )
         if self._floors:
             self._follow_node()
         parent = self._current()

@@ -1,20 +1,25 @@
 """What happens when code asks for values that a capture does not have."""
 
+import inspect
 import linecache
 import os
-import sys
 import sysconfig
 import traceback
 from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
 from typing import Literal
 
 import torch
 
 from torchgauge.records.base import Finding
+from torchgauge.runtime.capture.guards import passing_answer
 
 Use = Literal["number", "branch", "shape"]
 
-_OURS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("runtime", "_torch", "ragged"))
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _MOST_READS_OF_A_LINE = 5000
 _WORDS: dict[Use, tuple[str, str]] = {
@@ -44,11 +49,11 @@ def user_line() -> tuple[str, str]:
 
     Inside a model library, the place names both the library's line and the user's that led to it.
     """
-    frame, places, text = sys._getframe(), list[str](), ""
-    while frame := frame.f_back:  # type: ignore[assignment]
+    places, text = list[str](), ""
+    for frame in _callers():
         path = frame.f_code.co_filename
         library = path.startswith(_LIBRARIES)
-        if path.startswith((*_OURS, "<")) or (library and places):
+        if path.startswith((_TORCH, "<")) or (library and places):
             continue
         places.append(f"{os.path.basename(path)}:{frame.f_lineno}")
         text = text or linecache.getline(path, frame.f_lineno).strip()
@@ -57,8 +62,22 @@ def user_line() -> tuple[str, str]:
     return ", called from ".join(places) or "torch", text
 
 
+def answer_to_check() -> bool | None:
+    """What lets the running code go on, if it is only checking values and would otherwise raise."""
+    for frame in _callers():
+        answer = passing_answer(frame)
+        if answer is not None or not frame.f_code.co_filename.startswith(_TORCH):
+            return answer
+    return None
+
+
+def _callers() -> Iterator[FrameType]:
+    stack = traceback.walk_stack(inspect.currentframe())
+    return (frame for frame, _ in stack if not frame.f_code.co_filename.startswith(_OURS))
+
+
 def _initialising() -> bool:
-    return any(frame.f_globals is vars(torch.nn.init) for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals is vars(torch.nn.init) for frame in _callers())
 
 
 class Reads:

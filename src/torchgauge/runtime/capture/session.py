@@ -60,6 +60,7 @@ class Capture:
             self._operators.routes |= routes  # for inference mode, which skips autograd's kernels
             enter(overrides.kernels("AutogradCPU", routes))
             enter(cuda_autocast(ledger))
+            enter(overrides.around_saving_hooks(self._placement.resumed))
             enter(overrides.devices_as_python_sees_them())
         self._questions = enter(pretend_cuda(self._device, ledger))
         self._compilers = enter(without_compilers())
@@ -126,8 +127,7 @@ class Capture:
             if position is not None:
                 with unwatched():
                     stack.enter_context(position.in_backward())
-            if self._placement not in overrides.function_modes():
-                stack.enter_context(self._placement)
+            stack.enter_context(self._placement.resumed())
             yield
 
     @contextlib.contextmanager
@@ -158,6 +158,14 @@ class Capture:
                 f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
                 "If the answer changes what it runs, estimate each GPU by itself.",
             )  # fmt: skip
+        if place := self._operators.mixed_at:
+            yield Finding(
+                "mixed-devices",
+                "warning",
+                f"{place} multiplies a tensor on the GPU with one on the CPU, which a real run would refuse.",
+                "Move the model and its inputs to the device; what stays behind is missing from the peak.",
+                {"line": place},
+            )
         gpus = self._placement.named_gpus
         if self._ledger.everywhere:
             yield Finding(

@@ -88,6 +88,17 @@ def _cudnn_rnn_backward(specs: Any) -> Any:
     return *(spec and replace(spec, strides=None) for spec in (sequence, state, cell)), weights
 
 
+def _gru_cell(specs: Any) -> Any:
+    (batch, width), dtype = specs[2].shape, specs[2].dtype
+    return TensorSpec((batch, width), dtype), TensorSpec((batch, 5 * width), dtype)
+
+
+def _gru_cell_backward(specs: Any) -> Any:
+    (batch, width), dtype = specs[0].shape, specs[0].dtype
+    gates, bias = TensorSpec((batch, 3 * width), dtype), TensorSpec((3 * width,), dtype) if specs[2] else None
+    return gates, gates, TensorSpec((batch, width), dtype), bias, bias
+
+
 def _grouped_mm(specs: Any) -> Any:
     left, right, offsets, _, dtype = specs
     groups = {4: offsets and offsets.shape, 5: (), 6: left.shape[:1]}[len(left.shape) + len(right.shape)]
@@ -98,6 +109,8 @@ def _grouped_mm(specs: Any) -> Any:
 _RULES: dict[str, Callable[[Any], Any]] = {
     "aten::histc": lambda specs: TensorSpec((specs[1],), specs[0].dtype),
     "aten::_grouped_mm": _grouped_mm,
+    "aten::_thnn_fused_gru_cell": _gru_cell,
+    "aten::_thnn_fused_gru_cell_backward": _gru_cell_backward,
     "aten::_cudnn_rnn": _cudnn_rnn,
     "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
 }

@@ -59,11 +59,9 @@ class Ledger:
 
     def note(self, tensor: torch.Tensor, on_gpu: bool = False) -> Note:
         """The note of a tensor's storage. One that was made out of our sight holds real values."""
-        storage = tensor.untyped_storage()
-        note = self.live.get(storage_key(storage))
-        if note is None:
-            return self.enter(tensor, Values.EXACT, on_gpu)
-        return note
+        with unwatched():  # A lazy module's parameter refuses to show its storage.
+            note = self.live.get(storage_key(tensor.untyped_storage()))
+            return note or self.enter(tensor, Values.EXACT, on_gpu)
 
     def enter(self, tensor: torch.Tensor, values: Values, on_gpu: bool, writable: bool = True) -> Note:
         storage = tensor.untyped_storage()

@@ -9,13 +9,16 @@ from torchgauge._torch.fakes import Operator, tree_map_only
 from torchgauge.cost.formulas import work_of
 from torchgauge.records.oplog import Call, TensorSpec, specs_in
 from torchgauge.runtime.capture.calls import Facts, facts_of, in_order, spec_of, tensors_in, without_values
-from torchgauge.runtime.capture.reads import CannotCapture, Reads, user_line
+from torchgauge.runtime.capture.reads import CannotCapture, Reads, answer_to_check, user_line
 from torchgauge.runtime.capture.shapes import DEPENDS_ON_VALUES, Shapes
 from torchgauge.runtime.capture.storages import Ledger, Note, Values
 
 # Code reads masks, lengths and indices, and seldom floats, so it is the former that may be large.
 _MOST_FLOATS, _MOST_INDICES, _MOST_REAL_BYTES, _MOST_FLOPS = 2**14, 2**22, 2**28, 1e7
-_MASK_MAKERS = frozenset(f"aten::{name}" for name in ("ones", "ones_like", "new_ones", "full", "full_like"))
+_MASK_MAKERS = frozenset(
+    f"aten::{name}"
+    for name in ("ones", "ones_like", "new_ones", "full", "full_like", "triu", "triu_", "tril", "tril_")
+)
 # Their indices route tokens to experts or pick candidates, and random scores give a plausible choice.
 _CHOOSERS = frozenset(f"aten::{name}" for name in ("topk", "argmax", "argmin", "sort", "multinomial"))
 _KEEP_GUESS = frozenset(f"aten::{name}" for name in ("all", "any", "stack", "_to_copy", "clone"))
@@ -127,6 +130,8 @@ class Evaluator:
         if facts.name in ("aten::_local_scalar_dense", "aten::equal", "aten::allclose"):
             number = facts.name == "aten::_local_scalar_dense" and args[0].dtype != torch.bool
             if values is not Values.EXACT:
+                if not number and (answer := answer_to_check()) is not None:
+                    return answer
                 self._reads.add(
                     "number" if number and args[0].is_floating_point() else "branch", values is Values.ABSENT
                 )
