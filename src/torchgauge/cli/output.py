@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,17 +55,21 @@ class Outputs:
 
     def emit(self, record: Record, view: View | None = None) -> None:
         """Write every file, and print the record unless a format has taken standard output."""
-        try:
-            for name, path in self.paths.items():
-                data = encode(record, name, view)
-                if path == "-":
-                    sys.stdout.buffer.write(data)
-                    sys.stdout.flush()
-                else:
-                    write_atomically(path, data)
-        finally:
+        # The stack runs last to first, and goes on after a failure: one full disk loses nothing else.
+        with ExitStack() as tasks:
             if "-" not in self.paths.values():
-                console().print(terminal.render(to_document(record, view)))
+                tasks.callback(lambda: console().print(terminal.render(to_document(record, view))))
+            for name, path in reversed(self.paths.items()):
+                tasks.callback(_write, record, name, path, view)
+
+
+def _write(record: Record, form: str, path: str, view: View | None) -> None:
+    data = encode(record, form, view)
+    if path == "-":
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+    else:
+        write_atomically(path, data)
 
 
 def console() -> Console:

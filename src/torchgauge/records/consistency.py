@@ -7,6 +7,7 @@ import msgspec
 
 from torchgauge.records.base import Explanation, Record, name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Interval
+from torchgauge.records.diff import DiffRecord
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.estimate import MemoryCurve as EstimatedCurve
 from torchgauge.records.trace import MemoryCurve
@@ -40,11 +41,14 @@ def _problem(part: msgspec.Struct) -> str | None:
         case BenchRecord():
             return _repeated_case(part)
         case CaseResult():
-            return _times(part.median_s, part.low_s, part.high_s, part.status in ("ok", "mismatch"))
+            measured = part.status in ("ok", "mismatch")
+            return _unlike_samples(part) or _times(part.median_s, part.low_s, part.high_s, measured)
+        case DiffRecord() if not (part.files or (part.before and part.after and part.explanation)):
+            return "it compares neither two traces nor two results"
         case Estimate():
             return _times(part.step_s, part.low_s, part.high_s, part.status == "ok")
         case Interval():
-            return _backwards(part.low, part.high)
+            return _backwards(part.low, part.high) or _outside(part)
         case Explanation():
             return _unbalanced(part)
         case MemoryCurve() if len(part.time_us) != len(part.allocated_bytes):
@@ -71,8 +75,25 @@ def _times(time: float | None, low: float | None, high: float | None, measured: 
     return None if low is None or high is None else _backwards(low, high)
 
 
+def _unlike_samples(result: CaseResult) -> str | None:
+    """A report shows the median and the gate uses the samples, so they must agree."""
+    if result.median_s is None:
+        return None
+    least, most = min(map(min, result.samples_s)), max(map(max, result.samples_s))
+    if least * (1 - _SLACK) <= result.median_s <= most * (1 + _SLACK):
+        return None
+    return f"{result.median_s:g} s is not the median of its samples, which run from {least:g} to {most:g} s"
+
+
 def _backwards(low: float, high: float) -> str | None:
     return f"an interval runs backwards, from {low:g} to {high:g}" if low > high else None
+
+
+def _outside(interval: Interval) -> str | None:
+    slack = _SLACK * abs(interval.value)
+    if interval.low - slack <= interval.value <= interval.high + slack:
+        return None
+    return f"{interval.value:g} lies outside its interval, {interval.low:g} to {interval.high:g}"
 
 
 def _unbalanced(explanation: Explanation) -> str | None:
