@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import torchgauge as tg
+from torchgauge._torch.profiler import argument_count
 from torchgauge.cost.declared import declared_cost
 from torchgauge.launch.launcher import Launcher
 from torchgauge.launch.profiling import profile_point, trace_paths
@@ -38,7 +39,7 @@ def side_of():
         trace = load(path, inputs=True)
         analysis = Analysis(trace, find_steps(trace), costs or EventCosts(0, 0, 0))
         result = ProfileResult(workload="w", point={}, variant={}, status="ok")
-        amounts = analysis.fill(result, Detail(shapes=True), Pricing(declared_cost))
+        amounts = analysis.fill(result, Detail(shapes=True), Pricing(declared_cost, argument_count))
         step_us = unprofiled_us or result.profiled_step_us
         turns = [Turn(1, waited_us, 0, 0)] * analysis.steps
         return Side(

@@ -61,8 +61,8 @@ def test_more_matmuls(written):
     explanation = explain(before, after, "slower")
     assert sizes(explanation) == {"more matmuls (aten::mm)": 1100}
     assert explanation.summary == (
-        "script takes 1.76× as long as eager (2.55 ms against 1.45 ms). The main cause is more matmuls "
-        "(aten::mm) (+1.10 ms, 100% of the gap): 25 calls where eager runs 14."
+        "script takes 1.76× as long as eager (2.55 ms against 1.45 ms). The main cause, 1.10 ms or "
+        "100% of the gap, is more matmuls (aten::mm): 25 matmuls where eager runs 14."
     )
 
 
@@ -93,7 +93,7 @@ def test_waiting_is_told_from_python(written):
     before, program = written("a", [("aten::mm", 500)]), [(None, 2000), ("aten::mm", 500)]
     assert explain(before, written("b", program), "slower").causes[0].kind == "python"
     cause = explain(before, written("b", program, waited_us=1990), "slower").causes[0]
-    assert (cause.kind, cause.delta_us) == ("idle", pytest.approx(1990))
+    assert (cause.kind, cause.delta_us) == ("idle", pytest.approx(2000))
 
 
 def test_calls_bring_their_dispatch_but_not_other_python(written):
@@ -211,9 +211,7 @@ def test_a_graph_break_takes_its_guards(profile_loop, side_of, tmp_path):
         profile_loop(lambda run=compiled: run(Q), trace=tmp_path / "t.json")
         sides.append(side_of(function.__name__, tmp_path / "t.json", compiled=True, graph_breaks=reasons))
     (group,) = (each for each in Grouping(Pair(*sides)).groups if each.kind == "graph_breaks")
-    assert group.detail.startswith("2 compiled regions where wave runs 1") and group.detail.endswith(
-        "(f.py:3)"
-    )
+    assert group.detail.startswith("2 compiled regions where wave runs 1") and "(f.py:3)" in group.detail
     assert "TorchDynamo Cache Lookup" in {entry.name for entry in group.weights}
 
 
@@ -236,5 +234,5 @@ def test_device_idle_time_and_kernels(side_of, tmp_path):
         return side_of(name, tmp_path / name)
 
     assert sizes(explain(gpu("a", 30, 100), gpu("b", 230, 150), "slower")) == {
-        "device idle, waiting for Python and dispatch": 200, "slower matmuls (aten::mm)": 50,
+        "device idle time, waiting for Python and dispatch": 200, "slower matmuls (aten::mm)": 50,
     }  # fmt: skip

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import torchgauge as tg
+from torchgauge._torch.profiler import argument_count
 from torchgauge.cost import devices
 from torchgauge.profiles.pricing import as_call, price, work_rows
 from torchgauge.profiles.tables import Analysis, replaced_operators
@@ -142,13 +143,22 @@ def test_work_is_counted_once_per_operator_and_shape(profile_loop):
     assert result.unpriced == []
 
 
+def test_torchscripts_stack_is_not_taken_for_arguments(profile_loop):
+    unit = torch.jit.CompilationUnit("def f(a, b):\n    return a.sin() + torch.mm(b, b).exp().sum()")
+    with torch.jit.optimized_execution(False):
+        result = profile_loop(lambda: unit.f(X, torch.ones(4, 4)))
+    work = {each.name: each for each in result.work}
+    assert (work["aten::mm"].shapes, work["aten::mm"].flops) == ("4x4, 4x4", 128)
+    assert (work["aten::exp"].shapes, work["aten::exp"].bytes) == ("4x4", 128)
+
+
 def test_bounds_on_a_known_device(profile_loop, tmp_path):
     square, long = torch.ones(256, 256), torch.ones(2**20)
     profile_loop(lambda: (square @ square, long + long, X + X), trace=tmp_path / "t.json")
     trace = load(tmp_path / "t.json", inputs=True)
     analysis = Analysis(trace, find_steps(trace), EventCosts(0, 0, 0))
     device = tg_device()
-    priced, _ = price(trace, analysis.inside, lambda _: None)
+    priced, _ = price(trace, analysis.inside, lambda _: None, argument_count)
     rows = {each.shapes: each for each in work_rows(trace, priced, 0.0 * trace.self_ns, 2, device, {})}
     assert [rows[shapes].bound for shapes in ("256x256, 256x256", "1048576, 1048576", "8x16, 8x16")] == [
         "compute", "memory", "overhead",

@@ -28,7 +28,7 @@ def test_scripting_runs_more_matmuls(profile_target, tmp_path):
     ]
     assert products[0] == 14 and products[1] > 14
     assert any(
-        f"{products[1]:.0f} calls where eager runs 14" in each.detail for each in script.explanation.causes
+        f"{products[1]:.0f} matmuls where eager runs 14" in each.detail for each in script.explanation.causes
     )
     assert script.explanation.delta_us == pytest.approx(script.step_us - eager.step_us)
     assert sum(each.delta_us for each in script.explanation.causes) == pytest.approx(

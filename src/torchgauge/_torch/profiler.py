@@ -38,6 +38,21 @@ def durations_us(profiler: torch.profiler.profile) -> list[tuple[str, float]]:
     return [(event.name(), event.duration_ns() / 1000) for event in events]
 
 
+def argument_count(operator: str, tensors: list[bool]) -> int:
+    """How many values on top of TorchScript's stack an operator takes, given which are tensors."""
+
+    def fits(schema: Any) -> bool:
+        arguments = schema.arguments
+        return len(arguments) <= len(tensors) and all(
+            not each.is_out
+            and (str(each.type) == "Optional[Tensor]" or (str(each.type) == "Tensor") == given)
+            for each, given in zip(reversed(arguments), reversed(tensors), strict=False)
+        )
+
+    schemas = torch._C._jit_get_schemas_for_operator(operator)
+    return max((len(each.arguments) for each in schemas if fits(each)), default=len(tensors))
+
+
 def legacy_profiler() -> Any:
     return torch.autograd.profiler_legacy.profile()
 

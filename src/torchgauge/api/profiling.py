@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from msgspec.structs import replace
 
+from torchgauge._torch.profiler import argument_count
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.cost.declared import declared_cost
 from torchgauge.errors import InputError
@@ -155,8 +156,8 @@ class Profiling:
             result.step_us = 1e6 * median(outside)
             result.distortion = median(ledger.us.sum(axis=0).tolist()) / result.step_us
             factor = cost_factor(float(ledger.cost_us.sum()), result.step_us, result.distortion)
-        settings = numeric_settings()
-        analysis.fill(result, self._options.detail, Pricing(declared_cost, self._known, settings), factor)
+        prices = Pricing(declared_cost, argument_count, self._known, numeric_settings())
+        analysis.fill(result, self._options.detail, prices, factor)
         result.trace_file = None if self._keep is None else Path(self._keep).name
         if not self._before[1:]:
             result.findings.append(_no_steps_before(bool(outside)))

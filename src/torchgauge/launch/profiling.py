@@ -119,8 +119,10 @@ class _Variant:
             write_atomically(self._keep, recording.path.read_bytes())
             self.result.trace_file = self._keep.name
         assert measured.pilot
-        declared = partial(recording.worker.ask, "declared_cost")
-        prices = Pricing(declared, self._limits, measured.pilot.facts.settings)
+        declared, arity = (
+            partial(recording.worker.ask, each) for each in ("declared_cost", "argument_count")
+        )
+        prices = Pricing(declared, arity, self._limits, measured.pilot.facts.settings)
         factor = next((each.cost_factor for each in self._captures(measured)), 1.0)
         self._amounts = analysis.fill(self.result, recording.detail, prices, factor)
         if not recording.rehearsal.tracks_modules:

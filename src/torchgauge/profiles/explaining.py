@@ -45,29 +45,32 @@ def _summary(before: Side, after: Side, verdict: Verdict | None, causes: list[Ca
             f"{after.name} is not clearly {'slower' if gap > 0 else 'faster'} than {before.name} ({times})."
         )
     elif gap > 0:
-        text = f"{after.name} takes {ratio:.2f}× as long as {before.name} ({times})."
+        text = f"{after.name} takes {units.number(ratio)}× as long as {before.name} ({times})."
     else:
-        text = f"{after.name} is {1 / ratio:.2f}× as fast as {before.name} ({times})."
+        text = f"{after.name} is {units.number(1 / ratio)}× as fast as {before.name} ({times})."
 
     along = [cause for cause in causes if cause.delta_us * gap > 0]
     first = along[0]
     if verdict == "undecided" and not first.beyond_noise:
         return text
     if first.kind == UNEXPLAINED:
-        return f"{text} The captures do not show why: {_size(first, gap)} is unexplained."
-    text += f" The main cause is {first.name} ({_size(first, gap)}): {first.detail}"
+        return f"{text} The captures do not show why: {_size(first, gap)}, is unexplained."
+    # What follows a semicolon in a detail is for the table.
+    text += f" The main cause, {_size(first, gap)}, is {first.name}: {first.detail.partition('; ')[0]}"
     others = [
         cause for cause in causes if cause is not first and abs(cause.delta_us) >= _SECOND_CAUSE * abs(gap)
     ]
     if others:
         second = others[0]
-        text += f"; {'next comes' if second.delta_us * gap > 0 else 'against it stands'} "
-        text += (
-            f"{'an unexplained part' if second.kind == UNEXPLAINED else second.name} ({_size(second, gap)})"
-        )
+        amount = units.microseconds(abs(second.delta_us))
+        if second.kind == UNEXPLAINED:
+            text += f"; {'another' if second.delta_us * gap > 0 else 'an offsetting'} {amount} is unexplained"
+        elif second.delta_us * gap > 0:
+            text += f"; another {amount} is {second.name}"
+        else:
+            text += f"; {amount} of that is {'won back by' if gap > 0 else 'lost to'} {second.name}"
     return f"{text}."
 
 
 def _size(cause: Cause, gap: float) -> str:
-    sign = "+" if cause.delta_us > 0 else ""
-    return f"{sign}{units.microseconds(cause.delta_us)}, {abs(cause.delta_us / gap):.0%} of the gap"
+    return f"{units.microseconds(abs(cause.delta_us))} or {abs(cause.delta_us / gap):.0%} of the gap"

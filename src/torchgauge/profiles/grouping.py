@@ -22,7 +22,7 @@ _CAST = re.compile(r"aten::(to|_to_copy|type_as)$")
 _JOIN = re.compile(r"aten::(cat|stack|concat|[hv]stack)$")
 # Fewer extra calls than this are no loop, and a call that adds less time than this is all dispatch.
 _LOOP_CALLS, _TINY_CALL_US = 7, 4.0
-_MOST_DISPATCH_US = 12.0
+_MOST_DISPATCH_US, _WAKING_SHARE = 12.0, 0.2
 # Giving fresh pages back, which happens between operators, costs up to this share of touching them.
 _RELEASE_SHARE, _MANY_FAULTS = 0.3, 100
 
@@ -64,7 +64,9 @@ class Grouping:
         for op_class, entries in _by_class(self._of_role(Role.WHOLE)).items():
             self._add(*wording.whole(self.pair, op_class, entries), entries)
         if entries := self._of_role(Role.WAITING):
-            self._add(*wording.waiting(self.pair, entries), entries)
+            # Going to sleep and waking up again keep the processor busy for a little.
+            waking = 0 < self.pair.delta(self._overhead) / (self.pair.delta(entries) or 1.0) < _WAKING_SHARE
+            self._add(*wording.waiting(self.pair, entries), entries, with_overhead=waking)
 
     def _recomputation(self) -> None:
         pair = self.pair

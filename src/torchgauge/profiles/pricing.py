@@ -13,16 +13,25 @@ from torchgauge.cost.declared import declared_work
 from torchgauge.cost.formulas import by_bytes, work_of
 from torchgauge.cost.work import Work as CallWork
 from torchgauge.profiles.ledger import Entry, Floats, entry_numbers
-from torchgauge.profiles.roles import FUSED, Roles, child_counts, outermost, real_operators
+from torchgauge.profiles.roles import (
+    FUSED,
+    Roles,
+    called_by_torchscript,
+    child_counts,
+    outermost,
+    real_operators,
+)
 from torchgauge.records.base import Labels
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call, Constant, TensorSpec
 from torchgauge.records.profile import Work
+from torchgauge.traces.classes import Class
 from torchgauge.traces.events import Inputs, Ints, Mask
 from torchgauge.traces.model import Trace
 from torchgauge.traces.nesting import nearest
 
 Declared = Callable[[Call], tuple[float, float] | None]
+Arity = Callable[[str, list[bool]], int]
 
 _DTYPES = {
     "float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16",
@@ -63,18 +72,23 @@ class Amount:
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
-def price(trace: Trace, inside: Mask, declared: Declared) -> tuple[list[Priced], list[str]]:
+def price(trace: Trace, inside: Mask, declared: Declared, arity: Arity) -> tuple[list[Priced], list[str]]:
     """Price each piece of work once, at the outermost call that has a formula. Also name what has none."""
     events = trace.events
     real = real_operators(trace)
     rows = np.flatnonzero(real & inside & (events.inputs >= 0))
     key = events.name[rows].astype(np.int64) * len(events.input_sets) + events.inputs[rows]
-    _, examples, group = np.unique(key, return_index=True, return_inverse=True)
+    interpreted = called_by_torchscript(trace)
+    _, examples, group = np.unique(2 * key + interpreted[rows], return_index=True, return_inverse=True)
     usual = _usual_dtype(events.input_sets)
-    calls = [
-        as_call(events.names[events.name[row]], events.input_sets[events.inputs[row]], usual)
-        for row in rows[examples].tolist()
-    ]
+    calls = []
+    for row in rows[examples].tolist():
+        call = as_call(events.names[events.name[row]], events.input_sets[events.inputs[row]], usual)
+        if interpreted[row]:
+            # The interpreter's whole stack is recorded, and the call's arguments are its top.
+            count = arity(call.name, [isinstance(each, TensorSpec) for each in call.args])
+            call = Call(call.name, call.args[len(call.args) - count :])
+        calls.append(call)
     fused = events.named(FUSED)[rows[examples]].tolist()
     works = [_work(call, is_fused, declared) for call, is_fused in zip(calls, fused, strict=True)]
     has_work, is_view = np.zeros(len(events), bool), np.zeros(len(events), bool)
@@ -84,6 +98,7 @@ def price(trace: Trace, inside: Mask, declared: Declared) -> tuple[list[Priced],
     below = np.zeros(len(events), np.int64)
     below[trace.host.rows] = trace.host.subtree_sums(has_work[trace.host.rows].astype(np.int64))
     chosen = outermost(trace, has_work & ~(events.named(_DELEGATES) & (below > 1)))
+    is_view |= trace.own_class == int(Class.VIEW)
     missed = real & inside & ~is_view & (below == 0) & (nearest(trace.parent, chosen) < 0)
     # What has no formula and calls nothing but views did its work itself.
     missed &= (child_counts(trace, missed) == 0) & ~events.named(r"aten::(to|type_as|contiguous|dropout)$")
@@ -187,9 +202,13 @@ def _hold_against(
     )
     limits = timing.Limits(*(float(part) for part in np.asarray(seconds) / steps))
     row.bound, row.limit_us = limits.bound, limits.seconds * 1e6
-    # A GPU's overhead is the host's, which the time of the kernels does not include.
-    if not (on_device and limits.bound == "overhead"):
-        row.of_limit = row.limit_us / row.time_us
+    if limits.bound == "overhead":
+        # A GPU's overhead is the host's, which the time of the kernels does not include.
+        if on_device:
+            return
+        # A call that another operator makes pays for no Python, and so can cost less than ours did.
+        row.limit_us = min(row.limit_us, row.time_us)
+    row.of_limit = row.limit_us / row.time_us
 
 
 def _work(call: Call, fused: bool, declared: Declared) -> CallWork | None:

@@ -69,6 +69,14 @@ def real_operators(trace: Trace) -> Mask:
     return events.of_kind(Kind.OPERATOR) & named & (trace.own_class != int(Class.AUTOGRAD))
 
 
+def called_by_torchscript(trace: Trace) -> Mask:
+    """A scripted function is recorded like an operator, but with no namespace and no sequence number."""
+    events = trace.events
+    others = events.named(f"{COMPILED_REGION}|{_GRAPH}|{_GUARDS}") | (trace.own_class == int(Class.AUTOGRAD))
+    functions = events.of_kind(Kind.OPERATOR) & (events.sequence < 0) & ~real_operators(trace) & ~others
+    return np.append(functions, False)[trace.parent]
+
+
 def find_roles(trace: Trace) -> Roles:
     events, own = trace.events, trace.own_class
     real = real_operators(trace)

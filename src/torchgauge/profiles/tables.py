@@ -40,9 +40,10 @@ _DIAGNOSES = (
 
 @dataclass
 class Pricing:
-    """How to price calls: users' own formulas, the device to hold rates against, and torch's settings."""
+    """How to price calls: users' formulas, torch's schemas and settings, and the device that sets limits."""
 
     declared: pricing.Declared
+    arity: pricing.Arity
     device: Device | None = None
     settings: Labels = field(default_factory=dict)
 
@@ -83,7 +84,7 @@ class Analysis:
             self._add_allocations(result.operators)
         if not detail.shapes:
             return {}
-        priced, result.unpriced = pricing.price(trace, self.inside, prices.declared)
+        priced, result.unpriced = pricing.price(trace, self.inside, prices.declared, prices.arity)
         cost_ns = recording_cost_ns(trace, self.costs) * cost_factor
         result.work = pricing.work_rows(trace, priced, cost_ns, steps, prices.device, prices.settings)
         operators = {each.name: each for each in result.operators}

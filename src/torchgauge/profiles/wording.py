@@ -18,6 +18,7 @@ _PLURALS = {
     Class.COPY: "copies",
     Class.INDEXING: "indexing operators",
 }
+_NOUNS = {Class.MATMUL: "matmul", Class.CONVOLUTION: "convolution"}
 _WHOLES = {
     Class.OPTIMIZER: "the optimizer",
     Class.INPUT: "waiting for input",
@@ -41,7 +42,7 @@ def operators(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
         change = "slower" if delta > 0 else "faster"
     subject = _PLURALS.get(op_class)
     name = f"{change} {subject} ({_leaders(pair, entries)})" if subject else f"{change} {entries[0].name}"
-    detail = _calls(pair, entries)
+    detail = _calls(pair, entries, _NOUNS.get(op_class, "call"))
     if abs(growth) > _CHANGED:
         detail += f", with {units.number(1 + growth)}× the {'FLOPs' if what == 'flops' else 'bytes'}"
     elif not extra:
@@ -55,17 +56,24 @@ def whole(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
 
 
 def waiting(pair: Pair, entries: list[Entry]) -> Words:
-    return "idle", "Python waiting outside operators (a sleep, I/O or a lock)", _times(pair, entries)
+    less = "less " * (pair.delta(entries) < 0)
+    return "idle", f"{less}waiting outside operators (a sleep, I/O or a lock)", _times(pair, entries)
 
 
 def recomputation(pair: Pair, entries: list[Entry]) -> Words:
     working = [each for each in entries if each.op_class not in (Class.VIEW, Class.PYTHON, Class.AUTOGRAD)]
-    detail = f"{_calls(pair, working, 'forward call')} in the backward pass, led by {_leaders(pair, working)}"
-    return "recomputation", "recomputation by checkpointing", detail
+    old, new = (_count(side.calls(working)) for side in (pair.before, pair.after))
+    detail = f"the backward pass repeats {new} forward calls where {pair.before.name}'s repeats {old}"
+    less = "less " * (pair.delta(entries) < 0)
+    return (
+        "recomputation",
+        f"{less}recomputation by checkpointing",
+        f"{detail}; led by {_leaders(pair, working)}",
+    )
 
 
 def repeated(pair: Pair, many: Side, entries: list[Entry]) -> Words:
-    name = "recomputation: the same operators run more often" if many is pair.after else "less recomputation"
+    name = f"{'less ' * (many is pair.before)}recomputation of the same operators"
     return (
         "recomputation",
         f"{name} ({_leaders(pair, entries)})",
@@ -100,24 +108,27 @@ def graph_breaks(pair: Pair, fused: list[Entry], host: list[Entry]) -> Words:
         subject = "graph breaks" if after.graph_breaks else "compiled regions"
         name = f"{'more' if after.regions > before.regions else 'fewer'} {subject}"
     detail = f"{_count(after.regions, 'compiled region')} where {before.name} runs {_count(before.regions)}"
+    detail += f", at {_one_clause(reasons[0])}" if reasons else ""
     detail += f"; guards, wrappers and Python {_signed(pair.delta(host))}"
     detail += f", fusion {_signed(pair.delta(fused))}" if fused else ""
-    return "graph_breaks", name, detail + (f"; {reasons[0]}" if reasons else "")
+    return "graph_breaks", name, detail
 
 
 def guards(pair: Pair, entries: list[Entry]) -> Words:
     before, after = pair.before, pair.after
     detail = f"{_count(after.regions, 'compiled region')} where {before.name} runs {_count(before.regions)}"
     if reasons := after.graph_breaks or before.graph_breaks:
-        return "graph_breaks", "compile guards and graph breaks", f"{detail}; {reasons[0]}"
+        return "graph_breaks", "compile guards and graph breaks", f"{detail}, at {_one_clause(reasons[0])}"
     return "compile", "compile guards and wrappers", detail
 
 
 def loop(pair: Pair, many: Side, entries: list[Entry], views: list[Entry], host: list[Entry]) -> Words:
-    name = "many small calls, as in a loop" if many is pair.after else "fewer, larger calls"
+    name = "Python and dispatch overhead of many small calls, as in a loop"
+    if many is pair.before:
+        name = "less Python and dispatch overhead, from fewer calls than a loop makes"
     detail = f"{_calls(pair, entries + views)}; between operators {_signed(pair.delta(host))}"
     detail += f", inside them {_signed(pair.delta(entries))} ({_leaders(pair, entries)})"
-    return "python", f"Python and dispatch overhead: {name}", detail
+    return "python", name, detail
 
 
 def dtype(pair: Pair, entries: list[Entry], casts: list[Entry]) -> Words:
@@ -126,20 +137,24 @@ def dtype(pair: Pair, entries: list[Entry], casts: list[Entry]) -> Words:
     name = (
         f"dtype {pair.after.dtype(alike)} in place of {pair.before.dtype(alike)} ({_leaders(pair, entries)})"
     )
-    detail = f"operators {_signed(pair.delta(entries))}"
-    return "dtype", name, detail + (f", casts and copies {_signed(pair.delta(casts))}" if casts else "")
+    detail = f"the operators take {_times(pair, entries)}"
+    return "dtype", name, detail + (f"; casts and copies {_signed(pair.delta(casts))}" if casts else "")
 
 
 def overhead(pair: Pair, entries: list[Entry]) -> Words:
     detail, delta = _times(pair, entries), pair.delta(entries)
+    less, on_device = "less " * (delta < 0), pair.before.on_device and pair.after.on_device
+    detail += "" if on_device else " outside operators"
     named = [each for each in entries if each.name and each.op_class != Class.RUNTIME]
     if named and delta:
         top = max(named, key=lambda each: pair.delta([each]) / delta)
-        if 0.5 < pair.delta([top]) / delta < 1.5:
+        shares = [pair.delta([each]) / delta for each in named]
+        # Time that only moved from one name to another, as into a wrapper, points at neither.
+        if 0.5 < max(shares) < 1.5 and min(shares) > -0.25:
             detail += f", mostly in {top.name.removeprefix(ANNOTATION_PREFIX)}"
-    if pair.before.on_device and pair.after.on_device:
-        return "idle", "device idle, waiting for Python and dispatch", detail
-    return "python", "Python and dispatch overhead", detail
+    if on_device:
+        return "idle", f"{less}device idle time, waiting for Python and dispatch", detail
+    return "python", f"{less}Python and dispatch overhead", detail
 
 
 def _leaders(pair: Pair, entries: list[Entry]) -> str:
@@ -159,13 +174,13 @@ def _names(entries: list[Entry], most: int = 3, with_rest: bool = True) -> str:
 def _calls(pair: Pair, entries: list[Entry], noun: str = "call") -> str:
     old, new = pair.before.calls(entries), pair.after.calls(entries)
     if old == new:
-        return f"the same {_count(new, noun)}"
+        return f"{_count(new, noun)} in both"
     return f"{_count(new, noun)} where {pair.before.name} runs {_count(old)}"
 
 
 def _times(pair: Pair, entries: list[Entry]) -> str:
     old, new = (units.microseconds(pair.us(side, entries)) for side in (pair.before, pair.after))
-    return f"{new} against {old}"
+    return f"{'none' if new == '0' else new} against {'none' if old == '0' else old}"
 
 
 def _count(value: float, noun: str = "") -> str:
@@ -173,6 +188,10 @@ def _count(value: float, noun: str = "") -> str:
         return "none"
     text = f"{value:,.0f}" if abs(value - round(value)) < 1e-3 else units.number(value)
     return f"{text} {noun}{'s' * (text != '1')}" if noun else text
+
+
+def _one_clause(reason: str) -> str:
+    return f'"{reason.replace("; ", ", ")}"'
 
 
 def _signed(us: float) -> str:

@@ -19,7 +19,7 @@ from torchgauge.runtime.timing import open_timer
 from torchgauge.workloads import Skip
 from torchgauge.workloads.sources import Case
 
-_FEW_FAULTS = 50
+_FEW_FAULTS, _MANY_FAULTS = 50, 250
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -55,8 +55,9 @@ class Session(Subject):
         self._detail, self._devices = detail, machine.devices_in_use(self.timer.device)
         self._marks: ModuleMarks | None = ModuleMarks(owners=living_models())
         # A step that takes page faults without the profiler must be left to take them.
-        roomy = detail.shapes and not self._devices and self.block(1).page_faults < _FEW_FAULTS
-        self._fences = heap.holes_for_records(), roomy and heap.room_for_tensors()
+        self._roomy = detail.shapes and not self._devices and self.block(1).page_faults < _FEW_FAULTS
+        self._fences = [heap.holes_for_records(), self._roomy and heap.room_for_tensors()]
+        self._outgrown = False
         compiles = self.block(1).compiles
         before = compiler.frames_compiled()
         self.start()
@@ -77,6 +78,8 @@ class Session(Subject):
         capture, run = self._capture, self.timer.step.run
         if self.timer.placement:
             self.timer.placement.go_home(cpu)
+        if self._outgrown:
+            self._fences.append(heap.room_for_tensors())
         # Only operators can be hidden: kernels, frames and allocations would be recorded all the same.
         hidden = not (self._devices or self._detail.stacks or self._detail.memory)
         for _ in range(lead_in if hidden else 0):
@@ -98,6 +101,7 @@ class Session(Subject):
             waited_s += _off_cpu_s() - off_cpu_s if _waits() > waits else 0.0
             faults += resources.usage()[0]
             capture.synchronize()
+        self._outgrown |= self._roomy and faults > _MANY_FAULTS * steps
         return Turn(
             steps, max(waited_s, 0.0) * 1e6 / steps, faults / steps, compiler.frames_compiled() - compiled
         )
@@ -109,6 +113,9 @@ class Session(Subject):
     def declared_cost(self, call: Call) -> tuple[float, float] | None:
         """Formulas that the workload's file registered exist only in its workers."""
         return declared_cost(call)
+
+    def argument_count(self, operator: str, tensors: list[bool]) -> int:
+        return profiler.argument_count(operator, tensors)
 
 
 def _waits() -> int:
