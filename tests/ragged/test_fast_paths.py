@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from torchgauge.ragged import Ragged, fallbacks, planning
+from torchgauge.ragged import Ragged, fallbacks, planning, products
 
 pytestmark = pytest.mark.usefixtures("any_plan")
 some = settings(max_examples=30)
@@ -200,6 +200,16 @@ def test_attention_with_masks_and_extra_keys_runs_item_by_item(matches_loop):
     matches_loop(lambda x: attention(x, x, x, key_padding_mask=x[..., 0] > 0.5), items)
 
 
+def test_a_mask_that_says_more_than_the_causal_hint_is_obeyed_where_torch_obeys_it(matches_loop):
+    attention = nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def model(x):
+        ones = torch.ones((x.size(1), x.size(1)))
+        return attention(x, x, x, attn_mask=(ones.triu(1) + ones.tril(-2)).bool(), is_causal=True)
+
+    matches_loop(model, [torch.randn(size, 4) for size in (3, 5, 2)])
+
+
 @settings(max_examples=15)
 @given(lengths, st.booleans(), st.booleans())
 def test_transformer_encoder(matches_loop, sizes, norm_first, training):
@@ -235,7 +245,9 @@ def test_embedding_and_products_of_batches(matches_loop, sizes):
 
 
 @pytest.mark.parametrize("shape", [(64,), (3, 64)])
-def test_large_float32_products_whichever_library_runs_them(shape):
+@pytest.mark.skipif(not products.has_onednn_linear(), reason="needs a torch with oneDNN")
+def test_large_float32_products_by_onednn(shape, monkeypatch):
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
     linear = nn.Linear(64, 96).float()
     items = [torch.randn(size, *shape).float().requires_grad_() for size in (1000, 37, 600)]
 
@@ -258,7 +270,7 @@ def test_second_derivatives_pass_through_buckets():
 
 def test_a_bad_item_does_not_spoil_its_bucket():
     items = [torch.randn(size, 8) for size in (4, 5, 6)]
-    items[0][0] = torch.nan
+    items[0][-1] = torch.nan
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     assert [bool(out.isfinite().all()) for out in layer(Ragged(items)).unbind()] == [False, True, True]
 

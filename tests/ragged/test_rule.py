@@ -1,4 +1,5 @@
 """The one rule, over a table of operations and over the kinds of batch that take different paths."""
+# ruff: noqa: E501 (a row of a table is one case)
 
 import math
 
@@ -69,6 +70,7 @@ F.conv1d(x.mT, m[:, :, None].repeat(1, 1, 3), v, padding=1), F.max_pool1d(x.mT, 
 F.batch_norm(x.mT, v, v.abs(), v, v), F.group_norm(x.mT, 2, v, v), F.instance_norm(x.mT)
 F.scaled_dot_product_attention(x, x, x), F.scaled_dot_product_attention(x, x, x, x @ x.mT)
 F.mse_loss(x, x.sin(), reduction="none"), F.cross_entropy(x.mT, x.argmax(-1), reduction="none")
+torch.distributions.Categorical(logits=x).entropy(), torch.distributions.Normal(x, 1).log_prob(x.sin())
 F.dropout(x, 0.5, training=False), x.contiguous(), x.clone(), x.detach(), x.double()
 """.strip().splitlines()
 
@@ -109,6 +111,14 @@ x.masked_fill_(x > 0, 2).cumsum_(1)
 x -= x.mean(1, keepdim=True)
 x.transpose(1, 2).contiguous().add_(1)
 x.unsqueeze_(1).transpose_(1, 2)
+x.view(len(x), -1).contiguous().add_(1)
+x.mT.mT.contiguous().add_(1)
+x.mT.unsqueeze(1).contiguous().add_(1)
+x.mT.reshape(len(x), 2, 2, -1).add_(1)
+x.diagonal(0, 1, 2).zero_()
+x.unfold(1, 2, 2).mul_(v[:2])
+torch.einsum("bld->bdl", x).add_(1)
+torch.einsum("bld->bdl", x).contiguous().add_(1)
 """.strip().splitlines()
 
 ACROSS = """
@@ -132,6 +142,7 @@ F.pad(x, (0, 0, 0, 0, 1, 0))
 x.index_select(0, torch.tensor([1, 0, 2]))
 torch.zeros(3, 5, 4).add_(x)
 x.item()
+torch.isin(torch.arange(3), x)
 """.strip().splitlines()
 
 
@@ -176,6 +187,28 @@ def test_writes_reach_the_batch(matches_loop, source):
     for lengths in LENGTHS.values():
         for pack in PACKS.values():
             matches_loop(model, [torch.randn(k, D) for k in lengths], parameters=[names["v"]], pack=pack)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x[:, 1:]",
+        "x.unfold(2, 2, 1)",
+        "x[..., :1].expand_as(x)",
+        "x.permute(0, 2, 3, 1).reshape(len(x), -1, D)",
+        "x.permute(0, 2, 3, 1).reshape(len(x), -1, 2)",
+        "x.permute(0, 2, 3, 1).unsqueeze(1).flatten(1)",
+    ],
+)
+def test_a_write_shows_in_what_is_a_view_in_the_loop_and_in_nothing_else(matches_loop, source):
+    def model(x):
+        x = x * 1
+        other = eval(source, {"x": x, "D": D})
+        x += 1
+        return other
+
+    for pack in PACKS.values():
+        matches_loop(model, [torch.randn(D, *side) for side in SIDES["ragged"]], pack=pack)
 
 
 @pytest.mark.parametrize("lengths", [[3, 0, 2], [0, 0], [0]])

@@ -46,7 +46,7 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def runs_plainly() -> bool:
-    """Whether operators go straight to their kernels, with no mode, transform, tracer or compiler watching."""
+    """Whether operators go straight to their kernels, with no mode, transform or compiler watching."""
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()

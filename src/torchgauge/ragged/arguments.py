@@ -1,8 +1,8 @@
-"""Reading the arguments of a torch call: what varies by item, which dimensions it names, what it writes to."""
+"""Reading the arguments of a torch call: what varies by item, the dimensions it names, what it writes to."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torchgauge._torch.ragged import operator_signatures
@@ -12,20 +12,26 @@ from .dispatch import Function, name_of
 from .errors import RaggedError
 from .sizes import RaggedSize
 
+NESTS = (list, tuple, dict, slice)
 _DIM_PARAMETERS = frozenset(["dim", "dims", "dim0", "dim1", "dim2", "dimension"])
 
 
 def leaves(value: Any) -> Iterator[Any]:
     """Everything inside nested lists, tuples, dicts and slices."""
-    if isinstance(value, list | tuple):
-        for part in value:
-            yield from leaves(part)
-    elif isinstance(value, dict):
-        yield from leaves(list(value.values()))
-    elif isinstance(value, slice):
-        yield from (value.start, value.stop, value.step)
+    if isinstance(value, NESTS):
+        for part in parts_of(value):
+            if isinstance(part, NESTS):
+                yield from leaves(part)
+            else:
+                yield part
     else:
         yield value
+
+
+def parts_of(nest: Any) -> Iterable[Any]:
+    if isinstance(nest, dict):
+        return nest.values()
+    return (nest.start, nest.stop, nest.step) if isinstance(nest, slice) else nest
 
 
 def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:

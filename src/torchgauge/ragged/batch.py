@@ -28,8 +28,8 @@ class Ragged(_Tensor):
     """A batch of tensors of equal rank and unequal sizes, which passes through unmodified models.
 
     Dimension 0 is the batch, and `model(Ragged(items)).unbind()[i]` equals `model(items[i][None])[0]`, values
-    and gradients. Operations across the batch (a full reduction, a mean loss, batch norm in training) pool the
-    real elements. The items are copied, and gradients flow back to them. A list of lists, or of `Ragged`
+    and gradients. Operations across the batch (a full reduction, a mean loss, batch norm in training) pool
+    the real elements. The items are copied, and gradients flow back to them. A list of lists, or of `Ragged`
     batches, gives two levels.
 
     >>> batch = Ragged([torch.ones(2, 4), torch.ones(3, 4)])
@@ -37,13 +37,16 @@ class Ragged(_Tensor):
     Shape([2, 2..3, 8])
     """
 
-    # This is a tensor, though a hollow one, because torch takes any other sequence in `table[batch]` for a tuple.
+    # This is a tensor, if a hollow one, as torch takes any other sequence in `table[batch]` for a tuple.
     _data: Storage
-    # Where the batch dimension is now. None for tensors that vary by item but have none, like `arange(length)`.
+    # Where the batch dimension is now. None for what varies by item but has none, like `arange(length)`.
     _batch: int | None
     # The batch that this is a view of, and those that should share memory with this one but could not.
     _root: "Ragged | None" = None
     _twins: "tuple[weakref.ref[Ragged], ...]" = ()
+    # For a permuted view, each dimension's place in the loop's memory, or () once that is lost track of. It
+    # decides whether `reshape` and `contiguous` copy.
+    _order: tuple[int, ...] | None = None
 
     def __new__(cls, items: "Iterable[Tensor] | Iterable[Iterable[Tensor]]") -> "Ragged":
         parts = convert.listed(items)
@@ -265,7 +268,7 @@ class Ragged(_Tensor):
         return other._data.items() if data.bare else other._data.slices()
 
     def _rows(self, keep: Iterable[int] = ()) -> Rows:
-        """The row dimensions that are cheapest to pack by, given that those in `keep` must not be among them."""
+        """The row dimensions that are cheapest to pack by, leaving out those in `keep`."""
         if isinstance(self._data, Packed):
             rows = self._data.rows
         elif self._batch == 0 and self.dim() > 3 and min(self.ragged_dims, default=0) > 1:
@@ -340,6 +343,8 @@ class Ragged(_Tensor):
     def _view(self, data: Storage, batch: int | None) -> "Ragged":
         view = wrap(data, batch)
         view._root = self if self._root is None else self._root
+        if self._order is not None:
+            view._order = self._order if len(data.dims) == len(self._order) else ()
         return view
 
     def _check_writable(self, func: dispatch.Function) -> None:
@@ -370,7 +375,7 @@ def from_dense(tensor: Tensor, batch: int, n: int, extent: Dim = 1) -> Ragged:
 
 
 def from_rows(values: Tensor, like: Ragged, rows: Rows, dropped: Sequence[int] = ()) -> Ragged:
-    """The result of an operation on the rows of `like`, which may have resized or dropped other dimensions."""
+    """The result of an operation on the rows of `like`, which may resize or drop other dimensions."""
     dims = list(like._data.dims)
     batch = like._batch
     if dropped:
@@ -421,7 +426,7 @@ def _unpickle(values: Tensor, n: int, dims: tuple[Dim, ...], rows: Rows, batch: 
 def _refuse_lost_gradients(func: dispatch.Function, operands: Iterable[Any]) -> None:
     if any(isinstance(operand, Tensor) and operand.requires_grad for operand in operands):
         raise RaggedError(
-            f"{dispatch.name_of(func)} was called on a Ragged inside a torch.autograd.Function, which tracks "
-            "plain tensors only and would lose the gradients. Use batch.map(TheFunction.apply), checkpoint with "
-            "use_reentrant=False, or torch.inference_mode() if no gradient is wanted."
+            f"{dispatch.name_of(func)} was called on a Ragged inside a torch.autograd.Function, which "
+            "tracks plain tensors only and would lose the gradients. Use batch.map(TheFunction.apply), "
+            "checkpoint with use_reentrant=False, or torch.inference_mode() if no gradient is wanted."
         )

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,17 @@ from .planning import MOST_PADDING, Groups, rounded
 from .sizes import Dim, each
 from .storage import Loose, Packed, inverse, tail_of
 
-# Copying an item by itself costs about 5 microseconds on any device. Smaller items move by row index instead,
-# for the price of one more pass over them.
+# Copying an item by itself costs about 5 microseconds on any device. Items of few rows move by row index
+# instead, which on the way back takes one more pass over them.
 _INDEXED_ROWS = {"cpu": 256}
 _INDEXED_ELEMENTS = {"cpu": 16_384}
 _INDEXED_ROWS_ELSEWHERE = 16_384
+
+
+class _Index(NamedTuple):
+    sources: Sequence[Tensor]  # Per bucket, the packed row for each of its rows,
+    holes: Sequence[Tensor]  # and the padding among them.
+    back: Tensor  # For each packed row, its place in the buckets put end to end.
 
 
 class Tiling:
@@ -31,38 +37,48 @@ class Tiling:
         self.extents = extents
         self.shapes = list(zip(*(each(size, n) for size in sizes), strict=True)) if sizes else [()] * n
         self.offsets = [0, *itertools.accumulate(map(math.prod, self.shapes))]
-        self._biases: dict[tuple[torch.device, torch.dtype], list[Tensor | None]] = {}
-        self._indices: dict[torch.device, tuple[list[Tensor], list[Tensor], Tensor]] = {}
-
-    def spread(self, values: Tensor, fill: float) -> list[Tensor]:
-        """Packed rows to one tensor (items, *extents, *tail) per bucket."""
-        tail = values.shape[1:]
-        shapes = [
-            (len(group), *extent, *tail) for group, extent in zip(self.groups, self.extents, strict=True)
+        self._exact = [
+            all(self.shapes[item] == extent for item in group)
+            for group, extent in zip(groups, extents, strict=True)
         ]
-        if self._by_index(values.device, tail):
-            sources, holes, _ = self._index(values.device)
+        self._biases: dict[tuple[torch.device, torch.dtype], list[Tensor | None]] = {}
+        self._indices: dict[torch.device, _Index] = {}
+
+    def spread(self, values: Tensor, fill: float | None) -> Iterator[Tensor]:
+        """Packed rows to one tensor (items, *extents, *tail) per bucket, each made when it is asked for.
+
+        With no `fill`, padding holds zeros or other rows of the same item, whichever is cheaper.
+        """
+        tail = values.shape[1:]
+        indexed = self._has_few_rows(values.device)
+        if indexed:
             values = values.contiguous()
-            return [
-                values.index_select(0, source).index_fill_(0, hole, fill).view(shape)
-                for source, hole, shape in zip(sources, holes, shapes, strict=True)
-            ]
-        blocks = []
-        for group, extent, shape in zip(self.groups, self.extents, shapes, strict=True):
-            exact = all(self.shapes[item] == extent for item in group)
-            block = values.new_empty(shape) if exact else values.new_full(shape, fill)
-            for slot, item in enumerate(group):
-                self._corner(block, slot, item).copy_(self._item(values, item))
-            blocks.append(block)
-        return blocks
+        for bucket, (group, extent) in enumerate(zip(self.groups, self.extents, strict=True)):
+            shape = (len(group), *extent, *tail)
+            exact = self._exact[bucket]
+            if exact and len(group) == 1:
+                yield self._item(values, group[0]).unsqueeze(0)
+            elif indexed:
+                index = self._index(values.device)
+                rows = values.index_select(0, index.sources[bucket])
+                if not exact and fill is not None:
+                    rows.index_fill_(0, index.holes[bucket], fill)
+                yield rows.view(shape)
+            else:
+                block = values.new_empty(shape) if exact else values.new_full(shape, fill or 0)
+                for slot, item in enumerate(group):
+                    self._corner(block, slot, item).copy_(self._item(values, item))
+                yield block
 
     def collect(self, blocks: Sequence[Tensor]) -> Tensor:
         """The real rows of the buckets, packed."""
         tail = blocks[0].shape[1 + len(self.extents[0]) :]
-        if self._by_index(blocks[0].device, tail):
+        device = blocks[0].device
+        elements = self.offsets[-1] * math.prod(tail) / len(self.shapes)
+        if self._has_few_rows(device) and elements <= _INDEXED_ELEMENTS.get(device.type, math.inf):
             rows = [block.flatten(0, len(self.extents[0])) for block in blocks]
             joined = torch.cat(rows) if len(rows) > 1 else rows[0].contiguous()
-            return joined.index_select(0, self._index(joined.device)[2])
+            return joined.index_select(0, self._index(device).back)
         values = blocks[0].new_empty((self.offsets[-1], *tail))
         for group, block in zip(self.groups, blocks, strict=True):
             for slot, item in enumerate(group):
@@ -76,25 +92,23 @@ class Tiling:
         if biases is None:
             with torch.inference_mode(False):  # Autograd may have to save these for a later call.
                 biases = [
-                    None
-                    if mask.all()
-                    else torch.from_numpy(np.where(mask, 0, -np.inf)[:, None, None]).to(*key)
-                    for mask in self._masks
+                    None if exact else torch.from_numpy(np.where(mask, 0, -np.inf)[:, None, None]).to(*key)
+                    for mask, exact in zip(self._masks, self._exact, strict=True)
                 ]
             if type(like) is Tensor:
                 self._biases[key] = biases
         return biases[bucket]
 
     def _item(self, values: Tensor, item: int) -> Tensor:
-        return values[self.offsets[item] : self.offsets[item + 1]].view(*self.shapes[item], *values.shape[1:])
+        rows = values[self.offsets[item] : self.offsets[item + 1]]
+        return rows.view((*self.shapes[item], *values.shape[1:]))
 
     def _corner(self, block: Tensor, slot: int, item: int) -> Tensor:
         return block[(slot, *(slice(size) for size in self.shapes[item]))]
 
-    def _by_index(self, device: torch.device, tail: Sequence[int]) -> bool:
+    def _has_few_rows(self, device: torch.device) -> bool:
         rows = self.offsets[-1] / len(self.shapes)
-        few_rows = 0 < rows <= _INDEXED_ROWS.get(device.type, _INDEXED_ROWS_ELSEWHERE)
-        return few_rows and rows * math.prod(tail) <= _INDEXED_ELEMENTS.get(device.type, math.inf)
+        return 0 < rows <= _INDEXED_ROWS.get(device.type, _INDEXED_ROWS_ELSEWHERE)
 
     @functools.cached_property
     def _masks(self) -> list[np.ndarray]:
@@ -108,8 +122,7 @@ class Tiling:
             masks.append(mask)
         return masks
 
-    def _index(self, device: torch.device) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        """Per bucket, the packed row for each of its rows and the padding among them; then the way back."""
+    def _index(self, device: torch.device) -> _Index:
         if device in self._indices:
             return self._indices[device]
         order = np.concatenate(self.groups)
@@ -117,16 +130,15 @@ class Tiling:
         counts = np.diff(offsets)[order]
         rows = np.repeat(offsets[order] - (np.cumsum(counts) - counts), counts) + np.arange(offsets[-1])
         real = np.concatenate([mask.ravel() for mask in self._masks])
-        source = np.zeros(len(real), dtype=np.int64)
-        source[real] = rows
+        source = rows[np.cumsum(real) - 1]  # Padding repeats the last real row before it.
         back = np.empty(len(rows), dtype=np.int64)
         back[rows] = np.flatnonzero(real)
         sources = torch.from_numpy(source).to(device).split_with_sizes([mask.size for mask in self._masks])
         holes = [torch.from_numpy(np.flatnonzero(~mask)).to(device) for mask in self._masks]
-        indices = list(sources), holes, torch.from_numpy(back).to(device)
-        if type(indices[2]) is Tensor:  # A fake tensor must not outlive its mode.
-            self._indices[device] = indices
-        return indices
+        index = _Index(sources, holes, torch.from_numpy(back).to(device))
+        if type(index.back) is Tensor:  # A fake tensor must not outlive its mode.
+            self._indices[device] = index
+        return index
 
 
 _tiling = functools.lru_cache(maxsize=256)(Tiling)
@@ -148,7 +160,7 @@ def tiling(sizes: tuple[Dim, ...], groups: Groups, step: int) -> Tiling:
 
 class _Spread(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tiles: Tiling, fill: float, values: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, tiles: Tiling, fill: float | None, values: Tensor) -> tuple[Tensor, ...]:
         ctx.tiles = tiles
         return tuple(tiles.spread(values, fill))
 
@@ -168,7 +180,7 @@ class _Collect(torch.autograd.Function):
         return None, *_spread(ctx.tiles, grads[0], 0)
 
 
-def _spread(tiles: Tiling, values: Tensor, fill: float) -> Sequence[Tensor]:
+def _spread(tiles: Tiling, values: Tensor, fill: float | None) -> Iterable[Tensor]:
     if values.requires_grad and torch.is_grad_enabled():
         return _Spread.apply(tiles, fill, values)
     return tiles.spread(values, fill)
@@ -185,14 +197,14 @@ def by_bucket(
     operands: Sequence[Ragged],
     groups: Groups,
     results: Sequence[dict[int, Dim]],
-    fill: float = 0,
+    fill: float | None = 0,
     step: int = 1,
 ) -> list[Ragged]:
     """Call `op(bucket, *padded operands)` for each group, and keep the real part of what it returns.
 
     The operands must be plain batches. `results` gives, for each tensor returned, the per-item sizes of the
     dimensions that become its rows, which must include the ragged ones. `bucket` is the group's position, or
-    None where nothing is padded.
+    None where nothing is padded. `fill` is None if `op` hides the padding itself.
     """
     n = operands[0]._data.n
     if not any(operand.ragged_dims for operand in operands):
@@ -211,12 +223,12 @@ def _several(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _padded(x: Ragged, groups: Groups, fill: float, step: int) -> Sequence[Tensor]:
+def _padded(x: Ragged, groups: Groups, fill: float | None, step: int) -> Iterable[Tensor]:
     data = x._data
     rows = (0, *(dim for dim in x._rows() if dim))
     blocks = _spread(tiling(tuple(data.dims[dim] for dim in rows[1:]), groups, step), data.pack(rows), fill)
     back = inverse((*rows, *tail_of(x.dim(), rows)))
-    return blocks if back == sorted(back) else [block.permute(back) for block in blocks]
+    return blocks if back == sorted(back) else (block.permute(back) for block in blocks)
 
 
 def _real_part(blocks: Sequence[Tensor], groups: Groups, sizes: dict[int, Dim], n: int) -> Ragged:

@@ -142,7 +142,7 @@ def crop(padded: Tensor, mask: Tensor | Sequence[int]) -> list[Tensor]:
 
 
 def _aligned(mask: Tensor, padded: Tensor) -> Tensor:
-    """The mask with the rank of the batch. It may lack the last dimensions (sequences) or the first (images)."""
+    """The mask at the batch's rank. It may lack the last dimensions (sequences) or the first (images)."""
     missing = [1] * (padded.dim() - mask.dim())
     sizes = list(mask.shape)
     readings = {tuple(sizes + missing), tuple(sizes[:1] + missing + sizes[1:])}

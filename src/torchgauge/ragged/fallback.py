@@ -8,7 +8,7 @@ mixes the items. A *trial* answers them: the operation runs on one small item, a
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,13 +43,16 @@ _Cut = tuple[int, int]
 """An argument, by its position among the leaves, and its dimension that runs along the batch."""
 
 
-def run_each(func: Function, args: Sequence[Any], kwargs: dict[str, Any], n: int) -> list[Any]:
-    """The result for each item, with no questions asked."""
+def run_each(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any], n: int, writable: Any = None
+) -> list[Any]:
+    """The result for each item, with no questions asked. Views of the batch `writable` can be written to."""
     written = written_by(func, args, kwargs)
     if isinstance(written, Ragged):
         written._check_writable(func)
+        writable = written
     results: list[Any] = []
-    calls = zip(per_item(tuple(args), n, written), per_item(kwargs, n, written), strict=True)
+    calls = zip(per_item(tuple(args), n, writable), per_item(kwargs, n, writable), strict=True)
     # Views of one tensor share a version counter, so writing to the next item would void what autograd saved
     # of this one.
     aside = written is not None and written is args[0] and torch.is_grad_enabled()
@@ -122,7 +125,8 @@ def item_by_item(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     results = run_each(func, args, kwargs, n)
     if written is not None:
         return None if results[0] is None else written
-    return _gather(func, results, places, args[0] if args else None)
+    source = next((leaf for leaf in operands if isinstance(leaf, Ragged)), None)
+    return _gather(func, results, places, source, lambda: run_each(func, args, kwargs, n, writable=source))
 
 
 def _attribute(accessor: Any, x: Ragged) -> Any:
@@ -158,6 +162,8 @@ def _mixes(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         raise RaggedError(f"the scripted method {name} cannot see inside a Ragged; use Ragged.map")
     if _ACROSS.fullmatch(name) and (name != "where" or len(args) + len(kwargs) == 1):
         return True
+    if name == "isin":
+        return not isinstance(args[0] if args else kwargs.get("elements"), Ragged)
     if name.startswith("masked_scatter"):
         return not isinstance(args[2] if len(args) > 2 else kwargs.get("source"), Ragged)
     dims = named_dims(func, args, kwargs) or _IMPLIED_DIMS.get(name, [])
@@ -169,28 +175,46 @@ def _mixes(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return any(dim % subject.dim() == subject._batch for subject in subjects for dim in dims)
 
 
-def _gather(func: Function, results: Sequence[Any], places: Iterator[int | None], source: Any) -> Any:
+def _gather(
+    func: Function,
+    results: Sequence[Any],
+    places: Iterator[int | None],
+    source: Ragged | None,
+    again: Callable[[], Sequence[Any]],
+) -> Any:
+    """`again` gives the results anew, as writable views of `source`."""
     first = results[0]
     if is_ordinary(first):
         if len({result.dim() for result in results}) > 1:
             raise RaggedError(f"{name_of(func)} gives results whose rank differs by item")
-        data = Loose(results, dims_of([result.shape for result in results]))
-        if isinstance(source, Ragged) and view_base(first) is not None:
-            return source._view(data, next(places))
-        return wrap(data, next(places))
+        dims = dims_of([result.shape for result in results])
+        if source is None or not _is_view(first, source._data.tensors[0]):
+            return wrap(Loose(results, dims), next(places))
+        tracked = torch.is_grad_enabled() and source.requires_grad
+        view = source._view(Loose(results, dims, rederive=again if tracked else None), next(places))
+        view._order = ()
+        return view
     if isinstance(first, list | tuple):
         if len(set(map(len, results))) > 1:
             raise RaggedError(
                 f"{name_of(func)} gives a number of results that differs by item; use Ragged.map"
             )
-        return rebuild(
-            first, [_gather(func, column, places, source) for column in zip(*results, strict=True)]
-        )
+
+        def column(at: int) -> Any:
+            own = [result[at] for result in results]
+            return _gather(func, own, places, source, lambda: [result[at] for result in again()])
+
+        return rebuild(first, list(map(column, range(len(first)))))
     if any(result != first for result in results):
         raise RaggedError(
             f"{name_of(func)} gives a {type(first).__name__} that differs by item; use Ragged.map"
         )
     return first
+
+
+def _is_view(tensor: Tensor, of: Tensor) -> bool:
+    base = view_base(tensor)
+    return base is not None and (base is of or base is view_base(of))
 
 
 class _Trial:
@@ -224,8 +248,8 @@ class _Trial:
         )
         if self.candidates and not _checks_shapes(self.func):
             raise RaggedError(
-                f"{name_of(self.func)} got a plain tensor with a dimension as long as the batch, and whether each "
-                "item owns a part of it cannot be found out safely; use Ragged.map"
+                f"{name_of(self.func)} got a plain tensor with a dimension as long as the batch, and whether "
+                "each item owns a part of it cannot be found out safely; use Ragged.map"
             )
         failure: Exception | None = None
         ran = False
@@ -313,7 +337,7 @@ class _Trial:
 
 
 def _checks_shapes(func: Function) -> bool:
-    """Whether wrong shapes are sure to raise. Private and third-party kernels may read out of bounds instead."""
+    """Whether wrong shapes are sure to raise. Private and third-party kernels may read out of bounds."""
     name = name_of(func)
     private = name.startswith("_") and not name.endswith("__")
     return not private and name != "linalg_ldl_solve" and not is_foreign_operator(func)

@@ -40,7 +40,7 @@ class Layout:
 
 
 def padding_mask(items: Items) -> Tensor:
-    """The mask (items, longest) that is true at the padding of `padded.pack(items)`, as attention takes it."""
+    """The mask (items, longest) that marks the padding of `padded.pack(items)`, as attention takes it."""
     lengths = torch.tensor([len(item) for item in items], device=items[0].device)
     return torch.arange(max(map(len, items)), device=lengths.device) >= lengths[:, None]
 
@@ -88,7 +88,7 @@ def _crop(output: Tensor, like: Items) -> list[Tensor]:
 
 
 def _join(items: Items) -> Tensor:
-    """One long item in a batch of one. Several ragged dimensions must be neighbours, and fold into the first."""
+    """One long item in a batch of one. Ragged dimensions must be neighbours, and fold into the first."""
     dims = _ragged_dims(items) or [int(items[0].dim() > 2)]
     first, last = dims[0], dims[-1]
     joined = torch.cat([item.flatten(first, last) for item in items], first)

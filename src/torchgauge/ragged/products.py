@@ -1,7 +1,7 @@
 """The product of packed rows with a weight, which is most of a ragged model's time.
 
-torch sends float32 products to MKL, which runs at half speed on AMD processors that have AVX-512. oneDNN, also
-part of torch, does not, but it only pays on many rows: just what packing provides.
+torch sends float32 products to MKL, which runs at half speed on AMD processors that have AVX-512. oneDNN,
+also part of torch, does not, but it only pays on many rows: just what packing provides.
 """
 
 import functools
@@ -19,7 +19,7 @@ _SHORTEST_SIDE = 32
 
 def rows_times(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the faster library."""
-    if not _onednn_pays(rows, weight, bias):
+    if not (_mkl_is_slow() and _onednn_pays(rows, weight, bias)):
         return F.linear(rows, weight, bias)
     flat = rows if rows.dim() == 2 else rows.flatten(0, -2)
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (rows, weight, bias))
@@ -38,7 +38,7 @@ def _onednn_pays(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     outputs, inputs = weight.shape
     if not rows.is_cpu or rows.numel() * outputs < _FEWEST_PRODUCTS or rows.shape[-1] != inputs:
         return False
-    if min(outputs, inputs, rows.numel() // inputs) < _SHORTEST_SIDE or not _mkl_is_slow():
+    if min(outputs, inputs, rows.numel() // inputs) < _SHORTEST_SIDE:
         return False
     if bias is not None and not (bias.shape == (outputs,) and bias.is_contiguous()):
         return False

@@ -172,6 +172,9 @@ class Shape(tuple[Any, ...]):
         found = super().__getitem__(index)
         return Shape(found) if isinstance(index, slice) else found
 
+    def __add__(self, other: Any) -> "Shape":
+        return Shape(super().__add__(other))  # Else a `torch.Size` on the right would try to make one of it.
+
     def numel(self) -> Any:
         return math.prod(self)
 

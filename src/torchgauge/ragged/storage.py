@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torchgauge._torch.ragged import write_count
+
 from .sizes import Dim, dim_of, dims_of, each, product, total
 
 Rows = tuple[int, ...]
@@ -71,7 +73,9 @@ class Packed:
 
     def holding(self, tensors: Sequence[Tensor]) -> "Packed":
         """The same arrangement of other tensors."""
-        return Packed(tensors[0], self.n, self.dims, self.rows)
+        other = Packed(tensors[0], self.n, self.dims, self.rows)
+        other._counts, other._offsets = self._counts, self._offsets
+        return other
 
     def slices(self, writable: bool = False) -> Sequence[Tensor]:
         """A view of each item. Those of `split` have the cheaper backward, but autograd bars writing them."""
@@ -136,7 +140,7 @@ class Packed:
 class Loose:
     """A tensor per item, as operations that ran item by item leave them. Packing it makes a copy."""
 
-    __slots__ = ("_dims", "bare", "n", "rederive", "tensors")
+    __slots__ = ("_dims", "_tensors", "_writes", "bare", "n", "rederive")
 
     def __init__(
         self,
@@ -146,17 +150,30 @@ class Loose:
         bare: bool = False,
         rederive: Callable[[], Sequence[Tensor]] | None = None,
     ) -> None:
-        """`bare` tensors lack a leading dimension of size 1. `rederive` makes views anew, as writable ones."""
-        self.tensors = tensors
+        """`bare` tensors lack a leading dimension of size 1. `rederive` makes views anew, writable."""
+        self._tensors = tensors
+        self._writes = rederive and list(map(write_count, tensors))
         self.n = len(tensors)
         self.bare = bare
         self.rederive = rederive
         self._dims = dims
 
     @property
+    def tensors(self) -> Sequence[Tensor]:
+        # Autograd also bars reading the views of `split` once their base has been written to.
+        if self.rederive is not None and self._writes != list(map(write_count, self._tensors)):
+            self._make_writable()
+        return self._tensors
+
+    def _make_writable(self) -> None:
+        if self.rederive is not None:
+            with torch.enable_grad():
+                self._tensors, self.rederive = self.rederive(), None
+
+    @property
     def dims(self) -> tuple[Dim, ...]:
         if self._dims is None:
-            self._dims = (1,) * self.bare + dims_of([tensor.shape for tensor in self.tensors])
+            self._dims = (1,) * self.bare + dims_of([tensor.shape for tensor in self._tensors])
         return self._dims
 
     def holding(self, tensors: Sequence[Tensor]) -> "Loose":
@@ -164,8 +181,8 @@ class Loose:
         return Loose(tensors, self._dims, bare=self.bare)
 
     def slices(self, writable: bool = False) -> Sequence[Tensor]:
-        if writable and self.rederive is not None:
-            self.tensors, self.rederive = self.rederive(), None
+        if writable:
+            self._make_writable()
         return [tensor.unsqueeze(0) for tensor in self.tensors] if self.bare else self.tensors
 
     def items(self) -> Sequence[Tensor]:

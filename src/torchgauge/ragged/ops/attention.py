@@ -19,22 +19,28 @@ from .views import spellings
 
 # Some of the work grows with the length, and the rest with its square; they are equal at about this length.
 _LINEAR_WORK = 24
-# The CPU kernel is two to three times as fast on short sequences when no keys are left over from its vectors,
-# and GPU kernels would copy a mask whose rows are not aligned.
-_STEP = 16
+# The CPU kernel is faster on short sequences when no keys are left over from its vectors, and GPU kernels
+# would copy a mask whose rows are not aligned.
+_CPU_STEP = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+
+
+def _step(x: Tensor) -> int:
+    return _CPU_STEP if x.is_cpu else 16
 
 
 def _plan(x: Ragged, queries: Dim, keys: Dim, width: int) -> Groups:
     cell_s = seconds(x.device, flops=4 * width, copied=8)
-    return plan([queries, keys], x._data.n, cell_s, copy_s=0, margin=_LINEAR_WORK, step=_STEP)
+    return plan([queries, keys], x._data.n, cell_s, copy_s=0, margin=_LINEAR_WORK, step=_step(x))
 
 
-def _masking(groups: Groups, queries: Dim, keys: Dim, causal: bool) -> Callable[..., Tensor | None]:
-    """A function from a bucket and its padded queries to the bias that hides its padded keys, if it needs one."""
+def _masking(
+    groups: Groups, queries: Dim, keys: Dim, causal: bool, step: int
+) -> Callable[..., Tensor | None]:
+    """A function from a bucket and its padded queries to the bias, if any, that hides its padded keys."""
     n = sum(map(len, groups))
     # A causal query sees no key past its own position, so it meets no padding unless it outlasts the keys.
     unneeded = causal and all(q <= k for q, k in zip(each(queries, n), each(keys, n), strict=True))
-    tiles = None if unneeded or len(groups) == n else tiling((keys,), groups, _STEP)
+    tiles = None if unneeded or len(groups) == n else tiling((keys,), groups, step)
 
     def mask(bucket: int | None, query: Tensor) -> Tensor | None:
         bias = None if bucket is None or tiles is None else tiles.bias(bucket, query)
@@ -49,6 +55,13 @@ def _masking(groups: Groups, queries: Dim, keys: Dim, causal: bool) -> Callable[
 
 def _causal_bias(query: Tensor, keys: int) -> Tensor:
     return query.new_full((query.shape[-2], keys), -math.inf).triu(1)
+
+
+def _is_causal(mask: Any) -> bool:
+    """Whether a mask hides the later positions, and does nothing else."""
+    parts = mask._data.slices() if isinstance(mask, Ragged) else [mask]
+    hidden = True if mask.dtype == torch.bool else -math.inf
+    return all(torch.equal(part, torch.full_like(part, hidden).triu(1)) for part in parts)
 
 
 def _are_sequences(batches: Sequence[Any], length_dim: int) -> bool:
@@ -81,14 +94,14 @@ def _attention(
         return NotImplemented
     queries, keys = query._data.dims[length], key._data.dims[length]
     groups = _plan(query, queries, keys, math.prod(query.shape[1:length]) * query.shape[-1])
-    masking = _masking(groups, queries, keys, is_causal)
+    masking = _masking(groups, queries, keys, is_causal, _step(query))
 
     def attend(bucket: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         mask = masking(bucket, q)
         return func(q, k, v, mask, dropout_p, is_causal and mask is None, **options)
 
     operands = [x._by_rows((0, length)) for x in (query, key, value)]
-    return by_bucket(attend, operands, groups, [{length: queries}], step=_STEP)[0]
+    return by_bucket(attend, operands, groups, [{length: queries}], None, _step(query))[0]
 
 
 @handles(F.multi_head_attention_forward)
@@ -104,11 +117,11 @@ def _multi_head_attention(
     if not _are_sequences(sources, 1):
         return NotImplemented
     queries, keys = sources[0]._data.dims[1], sources[-1]._data.dims[1]
-    if causal and (mask is None or any(x.ragged_dims for x in sources)):
-        # No one mask fits every item, so the hint is all there is to go by.
-        mask = None
-    elif mask is not None:
-        return NotImplemented
+    if mask is not None:
+        # torch goes by the hint alone where it can, and else by the mask.
+        trusted = not options["need_weights"] and options["key_padding_mask"] is None
+        if not (causal and any(x.ragged_dims for x in sources) and (trusted or _is_causal(mask))):
+            return NotImplemented
     extras = [options[name] for name in ("key_padding_mask", "static_k", "static_v")]
     if zero_attn or any(extra is not None for extra in (bias_k, *extras)):
         if causal:
@@ -129,7 +142,7 @@ def _multi_head_attention(
             linear(F.linear, *parts) for parts in zip((sources * 3)[:3], weights, biases, strict=True)
         ]
     groups = _plan(query, queries, keys, width)
-    masking = _masking(groups, queries, keys, causal)
+    masking = _masking(groups, queries, keys, causal, _step(query))
     dropout = dropout if options["training"] else 0.0
     need_weights, average = options["need_weights"], options["average_attn_weights"]
 
@@ -148,7 +161,7 @@ def _multi_head_attention(
         return (weights @ v).transpose(1, 2).flatten(2), weights.mean(1) if average else weights
 
     results = [{1: queries}, {1: queries, 2: keys} if average else {2: queries, 3: keys}]
-    mixed, *weights = by_bucket(attend, projected, groups, results[: 1 + need_weights], step=_STEP)
+    mixed, *weights = by_bucket(attend, projected, groups, results[: 1 + need_weights], None, _step(query))
     return linear(F.linear, mixed, out_weight, out_bias).transpose(0, 1), weights[0] if weights else None
 
 

@@ -1,4 +1,4 @@
-"""New tensors of ragged sizes: `x.new_zeros(x.shape)`, `torch.ones((b, h, w))`, `token.expand(b, length, -1)`."""
+"""New tensors of ragged sizes: `x.new_zeros(x.shape)`, `torch.ones((b, h, w))`, `token.expand(...)`."""
 
 from collections.abc import Sequence
 from typing import Any

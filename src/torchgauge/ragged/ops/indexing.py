@@ -193,7 +193,9 @@ def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any
         subset = x._view(data.subset(chosen.start, chosen.stop), x._batch)
     else:
         slices = data.slices()
-        picked = Loose([slices[item] for item in chosen], rederive=lambda: _take(data.slices(True), chosen))
+        tracked = torch.is_grad_enabled() and x.requires_grad
+        rederive = (lambda: _take(data.slices(True), chosen)) if tracked else None
+        picked = Loose(_take(slices, chosen), rederive=rederive)
         subset = x._view(picked, x._batch)
         if not isinstance(entry, slice):
             subset = wrap(subset._packed(), x._batch)  # A copy, as from any indexing by a tensor.
@@ -234,7 +236,7 @@ def _unbind(func: Function, x: Ragged, dim: int = 0) -> Any:
     if dim == x._batch:
         if data.dims[dim] != 1:
             raise RaggedError(
-                f"unbind: another dimension was folded into the batch (shape {x.shape}); reshape it back first"
+                f"unbind: another dimension was folded into the batch ({x.shape}); reshape it back first"
             )
         return tuple(data.items() if dim == 0 else (part.squeeze(dim) for part in data.slices()))
     size = data.dims[dim]

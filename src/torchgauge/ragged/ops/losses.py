@@ -18,8 +18,8 @@ _ELEMENTWISE = """
     margin_ranking_loss mse_loss poisson_nll_loss smooth_l1_loss soft_margin_loss
 """
 _PER_ROW = """
-    cosine_embedding_loss gaussian_nll_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss
-    triplet_margin_loss triplet_margin_with_distance_loss
+    cosine_embedding_loss gaussian_nll_loss multi_margin_loss multilabel_margin_loss
+    multilabel_soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss
 """
 
 

@@ -19,27 +19,29 @@ LARGE_ITEM = 32_768
 """From this many elements per item, a call for each costs less than a copy that would save those calls."""
 
 _ARITHMETIC = """
-    abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin
-    asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
-    ceil clamp clamp_max clamp_min clip conj_physical copy copysign cos cosh deg2rad digamma div divide eq erf
-    erfc erfinv exp exp2 expm1 fill fix float_power floor floor_divide fmax fmin fmod frac ge greater
-    greater_equal gt heaviside hypot i0 isclose isfinite isinf isnan isneginf isposinf ldexp le lerp less
-    less_equal lgamma log log10 log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor
-    logit lt masked_fill maximum minimum mul multiply nan_to_num ne neg negative nextafter not_equal polar
-    complex positive pow rad2deg reciprocal remainder round rsqrt rsub sgn sigmoid sign signbit sin sinc sinh
-    sqrt square sub subtract tan tanh true_divide trunc xlogy zero
-    __and__ __or__ __xor__ __rand__ __ror__ __rxor__ __iand__ __ior__ __ixor__ __invert__ __eq__ __ne__
-    __floordiv__ __mod__ __pow__ __ipow__ __rfloordiv__ __rmod__ __rpow__ __rsub__ __rtruediv__
+    abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh
+    asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
+    bitwise_xor ceil clamp clamp_max clamp_min clip conj_physical copy copysign cos cosh deg2rad digamma div
+    divide eq erf erfc erfinv exp exp2 expm1 fill fix float_power floor floor_divide fmax fmin fmod frac ge
+    greater greater_equal gt heaviside hypot i0 isclose isfinite isinf isnan isneginf isposinf ldexp le lerp
+    less less_equal lgamma log log10 log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or
+    logical_xor logit lt masked_fill maximum minimum mul multiply nan_to_num ne neg negative nextafter
+    not_equal polar complex positive pow rad2deg reciprocal remainder round rsqrt rsub sgn sigmoid sign
+    signbit sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc xlogy zero __and__ __or__
+    __xor__ __rand__ __ror__ __rxor__ __iand__ __ior__ __ixor__ __invert__ __eq__ __ne__ __floordiv__ __mod__
+    __pow__ __ipow__ __rfloordiv__ __rmod__ __rpow__ __rsub__ __rtruediv__
 """
 _ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu
     silu softplus softshrink softsign tanhshrink threshold
 """
 _RANDOM = "alpha_dropout bernoulli cauchy dropout exponential geometric log_normal poisson random uniform"
-_SPECIAL = "entr erf erfc erfcx erfinv exp2 expit expm1 gammaln log1p log_ndtr logit ndtr ndtri xlog1py xlogy"
+_SPECIAL = """
+    entr erf erfc erfcx erfinv exp2 expit expm1 gammaln log1p log_ndtr logit ndtr ndtri xlog1py xlogy
+"""
 _CONVERSIONS = """
-    bfloat16 bool byte cdouble cfloat char clone conj cpu cuda detach double float half int long pin_memory real
-    imag resolve_conj short to type type_as xpu share_memory empty_like full_like ones_like rand_like
+    bfloat16 bool byte cdouble cfloat char clone conj cpu cuda detach double float half int long pin_memory
+    real imag resolve_conj short to type type_as xpu share_memory empty_like full_like ones_like rand_like
     randint_like randn_like zeros_like
 """
 
@@ -59,6 +61,13 @@ def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
             return across(func, args, kwargs)
         written._check_writable(func)
     lead = args[0] if args else None
+    if isinstance(lead, Ragged) and isinstance(data := lead._data, Packed):
+        rest = args[1:]
+        if _SCALARS.issuperset(map(type, (*rest, *kwargs.values()))):  # The commonest case, kept short.
+            out = func(data.values, *rest, **kwargs)
+            if out is data.values:
+                return lead
+            return out if out is NotImplemented else wrap(data.holding((out,)), lead._batch)
     values = _aligned_values(lead, (*args, *kwargs.values())) if isinstance(lead, Ragged) else None
     if values is None:
         return _broadcast(func, args, kwargs, written)
@@ -219,7 +228,7 @@ def _specimen(value: Any) -> Any:
 
 @handles(Tensor.contiguous)
 def _contiguous(func: Function, x: Ragged, memory_format: Any = None) -> Ragged:
-    """The layout stays ours. A view is copied as it might be in the loop, lest a later write reach its base."""
-    if x._root is None:
+    """The layout stays ours. A view that is permuted, cut or expanded is copied, as it is in a batch."""
+    if x._order is None and (x._root is None or x._root.numel() == x.numel()):
         return x
     return x._holding([tensor.clone(memory_format=torch.contiguous_format) for tensor in x._data.tensors])

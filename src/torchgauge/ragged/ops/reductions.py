@@ -33,6 +33,12 @@ def _reduction(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     return _reduce(func, x, args, kwargs, position=0)
 
 
+@handles(*spellings("_is_all_true", "_is_any_true"))
+def _validation(func: Function, x: Ragged) -> Any:
+    """How `torch.distributions` checks its arguments."""
+    return func(x._packed().values)
+
+
 @handles(torch.norm, Tensor.norm, torch.linalg.vector_norm)
 def _norm(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     if (args[0] if args else kwargs.get("p")) == "nuc":

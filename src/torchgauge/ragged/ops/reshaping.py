@@ -4,6 +4,7 @@ Sizes are read as the caller meant them, for a whole batch: each item is reshape
 copies of it, and the dimension in which the batch lands is then divided by `n`.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -12,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgauge._torch.ragged import view_base
+
 from ..arguments import normalized, sizes_given
 from ..batch import Ragged, from_dense, is_ordinary
 from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across
 from ..sizes import Dim, RaggedSize, dim_of, each, has_empty, private, product, public, total, transform
-from ..storage import Packed, tail_of
+from ..storage import Packed, Rows, inverse, tail_of
 from .views import spellings, view_each
 
 
@@ -78,7 +81,7 @@ def _batch_place(before: Sequence[Dim], extent: Dim, dims: Sequence[Dim], n: int
 def _reshaped(func: Function, x: Ragged, dims: tuple[Dim, ...], batch: int | None) -> Ragged:
     data = x._data
     out: Ragged
-    if isinstance(data, Packed) and (matched := _rows_after(data, dims, batch)) is not None:
+    if isinstance(data, Packed) and (matched := _rows_after(data.n, data.dims, data.rows, dims, batch)):
         old_rows, rows = matched
         tail: list[Any] = [dims[dim] for dim in tail_of(len(dims), rows)]
         values = data.pack(old_rows)
@@ -88,8 +91,12 @@ def _reshaped(func: Function, x: Ragged, dims: tuple[Dim, ...], batch: int | Non
         out = view_each(x, Tensor.reshape, batch, tuple(map(public, dims)))
         sources = set(map(_storage, data.tensors))
         copied = any(tensor.numel() and _storage(tensor) not in sources for tensor in out._data.tensors)
+    if not copied and func is not Tensor.view and _loop_copies(x, dims):
+        return out._holding([tensor.clone() for tensor in out._data.tensors])
+    if x._order is not None and dims != data.dims:
+        out._order = ()
     if copied:
-        out._root = None
+        out._root = out._order = None
         if not isinstance(out._data, Packed):
             out._data.rederive = None
         # In the loop this would share memory: for certain after `view`, and as a rule after `reshape` of
@@ -101,29 +108,40 @@ def _reshaped(func: Function, x: Ragged, dims: tuple[Dim, ...], batch: int | Non
     return out
 
 
+def _loop_copies(x: Ragged, dims: tuple[Dim, ...]) -> bool:
+    """Whether reshaping a permuted view makes a copy in the loop, so that a write must not reach the base."""
+    if x._order is None:
+        return False
+    old, new = ([each(size, 1)[0] for size in sizes] for sizes in (x._data.dims, dims))
+    if not x._order:
+        return len(new) < len(old)
+    return view_base(torch.empty_permuted(old, inverse(x._order), device="meta").reshape(new)) is None
+
+
 def _storage(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
 
 
-def _rows_after(data: Packed, dims: tuple[Dim, ...], batch: int | None) -> tuple[Any, Any] | None:
+@functools.lru_cache(maxsize=256)
+def _rows_after(
+    n: int, was: tuple[Dim, ...], rows: Rows, dims: tuple[Dim, ...], batch: int | None
+) -> tuple[Rows, Rows] | None:
     """Row dimensions of the old and of the new shape that flatten to the same rows."""
-    if has_empty(data.dims) and total(product(data.dims), data.n) == 0:
+    if has_empty(was) and total(product(was), n) == 0:
         return None
-    old = [dim for dim, size in enumerate(data.dims) if size != 1]
+    old = [dim for dim, size in enumerate(was) if size != 1]
     new = [dim for dim, size in enumerate(dims) if size != 1]
     runs = []
     while old and new:
         # The shortest runs of old and of new dimensions that hold the same elements.
         before, after = [old.pop(0)], [new.pop(0)]
-        while (left := product(data.dims[d] for d in before)) != (right := product(dims[d] for d in after)):
-            source, run = (old, before) if total(left, data.n) < total(right, data.n) else (new, after)
+        while (left := product(was[d] for d in before)) != (right := product(dims[d] for d in after)):
+            source, run = (old, before) if total(left, n) < total(right, n) else (new, after)
             if not source:
                 return None
             run.append(source.pop(0))
-        if any(dim in data.rows for dim in before) or any(isinstance(dims[dim], tuple) for dim in after):
-            runs.append(
-                (min(data.rows.index(d) if d in data.rows else math.inf for d in before), before, after)
-            )
+        if any(dim in rows for dim in before) or any(isinstance(dims[dim], tuple) for dim in after):
+            runs.append((min(rows.index(d) if d in rows else math.inf for d in before), before, after))
     if old or new:
         return None
     runs.sort()

@@ -1,4 +1,4 @@
-"""Operations that treat each row by itself: linear maps, embeddings, norms, and work along an even dimension."""
+"""Operations that treat each row by itself: linear maps, embeddings, norms, work along an even dimension."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..arguments import leaves, normalized, rebuild
+from ..arguments import NESTS, normalized, parts_of, rebuild
 from ..batch import Ragged, from_rows, is_ordinary, wrap
 from ..dispatch import Function, handles
 from ..fallback import across
@@ -17,13 +17,13 @@ from ..storage import Loose, Packed, tail_of
 from .pointwise import has_large_items
 from .views import spellings
 
-_PER_ITEM, _NESTS = (Ragged, RaggedSize), (list, tuple, dict, slice)
+_PER_ITEM = (Ragged, RaggedSize)
 
 
 def is_shared(*values: Any) -> bool:
     """Whether these arguments are the same for all items."""
     for value in values:
-        if isinstance(value, _PER_ITEM) or (isinstance(value, _NESTS) and not is_shared(*leaves(value))):
+        if isinstance(value, _PER_ITEM) or (isinstance(value, NESTS) and not is_shared(*parts_of(value))):
             return False
     return True
 
@@ -32,7 +32,12 @@ def on_last_dims(x: Any, count: int, op: Callable[[Tensor], Tensor]) -> Any:
     """Apply a function of the last `count` dimensions, which may resize them, to all rows at once."""
     if not isinstance(x, Ragged):
         return NotImplemented
-    last = range(x.dim() - count, x.dim())
+    data = x._data
+    first = len(data.dims) - count
+    if isinstance(data, Packed) and first > max((x._batch or 0, *data.rows)):  # The usual case, kept short.
+        values = op(data.values)
+        return wrap(Packed(values, data.n, (*data.dims[:first], *values.shape[-count:]), data.rows), x._batch)
+    last = range(first, x.dim())
     if not x._is_uniform(last):
         return NotImplemented
     rows = x._rows(keep=last)

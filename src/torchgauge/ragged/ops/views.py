@@ -28,7 +28,9 @@ def view_each(x: Ragged, view: Callable[..., Tensor], batch: int | None, *args: 
     def derive(writable: bool = True) -> list[Tensor]:
         return [view(part, *own) for part, own in zip(data.slices(writable), columns, strict=True)]
 
-    return x._view(Loose(derive(False), rederive=derive if x.requires_grad else None), batch)
+    views = derive(False)
+    tracked = torch.is_grad_enabled() and x.requires_grad
+    return x._view(Loose(views, rederive=derive if tracked else None), batch)
 
 
 @handles(*spellings("permute"))
@@ -37,14 +39,23 @@ def permute(func: Function, x: Ragged, *order: Any, dims: Sequence[int] | None =
     order = tuple(normalized(dim, rank) for dim in (sizes_given(order) if dims is None else dims))
     if sorted(order) != list(range(rank)):
         raise RaggedError(f"permute: {order} is not an order of the {rank} dimensions of {x.shape}")
+    return _permuted(x, order)
+
+
+def _permuted(x: Ragged, order: Sequence[int]) -> Ragged:
     batch = None if x._batch is None else order.index(x._batch)
     data = x._data
-    if not isinstance(data, Packed):
-        return view_each(x, Tensor.permute, batch, order)
-    tail = tail_of(rank, data.rows)
-    values = data.values.permute(0, *(1 + tail.index(dim) for dim in order if dim in tail))
-    sizes = tuple(data.dims[dim] for dim in order)
-    return x._view(Packed(values, data.n, sizes, tuple(map(order.index, data.rows))), batch)
+    if isinstance(data, Packed):
+        tail = tail_of(len(order), data.rows)
+        values = data.values.permute(0, *[1 + tail.index(dim) for dim in order if dim in tail])
+        sizes = tuple([data.dims[dim] for dim in order])
+        out = x._view(Packed(values, data.n, sizes, tuple(map(order.index, data.rows))), batch)
+    else:
+        out = view_each(x, Tensor.permute, batch, order)
+    if x._order != ():
+        places = [x._order[dim] for dim in order] if x._order else list(order)
+        out._order = None if places == sorted(places) else tuple(places)
+    return out
 
 
 @handles(*spellings("transpose", "swapaxes", "swapdims"))
@@ -52,7 +63,7 @@ def _transpose(func: Function, x: Ragged, dim0: int, dim1: int) -> Ragged:
     order = list(range(x.dim()))
     first, second = normalized(dim0, len(order)), normalized(dim1, len(order))
     order[first], order[second] = second, first
-    return permute(func, x, order)
+    return _permuted(x, order)
 
 
 @handles(*spellings("t"))
@@ -106,7 +117,7 @@ def _relabel_in_place(func: Function, x: Ragged, *args: Any, **kwargs: Any) -> R
     view = getattr(x, name_of(func)[:-1])(*args, **kwargs)
     if not isinstance(view, Ragged):
         raise RaggedError(f"{name_of(func)} cannot drop the batch dimension in place")
-    x._data, x._batch = view._data, view._batch
+    x._data, x._batch, x._order = view._data, view._batch, view._order
     return x
 
 
