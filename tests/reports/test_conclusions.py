@@ -6,6 +6,7 @@ import torchgauge as tg
 from torchgauge.records.base import Failure
 from torchgauge.reports import document as d
 from torchgauge.reports import to_document
+from torchgauge.verdicts import sweeps
 
 NOISY = [0.02, 2.0, 0.03, 1.5]
 
@@ -91,3 +92,23 @@ def test_the_gate_says_why_it_failed(bench_of):
         "Cases timed in both runs: 1 slower.",
         "The environments differ, so a change may not be the code's.",
     ]
+
+
+def test_a_grid_is_drawn_along_its_longest_axis_and_wherever_the_winner_changes(bench_of):
+    record = bench_of({n: {"a": 1.0, "b": 0.5 if n == 5 else 2.0} for n in range(6)})
+    for each in record.results:
+        size, kind = divmod(each.point["size"], 2)
+        each.point = {"dtype": ["fp32", "bf16"][kind], "size": size}
+    record.crossovers = sweeps.crossovers(record.points(), 0.02)
+    assert [chart.title for chart in blocks(record, d.Curves)[::2]] == [
+        "Time per call by size (dtype=fp32)",
+        "Time per call by size (dtype=bf16)",
+        "Time per call by dtype (size=2)",
+    ]
+
+
+def test_a_table_says_why_its_medians_do_not_give_its_speedup(bench_of):
+    record = bench_of({1: {"a": 1.0, "b": 0.5}})
+    assert not blocks(record, d.Table)[0].note
+    record.results[1].median_s = 0.4
+    assert "side by side" in blocks(record, d.Table)[0].note

@@ -14,6 +14,7 @@ from torchgauge.records.base import Failure
 from torchgauge.reports import document as d
 from torchgauge.reports import encode, markdown, terminal, to_document
 from torchgauge.reports.cells import cell_text
+from torchgauge.reports.html.drawing import Palette
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -115,3 +116,9 @@ def test_repr_is_the_conclusion_and_survives_a_half_filled_record(saved):
     record = tg.load(saved("diff-results"))
     assert repr(record).startswith("<DiffRecord: bench.json → slower.json\n The gate of 5% failed.")
     assert repr(type(record)()) == "<DiffRecord>"
+
+
+def test_a_name_keeps_its_colour_when_a_later_chart_has_more_names():
+    palette = Palette()
+    first, second = palette.of(["a", "c"]), palette.of(["a", "b", "c"])
+    assert first == second[::2] and len(set(second)) == 3

@@ -85,6 +85,8 @@ def test_a_file_that_is_no_result_is_named_for_what_it_is(saved, tmp_path, damag
     [
         ("bench", ["schema"], SCHEMA + 1, f"has schema {SCHEMA + 1}.*upgrade"),
         ("bench", ["schema"], 0, "no schema 0"),
+        ("bench", ["schema"], "1", "`schema` is '1', not a whole number"),
+        ("trace", ["results"], [], "holds no trace"),
         ("bench", ["kind"], "sweep", "of kind 'sweep'"),
         ("bench", ["results", 0, "median_s"], "fast", r"\$.results\[0\].median_s"),
         ("bench", ["results", 0, "median_s"], float("nan"), "NaN is not a finite number"),

@@ -10,7 +10,7 @@ from torchgauge.records.bench import BenchRecord, CaseResult, Interval
 from torchgauge.records.diff import DiffRecord
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.estimate import MemoryCurve as EstimatedCurve
-from torchgauge.records.trace import MemoryCurve
+from torchgauge.records.trace import MemoryCurve, TraceRecord
 
 # Wide enough for figures that were rounded when they were saved.
 _SLACK = 1e-3
@@ -45,6 +45,8 @@ def _problem(part: msgspec.Struct) -> str | None:
             return _unlike_samples(part) or _times(part.median_s, part.low_s, part.high_s, measured)
         case DiffRecord() if not (part.files or (part.before and part.after and part.explanation)):
             return "it compares neither two traces nor two results"
+        case TraceRecord() if not part.results:
+            return "it holds no trace"
         case Estimate():
             return _times(part.step_s, part.low_s, part.high_s, part.status == "ok")
         case Interval():

@@ -77,6 +77,8 @@ def _fields(data: bytes, name: str) -> dict[str, Any]:
         raise InputError(f"{name} is a profiler trace, not a saved result; read it with `torchgauge trace`")
     if isinstance(fields, Exception):
         raise InputError(f"{name} is damaged or is not JSON: {fields}")
+    if isinstance(fields, dict) and {"schema", "kind"} <= fields.keys():
+        raise InputError(f"{name} is damaged: its `schema` is {fields['schema']!r:.40}, not a whole number")
     raise InputError(f"{name} is not a torchgauge result: it has no `schema` number and `kind`")
 
 

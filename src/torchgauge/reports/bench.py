@@ -33,6 +33,7 @@ _MOST_CHARTS = 12
 _SEVERITIES = ("error", "warning", "info")
 
 Point = list[CaseResult]
+Line = tuple[str, Labels, list[Point]]
 
 
 def document(record: BenchRecord, view: View) -> Document:
@@ -209,8 +210,18 @@ def _table(title: str, cases: list[CaseResult], axes: list[str]) -> Table:
         )
     cells += [(Column(name, "number"), partial(note, name)) for name in notes]
     shown = [(column, cell) for column, cell in cells if any(cell(each) for each in cases)]
-    return Table(
-        title, [column for column, _ in shown], [[cell(each) for _, cell in shown] for each in cases]
+    rows = [[cell(each) for _, cell in shown] for each in cases]
+    paired = "A speed-up compares samples taken side by side, so it can differ from the ratio of the medians."
+    return Table(title, [column for column, _ in shown], rows, note=paired * _medians_disagree(cases))
+
+
+def _medians_disagree(cases: list[CaseResult]) -> bool:
+    """Whether a reader who divides the medians lands well outside an interval."""
+    baselines = {each.point_key: each.median_s for each in cases if each.verdict == "baseline"}
+    return any(
+        not 0.95 * found.low <= baseline_s / each.median_s <= 1.05 * found.high
+        for each in cases
+        if (found := _speedup(each)) and each.median_s and (baseline_s := baselines.get(each.point_key))
     )
 
 
@@ -242,7 +253,7 @@ def _sweep_charts(record: BenchRecord, points: list[Point], names: _PointNames) 
         timed = each.status == "ok" and each.median_s
         return Range(each.median_s or 0, each.low_s or 0, each.high_s or 0) if timed else None
 
-    lines = list(sweeps.lines(points))
+    lines = _worth_drawing(list(sweeps.lines(points)), record.crossovers)
     for number, (axis, others, line) in enumerate(lines[:_MOST_CHARTS], 1):
         workload, labels = line[0][0].workload, [point[0].point[axis] for point in line]
         marks = [
@@ -266,6 +277,24 @@ def _sweep_charts(record: BenchRecord, points: list[Point], names: _PointNames) 
         if len(lines) <= _MOST_CHARTS // 2:
             title = f"Speed-up over {_name(line[0][0])} by {axis}{held}"
             yield Curves(title, axis, x, "times", _along(line, _speedup), marks, reference=1.0)
+
+
+def _worth_drawing(lines: list[Line], crossovers: list[Crossover]) -> list[Line]:
+    """The lines along each workload's longest axis, and then any other on which the winner changes."""
+
+    def merit(line: Line) -> tuple[int, bool]:
+        axis, _, points = line
+        return len(points), not isinstance(_label(points[0][0].point[axis]), str)
+
+    longest = {points[0][0].workload: axis for axis, _, points in sorted(reversed(lines), key=merit)}
+    crossed = [(each.workload, each.axis, each.others) for each in crossovers]
+    main, rest = [], []
+    for axis, others, points in lines:
+        if longest[points[0][0].workload] == axis:
+            main.append((axis, others, points))
+        elif (points[0][0].workload, axis, others) in crossed:
+            rest.append((axis, others, points))
+    return main + rest
 
 
 def _along(

@@ -60,7 +60,7 @@ def _summary(record: DiffRecord, changes: list[CaseChange]) -> list[str]:
     worst = next((each for each in changes if each.verdict == "slower"), None)
     if worst and worst.speedup:
         sentences.append(f"{case_name(worst)} takes {units.share(1 / worst.speedup.value - 1)} longer.")
-    verdicts = [each.verdict for each in changes]
+    verdicts = [str(each.verdict) for each in changes]
     words = ("slower", "faster", "same", "undecided")
     if counts := [f"{n} {word}" for word in words if (n := verdicts.count(word))]:
         sentences.append(f"Cases timed in both runs: {', '.join(counts)}.")

@@ -105,8 +105,9 @@ def _findings(block: Findings) -> Iterator[str]:
         if size > _MOST_CHARACTERS // 4:
             yield f"- … and {len(block.items) - at:,} more findings."
             return
-        words = " ".join(filter(None, [subject and f"{subject}:", finding.message, finding.advice]))
-        lines = [f"- **{finding.severity}:** {_text(words)}"]
+        words = " ".join(filter(None, [subject and f"{subject}:", finding.message]))
+        advice = f"<br>{_text(finding.advice)}" if finding.advice else ""
+        lines = [f"- **{finding.severity}:** {_text(words)}{advice}"]
         if frames := [clip(line, _LONGEST_CELL) for line in traceback_lines(finding)[-_TRACEBACK_LINES:]]:
             fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", "".join(frames))))
             lines += [f"  {line}" for line in (f"{fence}text", *frames, fence)]

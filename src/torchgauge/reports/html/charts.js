@@ -14,13 +14,13 @@
     );
     const font = { family: style.fontFamily, size: 12, color: text };
     const axis = {
-      automargin: true, gridcolor: line, zerolinecolor: soft, linecolor: line,
+      automargin: true, ticklabelstandoff: 5, gridcolor: line, zerolinecolor: soft, linecolor: line,
       tickfont: { color: soft }, title: { font: { size: 12, color: soft }, standoff: 8 },
     };
     return {
       data: { icicle: [{ marker: { line: { color: card, width: 1 } } }] },
       layout: {
-        font, xaxis: axis, yaxis: { ...axis, ticklabelstandoff: 6 }, showlegend: false, hovermode: "closest",
+        font, xaxis: axis, yaxis: axis, showlegend: false, hovermode: "closest",
         paper_bgcolor: card, plot_bgcolor: card, margin: { l: 4, r: 12, t: 8, b: 26 },
         hoverlabel: { bgcolor: card, bordercolor: soft, font, align: "left" },
         annotationdefaults: { showarrow: false },

@@ -61,14 +61,16 @@ class Palette:
         self._given: dict[str, str] = {}
 
     def of(self, names: Iterable[str]) -> list[str]:
-        chosen: list[str] = []
-        for name in names:
-            colour = self._given.get(name)
-            if colour is None or colour in chosen:
-                colour = min(COLOURS, key=chosen.count)
-                self._given.setdefault(name, colour)
-            chosen.append(colour)
-        return chosen
+        names = list(names)
+        chosen: dict[int, str] = {}
+        for at, name in enumerate(names):
+            if name in self._given and self._given[name] not in chosen.values():
+                chosen[at] = self._given[name]
+        for at, name in enumerate(names):
+            if at not in chosen:
+                chosen[at] = min(COLOURS, key=[*chosen.values()].count)
+                self._given.setdefault(name, chosen[at])
+        return [chosen[at] for at in range(len(names))]
 
 
 def inert(text: str, length: int = 200) -> str:

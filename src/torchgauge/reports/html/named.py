@@ -71,8 +71,8 @@ def distributions(chart: Distributions, palette: Palette) -> Figure | None:
         data += [
             {"x": axis.at(dots), "y": heights, "mode": "markers", "marker": marker, "hoverinfo": "skip"},
             {
-                "x": axis.at([medians[row]] * 2), "y": [row - 0.38, row + 0.38], "mode": "lines",
-                "line": {"color": colour, "width": 2.5}, **hovering([hover(name, *facts)] * 2),
+                "x": axis.at([medians[row]]), "y": [row], "mode": "markers", **hovering([hover(name, *facts)]),
+                "marker": {"symbol": "line-ns", "size": 15, "line": {"color": colour, "width": 2.5}},
             },
         ]  # fmt: skip
     figure = _rows(chart.title, data, axis, names, list(map(axis.text, medians)))
@@ -158,6 +158,7 @@ def _rows(title: str, data: list[Json], axis: Axis, names: list[str], values: li
             {"text": inert(text), "xref": "paper", "x": 1, "xanchor": "left", "xshift": 8, "y": row}
             for row, text in enumerate(values)
         ],
+        "hoverdistance": _ROW_HEIGHT // 2,
         "margin": {"r": 20 + 7 * max(map(len, values))},
     }
     sparse = {key: ticks[key][::2] for key in ("tickvals", "ticktext")} if axis.log else {"nticks": 3}

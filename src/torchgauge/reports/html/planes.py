@@ -27,7 +27,7 @@ def curves(chart: Curves, palette: Palette) -> Figure | None:
         return None
     named = isinstance(chart.x[0], str)
     labels = [each if isinstance(each, str) else f"{each:,.12g}" for each in chart.x]
-    places = [float(at) if isinstance(each, str) else each for at, each in enumerate(chart.x)]
+    places = [each if isinstance(each, int | float) else float(at) for at, each in enumerate(chart.x)]
     reference = [] if chart.reference is None else [chart.reference]
     across, up = Axis("number", places, log_above=7), Axis(chart.unit, ends + reference, log_above=8)
     names = [name for name, _ in chart.lines]

@@ -1,0 +1,178 @@
+"""Reports in real Chromium, with the network off."""
+
+import re
+
+import pytest
+
+import torchgauge as tg
+from torchgauge.records.base import Failure
+from torchgauge.reports import document as d
+from torchgauge.reports import encode, html
+from torchgauge.reports.html import notebook
+
+CHARTS = {
+    "bench": ["Time per call by size", "Speed-up over python by size", "Time per call, every sample"],
+    "profile": ["in pieces against whole", "Time by module", "Roofline", "Memory on cpu"],
+    "trace": ["Steps", "Modules", "Memory on cpu"],
+    "trace-gpu": ["Where a step goes"],
+    "diff-traces": ["Causes", "Step time"],
+    "diff-results": ["Speed-up of the later run"],
+    "estimate": ["Step time", "Peak memory", "Time by module", "Roofline on t4", "Memory over the step"],
+    "devices": [],
+    "calibrate": [],
+}
+MARKS = ".scatterlayer .point, .scatterlayer .js-line, .barlayer .point, .iciclelayer .slice"
+FITS = "document.documentElement.scrollWidth <= innerWidth"
+
+
+def first_cells(page):
+    return page.locator("tbody tr:visible td:first-child").all_inner_texts()
+
+
+def table_page(*tables):
+    return html.render(d.Document("title", [], list(tables)))
+
+
+@pytest.mark.parametrize("name", CHARTS)
+def test_each_kind_opens_with_its_conclusion_first_and_its_charts_drawn(show, saved, name):
+    record = tg.load(saved(name))
+    page = show(encode(record, "html"))
+    conclusion = page.locator(".conclusion")
+    assert conclusion.bounding_box()["y"] < 150
+    assert conclusion.locator("p").first.inner_text()[:100] in repr(record)
+    titles = page.locator("figure h3").all_inner_texts()
+    assert [each for each in CHARTS[name] if not any(title.startswith(each) for title in titles)] == []
+    assert page.eval_on_selector_all(".plot", f"plots => plots.every(p => p.querySelector('{MARKS}'))")
+    assert page.locator("tbody tr:visible").count() and page.evaluate(FITS)
+
+
+def test_a_sweep_is_drawn_at_its_values_with_its_crossover_and_fits_a_phone(show, bench_of):
+    record = bench_of({1: {"a": 1e-3, "b": 2e-3}, 2: {"a": 2e-3, "b": 2e-3}, 4: {"a": 4e-3, "b": 2e-3}})
+    page = show(encode(record, "html"))
+    data, layout = page.eval_on_selector(".plot", "plot => [plot.data, plot.layout]")
+    assert [line["x"] for line in data] == [[1, 2, 4]] * 2 and layout["yaxis"]["ticksuffix"] == " ms"
+    assert [y for line in data for y in line["y"]] == pytest.approx([1, 2, 4, 2, 2, 2], rel=0.01)
+    assert [(shape["x0"], shape["x1"]) for shape in layout["shapes"]] == [(1, 4)]
+    assert page.locator(".plot .annotation-text").first.text_content() == "b takes over"
+
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 380, "height": 800})
+    page.wait_for_selector("body:not([aria-busy]) .plot svg[width^='3']")
+    page.wait_for_selector("body:not([aria-busy])")
+    assert page.evaluate(FITS)
+    assert page.eval_on_selector(".plot", "plot => plot._fullLayout.paper_bgcolor") != "#fff"
+
+
+def test_names_stay_text_in_every_block_chart_and_hover(show, awkward_names):
+    names, one = awkward_names, d.Range(2.0, 1.0, 3.0)
+    ones = [1.0] * len(names)
+    charts = [
+        d.Intervals(names[0], "times", [(name, one) for name in names], 1.0),
+        d.Distributions(names[1], "s", [(name, [1.0, 2.0]) for name in names]),
+        d.Waterfall(names[2], "delta_us", [(name, 1.0) for name in names]),
+        d.Bars(names[3], "s", names, [(names[0], ones)]),
+        d.Curves("", names[2], [1.0, 2.0], "s", [(n, [d.Range(*[1.0 + i] * 3)] * 2) for i, n in enumerate(names)],
+                 [(0, 1, names[0])]),
+        d.Roofline("", [d.RooflinePoint(name, 2.0**at, 1, 1) for at, name in enumerate(names)], 1e3, 1e3),
+        d.Icicle("", "s", [(name.replace(".", ""), 1.0) for name in names]),
+        d.Areas("", names[2], "s", [0.0, 1.0, 2.0], "bytes", [(name, [1.0] * 3) for name in names]),
+    ]  # fmt: skip
+    rows = [[name, d.Marked(name, "bad")] for name in names]
+    blocks = [
+        *map(d.Heading, names),
+        *map(d.Text, names),
+        d.Table(names[0], [d.Column(names[0]), d.Column(names[2])], rows, note=names[2]),
+        d.Findings([(name, Failure("exception", name, name).finding()) for name in names]),
+        *(block for chart in charts for block in (chart, d.Text(""))),
+    ]
+    page = show(html.render(d.Document(f"</title>{names[0]}", names, blocks, names[2])))
+
+    assert page.title().startswith(f"</title>{names[0]}")
+    for place in (".conclusion p", "h2", "td:first-child", "td .mark", "pre"):
+        assert [text.strip() for text in page.locator(place).all_text_contents()] == names
+    plots = page.locator(".plot").all()
+    for plot in plots[:4]:
+        assert plot.locator(".ytick text").all_text_contents()[: len(names)] == names
+    assert plots[4].locator(".xtitle, .annotation-text").all_text_contents() == [names[2], names[0]]
+    assert page.locator("figure").nth(4).locator("li").all_text_contents() == names
+
+    def hovered(plot, marks):
+        texts = []
+        plot.scroll_into_view_if_needed()
+        for box in plot.locator(marks).evaluate_all("all => all.map(each => each.getBoundingClientRect())"):
+            page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+            # plotly answers at most every 50 ms, so wait for a label other than the last one.
+            label = "document.querySelector('.hovertext')?.textContent"
+            page.wait_for_function(f"last => ![undefined, last].includes({label})", arg=(texts or [""])[-1])
+            texts.append(page.locator(".hovertext").text_content())
+        page.mouse.move(0, 0)
+        page.wait_for_selector(".hovertext", state="detached")
+        return "\n".join(texts)
+
+    marks = [
+        ".point:nth-child(2)", ".trace:nth-child(even) .point", ".point", ".point", ".point:first-child", ".point",
+        ".slice:not(:first-child) path", ".trace:last-child .js-line",
+    ]  # fmt: skip
+    for chart, plot, mark in zip(charts, plots, marks, strict=True):
+        text = hovered(plot, mark).replace(".", "")
+        assert [name for name in names if name.replace(".", "") not in text] == [], type(chart)
+    assert page.evaluate("window.ran") is None and not page.locator("img, b, .plot a").count()
+
+
+def test_tables_sort_by_value_and_keep_blanks_and_totals_last(show):
+    rows = [["k10", 2e-3], ["k9", None], ["k1", 900e-6], ["k2", 1.5], ["total", 1.5029]]
+    page = show(table_page(d.Table("t", [d.Column("name"), d.Column("time", "s")], rows, totals=1)))
+    for column, expected in [
+        ("time", "k2 k10 k1 k9"),
+        ("time", "k1 k10 k2 k9"),
+        ("time", "k10 k9 k1 k2"),
+        ("name", "k1 k2 k9 k10"),
+    ]:
+        page.get_by_role("button", name=column).click()
+        assert first_cells(page) == expected.split()
+    assert page.locator("tr").last.inner_text().startswith("total")
+
+
+def test_search_reaches_rows_that_are_not_shown_yet_in_one_table_or_all(show):
+    columns = [d.Column("name"), d.Column("calls", "count")]
+    kernels = d.Table("Kernels", columns, [[f"kernel<float, {n}>", n] for n in range(700)])
+    page = show(table_page(kernels, d.Table("Operators", columns, [["aten::mm", 1], ["float", 2]])))
+    assert len(first_cells(page)) == 15 + 2
+    page.get_by_role("button", name="Show 500 more").click()
+    page.get_by_role("button", name="Show all").click()
+    assert len(first_cells(page)) == 700 + 2
+
+    page.get_by_label("Search Kernels").fill("FLOAT, 699>")
+    assert first_cells(page) == ["kernel<float, 699>", "aten::mm", "float"]
+    page.get_by_label("Search Kernels").fill("")
+    for words, expected in [("::mm", ["aten::mm"]), ("operators float", ["float"]), (".*", [])]:
+        page.get_by_label("Search all tables").fill(words)
+        assert first_cells(page) == expected
+        assert page.locator("#nothing").is_visible() == (not expected)
+
+
+def test_a_tree_folds_sorts_within_parents_and_shows_a_match_with_its_ancestors(show):
+    rows = [["net", 9], ["a", 3], ["deep", 1], ["b", 6], ["loss", 10]]
+    page = show(
+        table_page(d.Table("t", [d.Column("module"), d.Column("time", "s")], rows, None, [0, 1, 2, 1, 0]))
+    )
+    page.get_by_role("button", name="time").click()
+    assert first_cells(page) == ["loss", "net", "b", "a", "deep"]
+    page.locator(".fold").first.click()
+    assert first_cells(page) == ["loss", "net"]
+    page.get_by_label("Search all tables").fill("deep")
+    assert first_cells(page) == ["net", "a", "deep"]
+
+
+def test_a_notebook_fragment_shows_names_as_text_and_leaves_the_page_alone(show, bench_of, awkward_names):
+    fragment = bench_of({1: dict.fromkeys(awkward_names, 1e-3)})._repr_html_()
+    assert not re.search("<(script|style|link)", fragment)
+    page = show(f"<meta charset=utf-8>{fragment}<p id=next>next cell</p>")
+    assert first_cells(page) == awkward_names
+    assert page.evaluate("window.ran") is None and page.locator("body > #next").count() == 1
+
+
+def test_a_notebook_fragment_of_a_huge_record_is_small_and_says_so():
+    tables = [d.Table("t", [d.Column("name")], [["x" * 5000]] * 1000) for _ in range(100)]
+    fragment = notebook.render(d.Document("title", [], tables))
+    assert len(fragment) < 50_000 and "980 more rows" in fragment and "94 more tables" in fragment
