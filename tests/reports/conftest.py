@@ -49,7 +49,8 @@ def bench_of(saved):
         time = stats.time_interval(samples)
         return CaseResult(
             workload="w", point={"size": size}, variant={"way": variant}, status="ok", samples_s=samples,
-            median_s=time.value, low_s=time.low, high_s=time.high, verdict="baseline", speedup=Interval(1, 1, 1),
+            median_s=time.value, low_s=time.low, high_s=time.high, verdict="baseline",
+            speedup=Interval(1, 1, 1),
         )  # fmt: skip
 
     def build(times):

@@ -66,13 +66,13 @@ def test_a_sweep_is_drawn_at_its_values_with_its_crossover_and_fits_a_phone(show
 def test_names_stay_text_in_every_block_chart_and_hover(show, awkward_names):
     names, one = awkward_names, d.Range(2.0, 1.0, 3.0)
     ones = [1.0] * len(names)
+    lines = [(name, [d.Range(at, at, at)] * 2) for at, name in enumerate(names, 1)]
     charts = [
         d.Intervals(names[0], "times", [(name, one) for name in names], 1.0),
         d.Distributions(names[1], "s", [(name, [1.0, 2.0]) for name in names]),
         d.Waterfall(names[2], "delta_us", [(name, 1.0) for name in names]),
         d.Bars(names[3], "s", names, [(names[0], ones)]),
-        d.Curves("", names[2], [1.0, 2.0], "s", [(n, [d.Range(*[1.0 + i] * 3)] * 2) for i, n in enumerate(names)],
-                 [(0, 1, names[0])]),
+        d.Curves("", names[2], [1.0, 2.0], "s", lines, [(0, 1, names[0])]),
         d.Roofline("", [d.RooflinePoint(name, 2.0**at, 1, 1) for at, name in enumerate(names)], 1e3, 1e3),
         d.Icicle("", "s", [(name.replace(".", ""), 1.0) for name in names]),
         d.Areas("", names[2], "s", [0.0, 1.0, 2.0], "bytes", [(name, [1.0] * 3) for name in names]),
@@ -110,8 +110,8 @@ def test_names_stay_text_in_every_block_chart_and_hover(show, awkward_names):
         return "\n".join(texts)
 
     marks = [
-        ".point:nth-child(2)", ".trace:nth-child(even) .point", ".point", ".point", ".point:first-child", ".point",
-        ".slice:not(:first-child) path", ".trace:last-child .js-line",
+        ".point:nth-child(2)", ".trace:nth-child(even) .point", ".point", ".point",
+        ".point:first-child", ".point", ".slice:not(:first-child) path", ".trace:last-child .js-line",
     ]  # fmt: skip
     for chart, plot, mark in zip(charts, plots, marks, strict=True):
         text = hovered(plot, mark).replace(".", "")

@@ -65,6 +65,11 @@ def test_a_long_sweep_is_one_table_and_a_tally(bench_of):
     assert "12 points" in blocks(record, d.Distributions)[-1].note
 
 
+def test_a_long_sweep_of_one_variant_has_no_winner(bench_of):
+    record = bench_of({size: {"a": size * 1.0} for size in range(1, 11)})
+    assert to_document(record).summary == ["A call takes from 1.00 s (size=1) to 10.0 s (size=10)."]
+
+
 def test_a_record_that_was_filtered_in_a_notebook_still_shows(bench_of):
     record = bench_of({size: {"a": size * 1.0, "b": 2.5} for size in range(1, 5)})
     del record.results[4:]

@@ -2,7 +2,7 @@
 
 from torchgauge import units
 from torchgauge.records.diff import CaseChange, DiffRecord
-from torchgauge.reports.bench import TONES
+from torchgauge.reports.bench.cases import TONES
 from torchgauge.reports.document import (
     Block,
     Cell,

@@ -8,7 +8,7 @@ from torchgauge.records.bench import Interval
 from torchgauge.records.device import precision_of
 from torchgauge.records.profile import Limits, Module, ProfileRecord, ProfileResult
 from torchgauge.reports import explanation
-from torchgauge.reports.bench import TONES
+from torchgauge.reports.bench.cases import TONES
 from torchgauge.reports.document import (
     Areas,
     Block,

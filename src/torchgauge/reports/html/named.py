@@ -71,7 +71,8 @@ def distributions(chart: Distributions, palette: Palette) -> Figure | None:
         data += [
             {"x": axis.at(dots), "y": heights, "mode": "markers", "marker": marker, "hoverinfo": "skip"},
             {
-                "x": axis.at([medians[row]]), "y": [row], "mode": "markers", **hovering([hover(name, *facts)]),
+                "x": axis.at([medians[row]]), "y": [row], "mode": "markers",
+                **hovering([hover(name, *facts)]),
                 "marker": {"symbol": "line-ns", "size": 15, "line": {"color": colour, "width": 2.5}},
             },
         ]  # fmt: skip

@@ -1,0 +1,98 @@
+"""What a `bench` record shows, in sentences."""
+
+from torchgauge import units
+from torchgauge.records.base import name_variant
+from torchgauge.records.bench import BenchRecord, CaseResult, Crossover
+from torchgauge.reports.bench.cases import MOST_POINTS, Point, PointNames, name_of, speedup_of
+from torchgauge.reports.cells import cell_text, interval_text
+from torchgauge.verdicts import sweeps
+
+
+def sentences(record: BenchRecord, points: list[Point], names: PointNames) -> list[str]:
+    """What went wrong, who wins, and where that changes."""
+    margin, found = record.options.margin_percent / 100, [trouble(record)]
+    if len(points) <= MOST_POINTS:
+        found += [_conclusion(names.short(point[0]), point, margin) for point in points]
+    elif any(point[1:] for point in points):
+        found.append(_tally(points, margin))
+    else:
+        found.append(_span(record, names))
+    found += [_crossover(each, names) for each in record.crossovers[:MOST_POINTS]]
+    if more := len(record.crossovers[MOST_POINTS:]):
+        found.append(f"The winner changes in {more} more place{'s' * (more > 1)}.")
+    return list(filter(None, found))
+
+
+def trouble(record: BenchRecord) -> str:
+    """What went wrong, if anything did."""
+    parts = [] if record.complete else ["The run is not complete: some points are missing."]
+    for status, words in (("mismatch", "gave another answer than the baseline"), ("failed", "failed")):
+        if cases := [each for each in record.results if each.status == status]:
+            names = list(dict.fromkeys(map(name_of, cases)))
+            who = "; ".join(names[:3]) + (f"; {len(names) - 3} more" if names[3:] else "")
+            total = len(record.results)
+            parts.append(f"{len(cases)} of {total} case{'s' * (total > 1)} {words} ({who}).")
+    if all(each.median_s is None for each in record.results):
+        parts.append("Nothing could be measured.")
+    return " ".join(parts)
+
+
+def _conclusion(where: str, point: Point, margin: float) -> str:
+    baseline, leaders = point[0], sweeps.leaders(point, margin)
+    rivals = [each for each in point[1:] if each.speedup and not each.differs]
+    if baseline.median_s is None:
+        return ""
+    if not rivals or not leaders:
+        sentence = f"{name_of(baseline)} takes {units.seconds(baseline.median_s)} a call"
+    elif (best := leaders[0]).verdict == "faster":
+        tied = f"; it is not clearly ahead of {_list(leaders[1:])}" if leaders[1:] else ""
+        sentence = f"{name_of(best)} is fastest, at {_ratio(best, baseline)}{tied}"
+    elif faster := [each for each in rivals if each.verdict == "faster"]:
+        sure = max(faster, key=lambda each: speedup_of(each) or ())
+        sentence = f"{name_of(sure)} runs at {_ratio(sure, baseline)}; {name_of(best)} may be faster still"
+    elif all(each.verdict == "slower" for each in rivals):
+        sentence = f"{name_of(baseline)}, the baseline, is fastest"
+    elif undecided := [each for each in rivals if each.verdict == "undecided"]:
+        sentence = f"{name_of(baseline)} could not be told apart from {_list(undecided)}"
+    else:
+        same = [each for each in rivals if each.verdict == "same"]
+        sentence = f"{_list([baseline, *same])} run at the same speed, within {100 * margin:g}%"
+    return f"{where}: {sentence}." if where else f"{sentence}."
+
+
+def _ratio(result: CaseResult, baseline: CaseResult) -> str:
+    found = speedup_of(result)
+    assert found
+    return (
+        f"{cell_text(found.value, 'times')} the speed of {name_of(baseline)} {interval_text(found, 'times')}"
+    )
+
+
+def _list(results: list[CaseResult]) -> str:
+    *first, last = map(name_of, results)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _tally(points: list[Point], margin: float) -> str:
+    winners = [name_of(found[0]) for point in points if len(found := sweeps.leaders(point, margin)) == 1]
+    wins = [
+        f"{name} at {winners.count(name)}"
+        for name in sorted({*winners}, key=lambda n: (-winners.count(n), n))
+    ]
+    if rest := len(points) - len(winners):
+        wins.append(f"no clear winner at {rest}")
+    return f"Fastest over {len(points)} points: {', '.join(wins)}."
+
+
+def _span(record: BenchRecord, names: PointNames) -> str:
+    """With nothing to compare, the two ends of a sweep."""
+    timed = sorted((each.median_s, names.short(each)) for each in record.results if each.median_s)
+    ends = [f"{units.seconds(time)} ({where})" for time, where in timed[:1] + timed[-1:]]
+    return f"A call takes from {' to '.join(ends)}." if ends else ""
+
+
+def _crossover(change: Crossover, names: PointNames) -> str:
+    held = names.of(change.workload, change.others)
+    before = f"{name_variant(change.winner_before)} at {change.axis}={change.before}"
+    after = f"{name_variant(change.winner_after)} at {change.axis}={change.after}"
+    return f"The winner changes from {before} to {after}{f' ({held})' if held else ''}."
