@@ -1,5 +1,7 @@
 """A capture against a real run of the same code, and what it does without values."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -194,6 +196,7 @@ def test_small_values_stay_real(capture, operators):
     ("use", "code"),
     [
         (lambda y: 1 if y.sum() > 0 else 2, "data-dependent"),
+        (lambda y: 1 if y.sum().item() > 0 else 2, "data-dependent"),
         (lambda y: y[y > 0], "data-dependent"),
         (lambda y: y.argmax(1).tolist(), "data-dependent"),
         (lambda y: y.nonzero(), "data-dependent"),
@@ -236,6 +239,40 @@ def test_a_guard_against_overflow_lets_the_step_go_on(capture, operators):
         return step
 
     assert operators(capture(setup, "cpu"), "backward")["mm"] == 1
+
+
+@pytest.mark.parametrize("width", [2, 512])
+def test_checks_that_would_raise_are_taken_to_pass(capture, operators, width):
+    def setup():
+        net, x = nn.Linear(width, width), torch.randn(8, width)
+
+        def step():
+            y = net(x)
+            assert (y.softmax(1) >= 0).all(), "negative"
+            if not (y < 1e9).all() or not torch.equal(y, y):
+                raise ValueError
+            if y.isinf().any():
+                raise ValueError
+            torch.distributions.Normal(y, y.exp()).log_prob(x).sum().backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 1.0, error_if_nonfinite=True)
+
+        return step
+
+    log = capture(setup, "cpu")
+    assert not log.findings and operators(log, "backward")["mm"] == 1
+
+
+def test_a_check_on_exact_values_still_fails(capture):
+    def step():
+        assert (torch.arange(4) > 0).all(), "has a zero"
+
+    with pytest.raises(AssertionError, match="has a zero"):
+        capture(lambda: step, "cpu")
+
+
+def test_a_module_called_in_another_thread_is_refused(capture):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(CannotCapture, match="another thread"):
+        capture(lambda: lambda: pool.submit(nn.ReLU(), torch.ones(4)).result(), "cpu")
 
 
 def test_tokens_are_routed_to_experts_as_random_scores_would_route_them(capture):

@@ -51,6 +51,7 @@ SPELLINGS = {
     "legacy type": lambda: torch.ones(300, 300).type(torch.cuda.FloatTensor),
     "deepcopy": lambda: copy.deepcopy(torch.randn(300, 300).cuda()),
     "from meta": lambda: nn.Linear(300, 300, device="meta").to_empty(device="cuda").weight,
+    "lazy module": lambda: nn.LazyLinear(300).cuda()(torch.ones(300, 300).cuda()).detach(),
     "module to index": lambda: nn.Linear(300, 300).to(0).weight,
     "context": in_context,
     "default device": by_default,
@@ -269,3 +270,69 @@ def test_a_wrapper_subclass_on_the_gpu_is_followed_through_backward(capture, ope
     log = capture(setup)
     assert [call.inputs[1].shape for call in log.calls if call.name == "aten::addmm"] == [(400, 256)]
     assert operators(log, "backward")["mm"] == 1
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_recurrent_cell_is_two_products_and_a_fused_kernel(capture, operators, name):
+    def setup():
+        cell, x = getattr(nn, f"{name.upper()}Cell")(256, 128).cuda(), torch.randn(64, 256).cuda()
+        return lambda: cell(x)[0].sum().backward()
+
+    log = capture(setup)
+    forward = operators(log, "forward")
+    assert (forward["mm"], forward[f"_thnn_fused_{name}_cell"], forward["sigmoid_"]) == (2, 1, 0)
+    assert not summarize(PricedStep(log, devices.find("t4")), BLANK).unpriced
+
+
+def test_offloaded_activations_leave_the_gpu(capture):
+    def activations(context):
+        def setup():
+            net, x = (
+                nn.Sequential(*(nn.Linear(512, 512) for _ in range(9))).cuda(),
+                torch.randn(512, 512).cuda(),
+            )
+
+            def step():
+                with context:
+                    loss = net(x).sum()
+                loss.backward()
+
+            return step
+
+        return sum(each.nbytes for each in capture(setup).allocations if each.role == "activations") // 2**20
+
+    assert activations(torch.enable_grad()) == 8
+    assert activations(torch.autograd.graph.save_on_cpu(pin_memory=True)) == 0
+
+
+def test_rms_norm_has_second_order_gradients(capture):
+    def setup():
+        norm, x = nn.RMSNorm(512).cuda(), torch.randn(64, 512, device="cuda", requires_grad=True)
+
+        def step():
+            slopes = torch.autograd.grad(norm(x).sum(), [x, norm.weight], create_graph=True)
+            sum(each.square().sum() for each in slopes).backward()
+            assert (x.grad.shape, norm.weight.grad.shape) == ((64, 512), (512,))
+
+        return step
+
+    assert not capture(setup).findings
+
+
+def test_an_input_left_on_the_cpu_is_a_finding(capture):
+    def setup():
+        net, x = nn.Linear(512, 512).cuda(), torch.randn(64, 512)
+        return lambda: net(x)
+
+    assert [finding.code for finding in capture(setup).findings] == ["mixed-devices"]
+
+
+def test_a_long_causal_mask_is_recognised(capture):
+    def setup():
+        net = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2, batch_first=True), 1).cuda()
+        x, mask = torch.randn(2, 512, 64).cuda(), nn.Transformer.generate_square_subsequent_mask(512, "cuda")
+        return lambda: net(x, mask)
+
+    log = capture(setup)
+    (call,) = (each for each in log.calls if "attention" in each.name)
+    assert not log.findings and (call.args[3], call.args[6]) == (None, True)

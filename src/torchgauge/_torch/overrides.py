@@ -65,7 +65,7 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]
 
 @contextlib.contextmanager
 def around_saving_hooks(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-    """Run each hook that packs a tensor saved for backward, as offloading does, inside a fresh `context()`."""
+    """Run each hook that packs a saved tensor, as offloading does, inside a fresh `context()`."""
     push = torch._C._autograd._push_saved_tensors_default_hooks
 
     def wrapped(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:

@@ -149,6 +149,8 @@ def _streaming(work: Work, device: Device, terms: Terms) -> None:
         terms.serial = {"call.pointwise": 1.0}
         return
     terms.serial[f"call.{work.kind}"] = work.tensors
+    if work.style in ("gelu", "gelu_backward"):
+        terms.serial["call.onednn"] = 1.0  # It looks up a primitive, and wakes every thread.
     steps = (max(work.elements, work.flops) if work.kind == "pool" else work.elements) * idle
     name = f"{work.kind}.{work.style or 'plain'}"
     if work.kind in ("pointwise", "copy"):

@@ -107,10 +107,12 @@ def fresh_bytes(log: OpLog, works: Sequence[Work], device: Device) -> list[float
         elif size >= _SMALLEST_MAPPED_CHUNK and born < died:
             moves += [(born, True, number, size), (died, False, number, size)]
     heap, places = _Heap(), {}
-    for at, takes, number, size in sorted(moves):
-        if takes:
-            places[number], new = heap.take(size)
-            fresh[at] += new * _UNPINNED
-        else:
-            heap.give(places.pop(number), size)
+    # The step finds the heap as the step before it left it.
+    for share in (0.0, _UNPINNED):
+        for at, takes, number, size in sorted(moves):
+            if takes:
+                places[number], new = heap.take(size)
+                fresh[at] += new * share
+            else:
+                heap.give(places.pop(number), size)
     return fresh

@@ -113,6 +113,9 @@ class _Probes:
                 ):
                     for _ in range(18 if main else 1):
                         self._convolution(style, dtype, 1.0 if main else 0.05)
+        for rows, width in ((1, 32), (1, 128), (4, 16), (8, 96), (24, 48), (32, 128), (64, 32)):
+            x, weight = self._tensor(rows, width), self._tensor(width, width)
+            self._both_ways(functional.linear(x, weight, self._tensor(width)))
         for function in _UNARY:
             for elements in (1e3, 1e5, 6e5, 3e6):
                 width = self._chance.choice((32, 64, 128, 256, 768, 1024))

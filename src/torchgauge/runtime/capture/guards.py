@@ -1,4 +1,4 @@
-"""Telling a check on values, which a working step passes, from a branch that it may take either way."""
+"""Reading from the source what a value is wanted for: a check that a working step passes, or a branch."""
 
 import ast
 import functools
@@ -8,37 +8,53 @@ from collections.abc import Iterator
 from types import FrameType
 
 _Place = tuple[int, int]
+_Tester = ast.Assert | ast.If | ast.IfExp | ast.While
 
 
 def passing_answer(frame: FrameType) -> bool | None:
     """The truth value that avoids an error, if the frame is testing an `assert` or an `if ...: raise`."""
-    path = frame.f_code.co_filename
-    line = frame.f_lineno
-    if not (guards := [each for each in _guards(path) if each[0].lineno <= line <= _end(each[1])[0]]):
+    node = _testing(frame)
+    if node is None or not _is_check(node):
         return None
-    found = inspect.getframeinfo(frame, 0).positions
-    here = (found.lineno or line, found.col_offset or 0) if found else (line, 0)
-    for statement, test, passes in guards:
-        if _start(statement) <= here <= _end(test):
-            parts = list(_conditions(test, passes))
-            answers = {each for part, each in parts if _start(part) <= here <= _end(part)}
-            answers = answers or {each for _, each in parts}
-            return answers.pop() if len(answers) == 1 else None
-    return None
+    parts, here = list(_conditions(node.test, isinstance(node, ast.Assert))), _place(frame)
+    answers = {each for part, each in parts if _start(part) <= here <= _end(part)}
+    answers = answers or {each for _, each in parts}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def is_branching(frame: FrameType) -> bool:
+    """Whether the frame is working out the condition of a branch or a loop."""
+    node = _testing(frame)
+    return node is not None and not _is_check(node)
+
+
+def _is_check(node: _Tester) -> bool:
+    return isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise))
+
+
+def _testing(frame: FrameType) -> _Tester | None:
+    """The innermost statement or expression whose condition the frame is in."""
+    if not (nodes := _testers(frame.f_code.co_filename).get(frame.f_lineno)):
+        return None
+    here = _place(frame)
+    # Python 3.11 places the taking of a truth value at the start of the whole statement.
+    around = [each for each in nodes if here == _start(each) or _start(each.test) <= here <= _end(each.test)]
+    return max(around, key=_start, default=None)
 
 
 @functools.cache
-def _guards(path: str) -> list[tuple[ast.stmt, ast.expr, bool]]:
-    """Each check in a file, with its test and the value at which that passes."""
+def _testers(path: str) -> dict[int, list[_Tester]]:
+    """By line, what has a condition there."""
     try:
         tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):
-        return []
-    return [
-        (node, node.test, isinstance(node, ast.Assert))
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise))
-    ]
+        return {}
+    found: dict[int, list[_Tester]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, _Tester):
+            for line in range(node.lineno, _end(node.test)[0] + 1):
+                found.setdefault(line, []).append(node)
+    return found
 
 
 def _conditions(test: ast.expr, passes: bool) -> Iterator[tuple[ast.expr, bool]]:
@@ -49,6 +65,11 @@ def _conditions(test: ast.expr, passes: bool) -> Iterator[tuple[ast.expr, bool]]
             yield from _conditions(value, passes)
     else:
         yield test, passes
+
+
+def _place(frame: FrameType) -> _Place:
+    found = inspect.getframeinfo(frame, 0).positions
+    return frame.f_lineno, (found and found.col_offset) or 0
 
 
 def _start(node: ast.stmt | ast.expr) -> _Place:

@@ -14,7 +14,7 @@ from typing import Literal
 import torch
 
 from torchgauge.records.base import Finding
-from torchgauge.runtime.capture.guards import passing_answer
+from torchgauge.runtime.capture.guards import is_branching, passing_answer
 
 Use = Literal["number", "branch", "shape"]
 
@@ -64,11 +64,15 @@ def user_line() -> tuple[str, str]:
 
 def answer_to_check() -> bool | None:
     """What lets the running code go on, if it is only checking values and would otherwise raise."""
+    return next((each for each in map(passing_answer, _readers()) if each is not None), None)
+
+
+def _readers() -> Iterator[FrameType]:
+    """torch's own frames, and the one that called into torch."""
     for frame in _callers():
-        answer = passing_answer(frame)
-        if answer is not None or not frame.f_code.co_filename.startswith(_TORCH):
-            return answer
-    return None
+        yield frame
+        if not frame.f_code.co_filename.startswith(_TORCH):
+            return
 
 
 def _callers() -> Iterator[FrameType]:
@@ -93,6 +97,8 @@ class Reads:
 
     def add(self, use: Use, absent: bool) -> None:
         place, text = user_line()
+        if use == "number" and is_branching([*_readers()][-1]):
+            use = "branch"
         if absent and "called from" not in place and not _initialising():
             self._blind.add((place, text, use))
         self.lines[place, text, use] += 1
