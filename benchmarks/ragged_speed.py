@@ -3,6 +3,8 @@
 torchgauge bench benchmarks/ragged_speed.py --threads 1
 """
 
+import random
+
 import torch
 from torch import nn
 
@@ -10,15 +12,23 @@ import torchgauge as tg
 from torchgauge.ragged import Ragged, layouts
 
 
+def sentences(width):
+    lengths = (20 * torch.randn(64).exp()).round().clamp(1, 256).int().tolist()
+    return [torch.randn(length, width) for length in lengths]
+
+
+def encoder_layer(width):
+    return nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+
+
 @tg.workload(
     compare={"layout": [layouts.loop, layouts.padded, layouts.ragged]},
     sweep={"width": [256, 64], "training": [False, True]},
 )
 def encoder(layout, width, training):
-    lengths = (20 * torch.randn(64).exp()).round().clamp(1, 256).int().tolist()
-    items = [torch.randn(length, width) for length in lengths]
+    items = sentences(width)
     seeds = layout.pack([torch.randn_like(item) for item in items])
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True).train(training)
+    layer = encoder_layer(width).train(training)
 
     def run():
         mask = layouts.padding_mask(items) if layout is layouts.padded else None
@@ -27,7 +37,18 @@ def encoder(layout, width, training):
         return layout.unpack(out, items), grads
 
     with torch.set_grad_enabled(training):
-        yield tg.Step(run, items=sum(lengths), notes={"padding": round(layouts.padding_share(items), 2)})
+        yield tg.Step(run, notes={"padding": round(layouts.padding_share(items), 2)})
+
+
+@tg.workload(compare={"layout": [layouts.loop, layouts.ragged]}, sweep={"width": [256, 64]})
+def replanned(layout, width):
+    """Inference with the items in a new order on every call, so that no plan of buckets is used twice."""
+    items, layer = sentences(width), encoder_layer(width).eval()
+    with torch.no_grad():
+        yield tg.Step(
+            lambda: layout.unpack(layout.apply(layer, layout.pack(items)), items),
+            reset=lambda: random.shuffle(items),
+        )
 
 
 @tg.workload(compare={"way": ["loop", "channels-last loop", "ragged"]}, sweep={"sides": [(32, 96)]})
@@ -56,13 +77,10 @@ def rows(layout, op):
     return tg.Step(steps[op], result=lambda out: layout.unpack(out, items))
 
 
-@tg.workload(compare={"layout": [layouts.loop, layouts.padded, layouts.ragged]})
+@tg.workload(compare={"layout": [layouts.loop, layouts.ragged]})
 def one_long_item(layout):
     """For the peak memory: one item is 100 times as long as the other 63."""
     items = [torch.randn(length, 64) for length in [20] * 63 + [2000]]
-    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True).eval()
-    mask = layouts.padding_mask(items) if layout is layouts.padded else None
-    if layout is layouts.padded:
-        raise tg.Skip("its attention scores alone would take 4 GB")
+    layer = encoder_layer(64).eval()
     with torch.no_grad():
-        yield lambda: layout.unpack(layout.apply(lambda x: layer(x, None, mask), layout.pack(items)), items)
+        yield lambda: layout.unpack(layout.apply(layer, layout.pack(items)), items)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from torchgauge.ragged import Ragged, fallbacks, planning, products
+from torchgauge.ragged.ops import pointwise
 
 pytestmark = pytest.mark.usefixtures("any_plan")
 some = settings(max_examples=30)
@@ -260,6 +261,22 @@ def test_large_float32_products_by_onednn(shape, monkeypatch):
     torch.testing.assert_close(actual, derivatives(lambda model: map(model, items)), rtol=1e-4, atol=1e-5)
     with torch.inference_mode():
         torch.testing.assert_close(list(linear(Ragged(items))), list(map(linear, items)))
+
+
+def test_a_batch_too_large_for_the_allocator_to_reuse_runs_a_call_per_item(matches_loop, monkeypatch):
+    monkeypatch.setattr(pointwise, "_UNREUSED_BYTES", 1 << 20)
+    items = [torch.randn(16, 48, side) for side in (50, 70, 60)]
+    assert pointwise.prefers_items(Ragged(items))
+    conv, norm = nn.Conv2d(16, 24, 1), nn.BatchNorm2d(16).eval()
+
+    def model(x):
+        return x.relu() * x + x.mean(1, keepdim=True), conv(x).relu_(), conv(x.sin()), norm(x)
+
+    with fallbacks() as slow:
+        matches_loop(model, items, parameters=list(conv.parameters()))
+        with torch.no_grad():
+            matches_loop(model, items, grad=False)
+    assert not slow
 
 
 def test_second_derivatives_pass_through_buckets():

@@ -44,6 +44,21 @@ def test_a_vision_transformer_resamples_its_positions(matches_loop):
         matches_loop(model, [torch.randn(3, *size) for size in [(8, 12), (20, 8), (12, 12)]], tolerance=1e-5)
 
 
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
+def test_language_models(matches_loop, name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.AutoConfig.for_model(name, vocab_size=20, bos_token_id=0, eos_token_id=0, **sizes)
+    model = transformers.AutoModel.from_config(config).double().eval()
+    with ragged_slices():
+        matches_loop(
+            lambda tokens: model(input_ids=tokens).last_hidden_state,
+            [torch.randint(20, (length,)) for length in (5, 9, 3)],
+            parameters=list(model.parameters()),
+            tolerance=1e-5,
+        )
+
+
 @pytest.mark.gpu
 def test_on_a_gpu(matches_loop):
     convolutions = torch.nn.Sequential(

@@ -1,6 +1,7 @@
 """What the ragged studies share: the variants, and how a model and some items become a step."""
 
 import dataclasses
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,7 @@ def pack(layout: Layout, *batches: Items) -> list[Any]:
 
 def attempt(layout: Layout, call: Callable[[], Any]) -> Any:
     """Make what `torch.nested` cannot do a skipped row that says why."""
+    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # Jagged tensors set off a notice.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
         try:

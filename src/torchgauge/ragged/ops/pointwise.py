@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import dispatch
@@ -17,6 +18,9 @@ from .views import unsqueeze
 
 LARGE_ITEM = 32_768
 """From this many elements per item, a call for each costs less than a copy that would save those calls."""
+
+# glibc never reuses a block of this size, and faulting in a new one takes several times as long as a ReLU.
+_UNREUSED_BYTES = 32 << 20
 
 _ARITHMETIC = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh
@@ -53,6 +57,16 @@ def has_large_items(x: Ragged) -> bool:
     return x.numel() >= LARGE_ITEM * x._data.n
 
 
+def prefers_items(x: Ragged, growth: float = 1) -> bool:
+    """Whether a call per item beats one call, for a new result `growth` times the size of the batch."""
+    data = x._data
+    if isinstance(data, Loose):
+        return has_large_items(x)
+    values = data.values
+    unreused = _UNREUSED_BYTES <= values.nbytes * growth < _UNREUSED_BYTES * data.n
+    return unreused and values.is_cpu and has_large_items(x)
+
+
 @handles(*named(_ARITHMETIC + _ACTIVATIONS + _RANDOM), *named(_SPECIAL, torch.special), Tensor.normal_)
 def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     written = written_by(func, args, kwargs)
@@ -61,30 +75,30 @@ def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
             return across(func, args, kwargs)
         written._check_writable(func)
     lead = args[0] if args else None
-    if isinstance(lead, Ragged) and isinstance(data := lead._data, Packed):
-        rest = args[1:]
-        if _SCALARS.issuperset(map(type, (*rest, *kwargs.values()))):  # The commonest case, kept short.
-            out = func(data.values, *rest, **kwargs)
-            if out is data.values:
-                return lead
-            return out if out is NotImplemented else wrap(data.holding((out,)), lead._batch)
-    values = _aligned_values(lead, (*args, *kwargs.values())) if isinstance(lead, Ragged) else None
-    if values is None:
+    if not isinstance(lead, Ragged) or not isinstance(data := lead._data, Packed):
         return _broadcast(func, args, kwargs, written)
-    assert isinstance(lead, Ragged)
-    if kwargs:
-        kwargs = dict(zip(kwargs, values[len(args) :], strict=True))
-    out = func(*values[: len(args)], **kwargs)
+    if written is None and prefers_items(lead):
+        return _broadcast(func, args, kwargs, written)
+    if _SCALARS.issuperset(map(type, (*args[1:], *kwargs.values()))):
+        out = func(data.values, *args[1:], **kwargs)
+    elif values := _aligned_values(lead, data, (*args, *kwargs.values())):
+        out = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    else:
+        return _broadcast(func, args, kwargs, written)
     if out is NotImplemented:  # As from `batch == None`.
         return out
-    return lead if out is values[0] else lead._holding([out])
+    return lead if out is data.values else wrap(data.holding((out,)), lead._batch)
 
 
-def _aligned_values(lead: Ragged, operands: Sequence[Any]) -> list[Any] | None:
+@handles(F.dropout)
+def _dropout(func: Function, x: Any, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if type(p) in (int, float) and (p == 0 or (0 <= p <= 1 and not training)):
+        return x
+    return pointwise(func, x, p=p, training=training, inplace=inplace)
+
+
+def _aligned_values(lead: Ragged, data: Packed, operands: Sequence[Any]) -> list[Any] | None:
     """The usual case: batches packed alike, numbers, and plain tensors that span no row dimension."""
-    data = lead._data
-    if not isinstance(data, Packed):
-        return None
     values = []
     for operand in operands:
         if operand is lead:
@@ -153,7 +167,7 @@ def _on_rows(func: Function, operands: list[Any], names: list[str], written: Rag
     if any(isinstance(operand, RaggedSize) for operand in operands) or not all(x.dim() for x in batches):
         return None
     lead = written if written is not None else max(batches, key=lambda x: (x._batch is not None, x.numel()))
-    if isinstance(lead._data, Loose) and (written is not None or has_large_items(lead)):
+    if prefers_items(lead) if written is None else isinstance(lead._data, Loose):
         return None
     for rows in [lead._rows()] if written is not None else [lead._rows(), lead._fewest_rows()]:
         if all(_spans(operand, lead, rows) for operand in operands):

@@ -14,7 +14,7 @@ from ..fallback import across
 from ..products import rows_times
 from ..sizes import RaggedSize, product, total
 from ..storage import Loose, Packed, tail_of
-from .pointwise import has_large_items
+from .pointwise import prefers_items
 from .views import spellings
 
 _PER_ITEM = (Ragged, RaggedSize)
@@ -111,7 +111,7 @@ def _per_channel(x: Ragged, op: Callable[[Tensor], Tensor], pooled: bool) -> Any
         return NotImplemented
     # On the CPU, batch norm's backward is wrong for a single image whose gradient has other strides than it.
     # Rows by channels are safe, and so are several images.
-    if not (pooled or torch.is_grad_enabled()) and isinstance(x._data, Loose) and has_large_items(x):
+    if not (pooled or torch.is_grad_enabled()) and prefers_items(x):
         return wrap(Loose([op(part) for part in x._data.slices()], x._data.dims), x._batch)
     rows = x._rows(keep=[1])
     if total(product(x._data.dims[dim] for dim in rows), x._data.n) == 1:

@@ -21,6 +21,7 @@ from ..planning import equal_groups, plan, seconds
 from ..products import rows_times
 from ..sizes import Dim, RaggedSize, each, has_empty, transform
 from ..storage import Loose
+from .pointwise import prefers_items
 from .reductions import mean
 from .rowwise import is_shared
 
@@ -28,6 +29,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Stacking items of equal size saves calls and costs a copy, which pays up to this many elements each.
 _STACKED_ELEMENTS = {"cpu": 8_192}
 _STACKED_ELEMENTS_ELSEWHERE = 1 << 20
+_MANY_PIXELS = 512  # Enough for one item's product with a weight to run at full speed.
 
 
 def _spatial_rank(func: Function, x: Any) -> int | None:
@@ -87,6 +89,16 @@ def _as_stored(weight: Tensor, x: Ragged) -> Tensor:
     return weight
 
 
+def _of_pixels(x: Ragged, weight: Tensor, bias: Tensor | None) -> Ragged:
+    """A kernel that sees no neighbours is a linear map of the pixels."""
+    outputs, inputs = weight.shape
+    if x.numel() >= _MANY_PIXELS * inputs * x._data.n and prefers_items(x, outputs / inputs):
+        parts = [rows_times(part.movedim(1, -1), weight, bias) for part in x._data.slices()]
+        return wrap(Loose([part.movedim(-1, 1) for part in parts]), 0)
+    rows = (0, *range(2, x.dim()))
+    return from_rows(rows_times(x._data.pack(rows), weight, bias), x, rows)
+
+
 @handles(F.conv1d, F.conv2d, F.conv3d)
 def _convolution(
     func: Function,
@@ -112,9 +124,7 @@ def _convolution(
         return NotImplemented
     pointwise = set(kernel) == set(_per_axis(stride, 1)) == {1} and tuple(sizes) == x._data.dims[2:]
     if pointwise and groups == 1 and weight.shape[1] == x.shape[1]:
-        # Such a kernel sees no neighbours, so it is a linear map of the pixels.
-        rows = (0, *range(2, x.dim()))
-        return from_rows(rows_times(x._data.pack(rows), weight.flatten(1), bias), x, rows)
+        return _of_pixels(x, weight.flatten(1), bias)
     weight = _as_stored(weight, x)
     return _windowed(
         x,
