@@ -2,7 +2,7 @@
 "use strict";
 
 (() => {
-  const [NARROW, BROAD] = [480, 900];
+  const [NARROW, BROAD] = [400, 900];
   const figures = JSON.parse(document.getElementById("figures").textContent);
   const plots = [...document.querySelectorAll(".plot")];
   const config = { displayModeBar: false, showTips: false, typesetMath: false, showAxisRangeEntryBoxes: false };
