@@ -157,6 +157,20 @@ def test_a_step_that_keeps_slowing_is_reported():
     assert "never_levelled" in codes(result)
 
 
+def test_a_slow_start_is_waited_out_only_while_it_recurs():
+    def warm_up_calls(recurs):
+        machine = Machine([lambda call: 0.006 if call < 40 else 0.003], luck=0, noise=0, drift=0)
+        case = Measured(pilot=pilot(machine, 0, Options()))
+        machine.costs = machine.costs if recurs else [0.003]
+        Rounds(machine, [case], Options(), machine.chance).run(lambda done: None)
+        assert [block.seconds for blocks in case.rounds for block in blocks] == pytest.approx(
+            [0.003] * sum(map(len, case.rounds))
+        )
+        return case.pilot.warmup_calls
+
+    assert warm_up_calls(recurs=False) <= 25 < 40 < warm_up_calls(recurs=True)
+
+
 def test_calls_to_repay_a_slow_first_call():
     _, variant = simulate(Machine([0.003, lambda call: 0.001 if call else 2.002], luck=0, noise=0, drift=0))
     assert variant.break_even_calls == 1001

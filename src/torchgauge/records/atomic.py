@@ -9,10 +9,8 @@ from torchgauge.errors import InputError
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now what `write_atomically` would raise after the work is done."""
-    target = Path(os.path.realpath(path))
+    target = _target(path)
     try:
-        if target.is_dir():
-            raise InputError(f"cannot write {os.fspath(path)!r}: it is a folder; give a file name")
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise InputError(f"cannot write {path}: the file is read-only")
         if not _is_stream(path):
@@ -25,7 +23,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace the file in one step. A link is followed, and a pipe or device is written in place."""
-    target = Path(os.path.realpath(path))
+    target = _target(path)
     try:
         if _is_stream(path):
             Path(path).write_bytes(data)
@@ -43,6 +41,13 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+def _target(path: str | os.PathLike[str]) -> Path:
+    target = os.path.realpath(path)
+    if os.path.isdir(target) or os.fspath(path).endswith(("/", os.sep)):
+        raise InputError(f"cannot write {os.fspath(path)!r}: it is a folder; give a file name")
+    return Path(target)
 
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:
