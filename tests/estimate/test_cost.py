@@ -13,6 +13,7 @@ from torchgauge.cost import devices
 from torchgauge.cost.declared import declared_cost, formula
 from torchgauge.cost.fitting import Observation, fit_additive, fit_overlapped
 from torchgauge.cost.formulas import FORMULAS, work_of
+from torchgauge.cost.memory import fresh_bytes
 from torchgauge.cost.search import largest_that_fits
 from torchgauge.cost.steps import PricedStep
 from torchgauge.cost.summary import summarize
@@ -20,7 +21,7 @@ from torchgauge.cost.terms import Terms
 from torchgauge.cost.timing import kernel_seconds, limits
 from torchgauge.errors import InputError
 from torchgauge.records.estimate import Estimate
-from torchgauge.records.oplog import Call, Event, ModuleOrder, OpLog, TensorSpec
+from torchgauge.records.oplog import Allocation, Call, Event, ModuleOrder, OpLog, TensorSpec
 from torchgauge.runtime.calibration_probes import probe_calls
 
 BLANK = Estimate(workload="w", point={}, variant={}, device="d", status="ok")
@@ -155,6 +156,13 @@ def test_a_wait_stops_the_host_running_ahead():
         priced(H100, mm(2048, 2048, 4096), replace(read, waits=each), repeats=50) for each in (False, True)
     )
     assert waiting.step_s > 1.3 * free.step_s
+
+
+@pytest.mark.parametrize(("mib", "count", "faults"), [(8, 4, False), (8, 16, True), (40, 1, True)])
+def test_only_memory_that_glibc_gives_back_is_faulted_in_again(toy_cpu, mib, count, faults):
+    held = [Allocation(mib * 2**20, "temporaries", 0, 1)] * count
+    log = OpLog("cpu", [mm(8, 8, 8)], [Event(0, "", "forward")], held, ModuleOrder())
+    assert (sum(fresh_bytes(log, [work_of(log.calls[0])], toy_cpu)) > 0) == faults
 
 
 def test_less_evidence_widens_the_interval():

@@ -111,6 +111,12 @@ def test_operators_are_timed_once_and_check_runs_the_step(write_workload, calibr
     assert second.operators[0].total_s == pytest.approx(second.operators[0].calls, rel=0.01)
 
 
+def test_check_leaves_a_step_alone_that_would_exhaust_the_machine(write_workload, calibrated, monkeypatch):
+    monkeypatch.setattr("torchgauge.launch.estimating._CHECK_SHARE", 0.0)
+    (result,) = tg.estimate(write_workload(MLP_FILE), set={"batch": 512}, threads=1, check=True).results
+    assert result.fits and result.check is None and result.findings[-1].code == "not-checked"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

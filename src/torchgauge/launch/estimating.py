@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 from msgspec.structs import replace
 
 from torchgauge.cost.memory import capacity_bytes, held_bytes
@@ -27,6 +28,8 @@ from torchgauge.workloads.sources import Case
 
 _CAPTURES = "torchgauge.runtime.capture.session:Captures"
 _CHECK_S, _CHECK_BLOCK_S, _CHECK_BLOCKS = 2.0, 0.1, 3
+# Of a host's free memory. A process needs more than its tensors, and running out harms other programs.
+_CHECK_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,13 @@ class Estimator:
         return result
 
     def _check(self, case: Case, device_name: str, result: Estimate) -> None:
-        if not result.fits:
+        free = _CHECK_SHARE * psutil.virtual_memory().available if device_name == "cpu" else math.inf
+        if not result.fits or (result.peak_bytes or 0) > free:
+            reason = "it would take nearly all the memory that is free" if result.fits else "it does not fit"
             result.findings.append(
-                Finding("not-checked", "warning", "The step was not run, as it does not fit.", "")
+                Finding(
+                    "not-checked", "warning", f"The step was not run, as {reason}.", "Check a smaller size."
+                )
             )
             return
         try:

@@ -158,7 +158,7 @@ class Capture:
                 f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
                 "If the answer changes what it runs, estimate each GPU by itself.",
             )  # fmt: skip
-        if place := self._operators.mixed_at:
+        if (place := self._operators.mixed_at) and not self._ledger.everywhere:
             yield Finding(
                 "mixed-devices",
                 "warning",
