@@ -192,6 +192,13 @@ def test_own_formulas_and_operators_without_one(profile_loop):
     assert result.unpriced == ["profile_tests::unknown"] and "unpriced" in codes(result)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_sparse_product_is_not_priced_as_dense(profile_loop):
+    sparse, dense = torch.eye(256).to_sparse(), torch.ones(256, 64)
+    result = profile_loop(lambda: sparse @ dense)
+    assert all((each.flops or 0) < 256 * 256 * 64 for each in result.work)
+
+
 def test_stacks_and_memory(profile_loop):
     def helper():
         return torch.ones(1000).sin()
@@ -203,6 +210,7 @@ def test_stacks_and_memory(profile_loop):
     allocated = {each.name: each.allocated_bytes for each in result.operators}
     assert (allocated["aten::ones"], allocated["aten::sin"], allocated["aten::empty"]) == (4000, 4000, 0)
     assert result.memory[0].peak_bytes >= 8000 and result.work == []
+    assert len(result.memory[0].time_us) == 4  # one step's two tensors, made and freed
 
 
 def test_the_record_is_saved_loaded_and_shown(tmp_path):

@@ -114,6 +114,17 @@ def test_parts_called_directly_and_modules_made_in_the_step(profile_loop):
     }  # fmt: skip
 
 
+def test_a_model_that_is_given_is_a_root_whoever_owns_it(profile_loop):
+    owner = Apply(None, part=nn.Sequential(nn.Tanh()))
+    result = profile_loop(lambda: owner.part(leaf()), owner.part)
+    assert [each.name for each in result.modules[:-2]] == ["Sequential", "Sequential.0"]
+
+
+def test_an_exported_module_is_the_users(profile_loop):
+    net = torch.export.export(nn.Tanh(), (torch.ones(3),)).module()
+    assert profile_loop(lambda: net(torch.ones(3))).modules[0].operator_us > 0
+
+
 def test_rows_add_up_and_trace_shows_the_same(profile_loop, tmp_path):
     model = GPT(1, 16, 2, 32, 8, 0.0, checkpoint=True)
     optimizer, tokens = torch.optim.Adam(model.parameters()), torch.randint(32, (2, 8))

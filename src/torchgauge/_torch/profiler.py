@@ -77,6 +77,11 @@ def without_compiler_wrapper(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else without_compiler_wrapper(inner)
 
 
+def is_exported(module: torch.nn.Module) -> bool:
+    """Whether this is what `ExportedProgram.module()` gives."""
+    return any(each.__name__ == "_StatefulGraphModule" for each in type(module).__mro__)
+
+
 def path_without_wrappers(path: str) -> str:
     return ".".join(part for part in path.split(".") if part != "_orig_mod")
 

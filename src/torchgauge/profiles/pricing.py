@@ -50,6 +50,9 @@ _DELEGATES = (
     r"aten::(linear|matmul|conv\dd|scaled_dot_product_attention|_foreach_\w+|stack|_to_copy"
     r"|(new_)?(zeros|ones|full)(_like)?)$"
 )
+_NO_WORK = r"aten::(to|type_as|contiguous|dropout|item|_local_scalar_dense|is_nonzero|unsafe_chunk)$"
+_SPARSE_PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "mv", "addmv", "matmul", "linear")}
+_LONG_NS = 200_000
 
 
 class Priced(NamedTuple):
@@ -91,6 +94,10 @@ def price(trace: Trace, inside: Mask, declared: Declared, arity: Arity) -> tuple
         calls.append(call)
     fused = events.named(FUSED)[rows[examples]].tolist()
     works = [_work(call, is_fused, declared) for call, is_fused in zip(calls, fused, strict=True)]
+    for number, row in enumerate(rows[examples].tolist()):
+        # A trace does not say how many elements a sparse tensor has.
+        if calls[number].name in _SPARSE_PRODUCTS and _has_sparse(events.input_sets[events.inputs[row]]):
+            works[number] = None
     has_work, is_view = np.zeros(len(events), bool), np.zeros(len(events), bool)
     has_work[rows] = np.array([w is not None and w.kind != "view" for w in works], bool)[group]
     is_view[rows] = np.array([w is not None and w.kind == "view" for w in works], bool)[group]
@@ -99,9 +106,11 @@ def price(trace: Trace, inside: Mask, declared: Declared, arity: Arity) -> tuple
     below[trace.host.rows] = trace.host.subtree_sums(has_work[trace.host.rows].astype(np.int64))
     chosen = outermost(trace, has_work & ~(events.named(_DELEGATES) & (below > 1)))
     is_view |= trace.own_class == int(Class.VIEW)
-    missed = real & inside & ~is_view & (below == 0) & (nearest(trace.parent, chosen) < 0)
-    # What has no formula and calls nothing but views did its work itself.
-    missed &= (child_counts(trace, missed) == 0) & ~events.named(r"aten::(to|type_as|contiguous|dropout)$")
+    unpriced = real & inside & ~is_view & (nearest(trace.parent, chosen) < 0) & ~events.named(_NO_WORK)
+    # What has no formula did its work itself if it calls nothing but views, or has a long time of its own.
+    missed = unpriced & (below == 0)
+    missed &= child_counts(trace, missed) == 0
+    missed |= unpriced & (trace.self_ns > np.maximum(events.duration_ns / 2, _LONG_NS)) & ~has_work
 
     kept = chosen[rows]
     rows, group = rows[kept], group[kept]
@@ -217,6 +226,12 @@ def _work(call: Call, fused: bool, declared: Declared) -> CallWork | None:
     if not call.name.startswith("aten::") and (cost := declared(call)):
         return declared_work(call, *cost)
     return work_of(call)
+
+
+def _has_sparse(inputs: Inputs) -> bool:
+    """A tensor that is not strided is recorded with sizes and no strides."""
+    recorded = zip(inputs.dims, inputs.strides, inputs.types, strict=False)
+    return any(dims and not strides and _dtype(kind) for dims, strides, kind in recorded)
 
 
 def _dtype(kind: object) -> str | None:

@@ -14,11 +14,12 @@ from torchgauge.profiles.roles import FUSED, find_roles, outermost, real_operato
 from torchgauge.records.base import Finding, Labels
 from torchgauge.records.device import Device
 from torchgauge.records.profile import Detail, EventCosts, Function, Kernel, Module, Operator, ProfileResult
+from torchgauge.records.trace import MemoryCurve
 from torchgauge.traces import tables
 from torchgauge.traces.budget import make_budget
 from torchgauge.traces.classes import Class
 from torchgauge.traces.diagnosis import diagnose
-from torchgauge.traces.events import DEVICE_WORK, HOST, NONE, Kind, Mask
+from torchgauge.traces.events import DEVICE_WORK, HOST, NONE, Allocations, Kind, Mask
 from torchgauge.traces.memory import memory_curves
 from torchgauge.traces.model import Trace
 from torchgauge.traces.modules import attribute, backward_nodes, module_rows
@@ -80,7 +81,7 @@ class Analysis:
         if detail.stacks:
             result.functions = self._functions()
         if detail.memory:
-            result.memory = memory_curves(trace.events.allocations, int(self.budget.steps.start_ns[0]))
+            result.memory = self._memory()
             self._add_allocations(result.operators)
         if not detail.shapes:
             return {}
@@ -127,7 +128,10 @@ class Analysis:
 
     def _modules(self, step_us: float) -> tuple[list[Module], float | None]:
         trace, events, n = self.trace, self.trace.events, self.steps
-        optimizer = self.inside & (trace.op_class == int(Class.OPTIMIZER))
+        stepping = events.of_kind(Kind.ANNOTATION) & (trace.own_class == int(Class.OPTIMIZER))
+        optimizer = self.inside & (
+            (trace.op_class == int(Class.OPTIMIZER)) | (trace.enclosing(stepping) >= 0)
+        )
         found = attribute(trace)
         owned = self.inside & (found.module >= 0) if found else np.zeros(len(events), bool)
         # An optimizer that calls a closure has the model inside its step.
@@ -194,6 +198,17 @@ class Analysis:
             label = f"{function} ({PurePath(file).name}:{line})"
             table.append(Function(label, int(calls[key]) / n, host_us / n, device_us / n))
         return sorted(table, key=lambda row: (-row.device_us, -row.operator_us))
+
+    def _memory(self) -> list[MemoryCurve]:
+        """Each device's curve over the step in which it peaks."""
+        made, steps = self.trace.events.allocations, self.budget.steps
+        highest: dict[str, MemoryCurve] = {}
+        for start, end in zip(steps.start_ns.tolist(), steps.end_ns.tolist(), strict=True):
+            rows = np.flatnonzero((start <= made.time_ns) & (made.time_ns <= end))
+            for curve in memory_curves(Allocations(*(column[rows] for column in made)), start):
+                if curve.peak_bytes >= highest.get(curve.device, curve).peak_bytes:
+                    highest[curve.device] = curve
+        return list(highest.values())
 
     def _add_allocations(self, operators: list[Operator]) -> None:
         """Charge each allocation to the call that was running, and not to the `aten::empty` inside it."""

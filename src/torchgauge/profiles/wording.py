@@ -57,7 +57,8 @@ def whole(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
 
 def waiting(pair: Pair, entries: list[Entry]) -> Words:
     less = "less " * (pair.delta(entries) < 0)
-    return "idle", f"{less}waiting outside operators (a sleep, I/O or a lock)", _times(pair, entries)
+    name = f"{less}waiting outside operators (a sleep, I/O, a lock or another thread)"
+    return "idle", name, _times(pair, entries)
 
 
 def recomputation(pair: Pair, entries: list[Entry]) -> Words:

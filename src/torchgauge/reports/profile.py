@@ -99,7 +99,7 @@ def _sentence(result: ProfileResult, point: Point) -> str:
     if total := sum(times.values()):
         top = sorted(times, key=lambda name: -times[name])[:2]
         shares = " and ".join(f"{name} ({times[name] / total:.0%})" for name in top)
-        text += f" Most {'device' if on_device else 'operator'} time goes to {shares}."
+        text += f" {'Device' if on_device else 'Operator'} time is led by {shares}."
     return text
 
 
@@ -165,7 +165,8 @@ def _case(
         since = " above the start of the capture" if curve.relative or curve.device == "cpu" else ""
         yield Text(f"Memory on {curve.device} peaks at {units.size(curve.peak_bytes)}{since}.")
         layers = [("allocated", [float(each) for each in curve.allocated_bytes])]
-        yield Areas(f"Memory on {curve.device}", "Time", "us", curve.time_us, "bytes", layers)
+        title = f"Memory on {curve.device}, in the step with the peak"
+        yield Areas(title, "Time", "us", curve.time_us, "bytes", layers)
     yield _overhead(result)
 
 

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import torchgauge as tg
 
-TASKS = 4
+TASKS, SHORT = 4, 32
 FLAGS = {"shapes": "record_shapes", "stacks": "with_stack", "memory": "profile_memory", "flops": "with_flops"}
 
 
@@ -57,22 +57,25 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def fixed_costs(make: Callable[[], Any], run: Callable[[], Tensor], length: int) -> dict[str, float]:
-    """Parsing is all that follows the last operator, less what stopping an empty capture takes."""
+def fixed_costs(make: Callable[[], Any], short_chain: Callable[[], Tensor]) -> dict[str, float]:
+    """Parsing is all that follows the last operator, less the same for an empty capture."""
 
     def empty() -> None:
         with make():
             pass
 
+    def after(run: Callable[[], object]) -> float:
+        with make() as profiler:
+            run()
+            ended = time.perf_counter()
+        profiler.key_averages()
+        return time.perf_counter() - ended
+
     start_stop_s = median(seconds(empty) for _ in range(5))
-    with make() as profiler:
-        run()
-        ended = time.perf_counter()
-    profiler.key_averages()
-    parse_s = max(time.perf_counter() - ended - start_stop_s, 0.0)
+    parse_s = max(min(after(short_chain) for _ in range(2)) - after(lambda: None), 0.0)
     return {
         "start_stop_ms": round(start_stop_s * 1e3, 3),
-        "parse_us_per_op": round(parse_s * 1e6 / length, 1),
+        "parse_us_per_op": round(parse_s * 1e6 / SHORT, 1),
     }
 
 
@@ -93,6 +96,7 @@ def profiler_overhead(
     weight = torch.linalg.qr(torch.randn(size, size)).Q.contiguous().to(device)
     x = torch.rand(size, size, device=device) + 0.5
     run = partial(mode(lambda x, weight: chain(x, weight, length)), x, weight)
+    short_chain = partial(loop, x, weight, SHORT)
     running: list[Any] = []
 
     def stop() -> None:
@@ -100,16 +104,16 @@ def profiler_overhead(
             running.pop().__exit__(None, None, None)
 
     def restart() -> None:
-        """A new capture for every call keeps events from piling up; a first run in it warms it."""
+        """A new capture for every call keeps events from piling up; a short chain warms it."""
         stop()
         if profiler:
             running.append(profiler(device).__enter__())
-        run()
+        short_chain()
 
     with torch.jit.optimized_execution(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the legacy back end and TorchScript are deprecated, and say so
         run()
-        notes = fixed_costs(partial(profiler, device), run, length) if profiler else None
+        notes = fixed_costs(partial(profiler, device), short_chain) if profiler else None
         restart()
         yield tg.Step(run, reset=restart, items=length, notes=notes)
         stop()

@@ -57,7 +57,8 @@ class ModuleMarks:
         self._latest: dict[int, _Place] = {}
         self._owners = [weakref.ref(each) for each in owners]
         for model in models:
-            self._name_outermost(model)
+            if not any(root.name_of(model) for root in self._roots.values()):
+                self._add_root(model)
 
     @contextmanager
     def marking(self) -> Iterator[None]:
@@ -110,12 +111,16 @@ class ModuleMarks:
             return _Place(module, "", None, marked=False)
         living = (each for reference in self._owners if (each := reference()) is not None)
         owner = next((each for each in living if any(part is module for part in each.modules())), module)
+        root = self._add_root(owner)
+        return root if owner is module else _Place(module, root.name_of(module) or root.name, root)
+
+    def _add_root(self, owner: nn.Module) -> _Place:
         # A module that is made anew in every step takes over the name of the one that has gone.
         kind = _class_name(owner)
         names = (kind if number == 1 else f"{kind}#{number}" for number in itertools.count(1))
         free = next(name for name in names if name not in self._roots or self._roots[name].module() is None)
         root = self._roots[free] = _Place(owner, free, None)
-        return root if owner is module else _Place(module, root.name_of(module) or free, root)
+        return root
 
 
 def living_models() -> list[nn.Module]:
@@ -135,4 +140,6 @@ def _class_name(module: nn.Module) -> str:
 def _is_generated(module: nn.Module) -> bool:
     """Whether this is a graph that the compiler made, and no module of the user's."""
     module = profiler.without_compiler_wrapper(module)
-    return isinstance(module, torch.fx.GraphModule) and type(module).__name__ in ("GraphModule", "<lambda>")
+    if not isinstance(module, torch.fx.GraphModule) or profiler.is_exported(module):
+        return False
+    return type(module).__name__ in ("GraphModule", "<lambda>")
