@@ -86,15 +86,36 @@ def test_a_mismatch_names_the_output_and_its_size_and_gets_no_verdict(pair):
         ("x", "F.dropout(x, 0.1)", "x = torch.randn(99)"),
         ("(F.dropout(x), x)", "(F.dropout(x), x + 1)", "x = torch.randn(99)"),
         ("x.argmax(0)", "x.argmin(0)", "x = torch.randn(9, 9)"),
+        ("x @ x", "(x.bfloat16() @ x.bfloat16()).float()", "x = torch.randn(9, 9)"),
+        ("x.var(0)", "x.bfloat16().var(0)", "x = torch.randn(99, 99) + 3000"),
     ],
     ids=[
         "zeros for a wide softmax", "from the third call", "after warm-up", "late in a changing state",
         "cancellation in the variant alone", "bfloat16", "dropout left on", "beside a random output",
-        "indices",
+        "indices", "a hidden cast", "a precision that loses everything",
     ],
 )  # fmt: skip
 def test_wrong_variants_are_caught(pair, baseline, variant, setup):
     assert pair(baseline, variant, setup, warmup_s=0.15)[1].status == "mismatch"
+
+
+def test_mixed_precision_gradients_are_no_mismatch_unless_they_are_wrong(run):
+    results = run("""
+        from torch import nn
+
+        @tg.workload(compare={"kind": ["single", "inside", "converted", "wrong"]})
+        def work(kind):
+            dtype = torch.bfloat16 if kind == "converted" else torch.float32
+            net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)).to(dtype)
+            x = torch.randn(64, 64).to(dtype)
+            def step():
+                with torch.autocast("cpu", enabled=kind in ("inside", "wrong")):
+                    loss = net(x).square().mean() * (1.2 if kind == "wrong" else 1)
+                return torch.autograd.grad(loss, list(net.parameters()))
+            return tg.Step(step, result=lambda gradients: [each.float() for each in gradients])
+    """)
+    assert [each.status for each in results] == ["ok", "ok", "ok", "mismatch"]
+    assert "rounding to bfloat16" in findings(results[1])["ill_conditioned"].message
 
 
 def test_a_changing_state_is_compared_at_equal_call_counts(pair):

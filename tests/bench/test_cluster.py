@@ -116,3 +116,4 @@ def test_any_executor_times_one_point_at_once_and_a_lost_point_can_be_resumed(sw
         tg.bench(path, resume=saved, **QUICK | {"rounds": 3})
     record = tg.bench(path, resume=saved, **QUICK)
     assert record.passed() and [each.point["n"] for each in record.results] == [1, 1, 2, 2, 3, 3]
+    assert {each.machine for each in record.results} == {socket.gethostname()}

@@ -52,6 +52,7 @@ def test_json_on_standard_output_is_whole_whatever_the_workload_prints(cli, quic
 
         @tg.workload(compare={{"v": ["a", {HOSTILE!r}]}}, sweep={{"status": [1]}})
         def work(v, status, device):
+            torch.set_num_threads(2)
             x = torch.ones(SIZE, device=device)
             return lambda: (os.write(1, b"\\xff}}\\x1b[2J\\n"), x * status)
     """)
@@ -64,6 +65,7 @@ def test_json_on_standard_output_is_whole_whatever_the_workload_prints(cli, quic
     baseline, variant = record["results"]
     assert (variant["point"], variant["variant"]) == ({"status": 2.5}, {"v": HOSTILE})
     assert baseline["speedup"] == {"value": 1, "low": 1, "high": 1} and len(variant["samples_s"]) == 2
+    assert any("ran with 2 and not 1" in each["message"] for each in baseline["findings"])
     assert "at import" in done.stderr and "\x1b" not in done.stderr
 
     _, row = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
@@ -141,6 +143,12 @@ def test_an_interrupted_sweep_is_kept_and_resumes(cli, quick, write_workload, tm
     refused = cli("bench", path, *quick, "--resume", saved)
     assert refused.returncode == 2 and "has changed" in refused.stderr
     assert tg.load(saved) == whole
+
+
+def test_a_later_workload_with_no_step_is_refused_before_any_is_measured(write_workload):
+    path = write_workload("first, second = tg.workload(lambda: int), tg.workload(lambda: None)")
+    with pytest.raises(tg.InputError, match="second returned None"):
+        tg.bench(path, on_point=lambda record: pytest.fail("a point was measured"))
 
 
 def test_a_script_may_bench_its_own_workload_without_a_guard(write_workload):

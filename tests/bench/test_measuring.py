@@ -155,6 +155,21 @@ def test_compare_of_callables_that_share_a_state_is_no_mismatch():
     assert (variant.status, "changing_state" in codes(variant)) == ("ok", True)
 
 
+def test_compare_resets_a_shared_state_before_another_callable_sees_it():
+    x = torch.zeros(3)
+    steps = {
+        name: tg.Step(lambda n=n: x.add_(n), reset=x.zero_) for name, n in {"a": 1, "b": 1, "c": 2}.items()
+    }
+    assert [each.status for each in tg.compare(steps, **QUICK).results] == ["ok", "ok", "mismatch"]
+    assert not x.any()
+
+
+def test_compare_does_not_take_a_changing_state_for_randomness():
+    x, y = torch.zeros(3), torch.ones(3).neg()
+    _, variant = tg.compare({"a": lambda: x.add_(1), "b": lambda: y.add_(2)}, **QUICK).results
+    assert variant.status == "mismatch" and "random" not in codes(variant)
+
+
 @pytest.mark.parametrize("steps", [{}, [print], {"a": torch.ones(1)}])
 def test_compare_refuses_what_is_no_callable(steps):
     with pytest.raises(tg.InputError):

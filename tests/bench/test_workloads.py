@@ -52,6 +52,22 @@ def test_presets():
     assert labels(irregular.grids("full")[1]) == [{"n": 1, "m": 99}, {"n": 2, "m": 99}]
 
 
+@pytest.mark.parametrize(
+    "grid", [{"mode": [tg.eager, tg.compile]}, [{"mode": tg.eager}, {"mode": tg.compile}]]
+)
+@pytest.mark.parametrize("values", [["compile"], "compile", [tg.compile]])
+def test_a_preset_selects_by_label(grid, values):
+    workload = tg.workload(compare=grid, presets={"one": {"mode": values}})(lambda mode: mode)
+    (variant,) = labels(workload.grids("one")[0])
+    assert workload.arguments("one", {}, variant) == {"mode": tg.compile}
+
+
+def test_set_finds_a_label_however_its_number_is_spelled():
+    workload = tg.workload(sweep={"rate": {"1e-3": abs, "1.10": min}, "n": [1000, 1]})(lambda rate, n: n)
+    chosen = labels(workload.grids(None, parse_settings(("rate=1e-3,1.10", "n=1e3")))[1])
+    assert repr(chosen) == repr([{"rate": "1e-3", "n": 1000}, {"rate": "1.10", "n": 1000}])
+
+
 def test_an_irregular_grid_is_filtered():
     assert labels(irregular.grids(None, {"n": [2]})[1]) == [{"n": 2, "m": 10}, {"n": 2, "m": 20}]
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
 from torchgauge.errors import InputError
@@ -15,8 +16,9 @@ from torchgauge.launch.points import measure_point
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.base import Finding, name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Options, point_key
+from torchgauge.records.environment import Environment
 from torchgauge.records.failures import shareable
-from torchgauge.verdicts import sweeps
+from torchgauge.verdicts import findings, sweeps
 from torchgauge.workloads.bundles import bundle
 from torchgauge.workloads.sources import Case, Target, resolve
 
@@ -122,13 +124,21 @@ def bench(
 
         sweep = _Sweep(record, plan.points, len(left), save, progress, on_point)
         if executor is None:
+            # A later workload that gives no step is refused before time goes into the first.
+            for earlier, cases in pairwise(left):
+                if cases[0].workload != earlier[0].workload:
+                    launcher.try_setup(cases[0], options.device)
             for cases in left:
-                sweep.add(measure_point(launcher, cases, options, sweep.begin(cases)))
+                results = measure_point(launcher, cases, options, sweep.begin(cases))
+                if record.machines:  # a cluster began this sweep, so these results need a name too
+                    sweep.add_remote(remote.measured_here(results, environment))
+                else:
+                    sweep.add(results, environment)
         else:
             launcher.close()
             for outcome in remote.distribute(executor, left, files, options, timeout):
                 sweep.add_remote(outcome)
-        sweep.add([])
+        sweep.add([], environment)
     return record
 
 
@@ -163,8 +173,10 @@ class _Sweep:
         report(0.0)
         return report
 
-    def add(self, results: list[CaseResult]) -> None:
+    def add(self, results: list[CaseResult], environment: Environment) -> None:
         record = self._record
+        for baseline in results[:1]:
+            baseline.findings += findings.about_threads(baseline, environment.threads)
         self._left -= bool(results)
         record.results = sorted(
             record.results + results, key=lambda each: self._order.get(each.point_key, -1)
@@ -188,7 +200,7 @@ class _Sweep:
         if not record.results:
             record.environment = outcome.environment
         record.machines[outcome.results[0].machine or ""] = outcome.environment
-        self.add(outcome.results)
+        self.add(*outcome)
         self._report(outcome.results[0], 0.0)
 
     def _report(self, case: Case | CaseResult, done: float) -> None:

@@ -100,7 +100,9 @@ class _Local:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         try:
-            return getattr(self._timer, method)(*arguments)
+            value = getattr(self._timer, method)(*arguments)
+            self._timer.restore()  # the next callable may share this one's state
+            return value
         except Skip:
             raise
         except (Exception, SystemExit) as error:

@@ -2,12 +2,13 @@
 
 Outputs are compared at equal call counts, since a training step changes its state. A difference past the
 tolerance is a mismatch unless the baseline differs as much from itself: given other random numbers, or
-with its rounding errors changed.
+with its rounding errors changed, and made as large as the variant's if that computes in a lower precision.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from torchgauge.records.bench import Options
 from torchgauge.records.measurements import Check, Measured, Pilot, Snapshot
 from torchgauge.verdicts import agreement
 from torchgauge.verdicts.agreement import Fault
-from torchgauge.verdicts.outputs import Difference, Tolerance, agree, differences
+from torchgauge.verdicts.outputs import Difference, Tolerance, agree, coarser, differences
 from torchgauge.workloads import Skip
 
 _LONGEST_REPLAY_S, _MOST_REPLAY_CALLS = 10.0, 20_000
@@ -29,6 +30,18 @@ class _Pair(NamedTuple):
     theirs: Snapshot
 
 
+def _faults(pairs: list[_Pair], start: int, tolerance: Tolerance, check: Check) -> list[Fault]:
+    """The outputs past the tolerance. `check` takes the largest error, past it or not."""
+    faults = []
+    for at, pair in enumerate(pairs[start:], start):
+        for difference in differences(*pair, tolerance).values():
+            if math.isfinite(difference.error):
+                check.error = max(check.error or 0.0, difference.error)
+            if not difference.agrees:
+                faults.append(Fault(pair.theirs.call, at, difference))
+    return faults
+
+
 class Checker:
     """Checks variants against one baseline, and shares the baseline's reruns between them."""
 
@@ -38,8 +51,10 @@ class Checker:
         self._history = [*baseline.pilot.snapshots, *filter(None, [baseline.last_snapshot])]
         self._steady = all(agree(self._history[0], each, Tolerance()) for each in self._history[1:])
         self._reruns: dict[tuple[object, ...], list[Snapshot] | None] = {}
+        self._hidden: dict[int, list[str]] = {}
 
-    def check(self, variant: Measured) -> Check:
+    def check(self, variant: Measured, index: int = 0) -> Check:
+        """`index` is the variant's place on the stage."""
         assert variant.pilot
         facts, snapshots = variant.pilot.facts, variant.pilot.snapshots
         tolerance = self._tolerance(variant.pilot)
@@ -51,7 +66,7 @@ class Checker:
             return Check()
 
         check = Check(error=0.0)
-        self._judge(early, tolerance, check)
+        self._judge(early, variant.pilot, index, check)
         histories = [(snapshots, len(early))]
         if self._steady and variant.last_snapshot:
             histories.append(([variant.last_snapshot], 0))
@@ -59,10 +74,33 @@ class Checker:
             # Once a changing state has drifted apart, later calls have nothing to add.
             if history[start:] and not check.mismatch and (self._steady or not check.findings):
                 if late := self._pair_late(history, start, tolerance):
-                    self._judge(late, tolerance, check, start)
+                    self._judge(late, variant.pilot, index, check, start)
                 else:
                     check.findings.append(agreement.checked_only_to(early[-1].theirs.call))
         return check
+
+    def _allowance(self, variant: Pilot, index: int) -> tuple[Tolerance, str]:
+        """The tolerance for the precisions that the steps turn out to use, and the rounding to test with."""
+        tolerance, first = self._tolerance(variant), _Pair(self._history[0], variant.snapshots[0])
+        found = differences(*first, tolerance)
+        hidden = [
+            [*filter(None, [pilot.facts.reduced_precision]), *self._hidden_precisions(at)]
+            for at, pilot in ((0, self._baseline), (index, variant))
+        ]
+        ours, theirs = (
+            [*names, *(output.dtype for output in each.outputs)]
+            for names, each in zip(hidden, first, strict=True)
+        )
+        lower = coarser(ours, theirs) if agreement.roughly_right(len(first.ours.outputs), found) else None
+        return replace(tolerance, precisions=(*hidden[0], *hidden[1])), lower or "rounding"
+
+    def _hidden_precisions(self, index: int) -> list[str]:
+        if index not in self._hidden:
+            self._hidden[index] = []
+            with suppress(WorkerError, Skip), opened(self._stage, index) as runner:
+                self._hidden[index] = runner.ask("precisions")
+                self._stage.learn_from(runner)
+        return self._hidden[index]
 
     def _tolerance(self, variant: Pilot) -> Tolerance:
         """The command's options come first, then the variant's `Step`, then the baseline's."""
@@ -85,28 +123,29 @@ class Checker:
             return list(map(_Pair, replay, history))
         return nearest if self._steady else []
 
-    def _judge(self, pairs: list[_Pair], tolerance: Tolerance, check: Check, start: int = 0) -> None:
-        faults = []
-        for at, pair in enumerate(pairs[start:], start):
-            for difference in differences(*pair, tolerance).values():
-                if math.isfinite(difference.error):
-                    check.error = max(check.error or 0.0, difference.error)
-                if not difference.agrees:
-                    faults.append(Fault(pair.theirs.call, at, difference))
+    def _judge(self, pairs: list[_Pair], variant: Pilot, index: int, check: Check, start: int = 0) -> None:
+        tolerance, rounding = self._tolerance(variant), "rounding"
+        faults = _faults(pairs, start, tolerance, check)
+        if faults and tolerance.rtol is None:
+            wider, rounding = self._allowance(variant, index)
+            faults = faults if wider == tolerance else _faults(pairs, start, wider, check)
         if not faults:
             return
-        if not self._stage.restarts and not self._steady and faults[0].call == 1:
-            check.findings.append(agreement.maybe_shared_state(faults))
+        # With no way back to the start, a rerun measures how far the state moves, whatever its jitter.
+        moves_on, drew_random = not self._stage.restarts and not self._steady, self._history[0].drew_random
+        if moves_on and faults[0].call == 1:
+            check.findings.append(agreement.changing_state(faults))
             return
         calls = [pair.theirs.call for pair in pairs[: faults[-1].place + 1]]
         # A tolerance that the user chose is not ours to widen.
-        for jitter in ("random", "rounding") if tolerance.rtol is None else ("random",):
+        for jitter in ("random", rounding) if tolerance.rtol is None else ("random",):
             left = faults
             for noise in self._noise(jitter, [1] if self._steady or not self._stage.restarts else calls):
                 if not (left := [each for each in left if not agreement.within_noise(each, noise, jitter)]):
                     break
-            if excused := set(faults) - set(left):
-                finding = agreement.excused(jitter, list(excused), drew_random=self._history[0].drew_random)
+            if excused := list(set(faults) - set(left)):
+                finding = agreement.excused(jitter, excused, drew_random)
+                finding = agreement.changing_state(excused) if moves_on and not drew_random else finding
                 if all(finding.code != each.code for each in check.findings):
                     check.findings.append(finding)
             if not (faults := left):

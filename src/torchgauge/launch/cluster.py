@@ -78,6 +78,10 @@ def run_point(cases: list[Case], bundle: Bundle, options: Options, timeout_s: fl
             source = msgspec.structs.replace(source, folder=str(folder))
         environment = launcher.environment(options.device)
         results = measure_point(launcher, [msgspec.structs.replace(c, source=source) for c in cases], options)
+    return measured_here(results, environment)
+
+
+def measured_here(results: list[CaseResult], environment: Environment) -> Finished:
     for result in results:
         result.machine = socket.gethostname()
     return Finished(results, environment)
@@ -91,7 +95,8 @@ def _machine_to_ourselves() -> Iterator[None]:
     # Batch schedulers give each job its own TMPDIR, which would give each its own lock.
     path = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir(), "torchgauge-timing.lock")
     with suppress(FileExistsError):
-        path.touch(mode=0o644, exist_ok=False)
+        path.touch(exist_ok=False)
+        path.chmod(0o644)  # whatever the umask, since other users' workers queue on it too
     with path.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

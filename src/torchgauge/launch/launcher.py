@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from torchgauge.launch.workers import Worker, WorkerError
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workloads import Skip
 from torchgauge.workloads.grids import selection
-from torchgauge.workloads.sources import Plan, Source
+from torchgauge.workloads.sources import Case, Plan, Source
 from torchgauge.workloads.stop import stop_if_importing
 
 DEFAULT_TIMEOUT_S = 900.0
@@ -149,6 +150,12 @@ class Launcher:
                     refusal.add_note(error.failure.traceback)
                 raise refusal from None
         return plan
+
+    def try_setup(self, case: Case, device: str) -> None:
+        """Raise now any `InputError` that the case's setup has in store. Other faults will be its result."""
+        with suppress(WorkerError, Skip), self.worker() as worker:
+            worker.host("torchgauge.runtime.timing:open_timer", case, device)
+            worker.ask("finish")
 
     def _prepare_server(self) -> None:
         while self._outdated or not self._prepared:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy
 import torch
 
-from torchgauge._torch import compiler
+from torchgauge._torch import compiler, jitter, nests
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.records.base import Label
 from torchgauge.records.measurements import Block, Snapshot, StepFacts
-from torchgauge.runtime import machine, resources, snapshots, steadying
+from torchgauge.runtime import machine, precision, resources, snapshots, steadying
 from torchgauge.runtime.cases import open_step, seed_everything
 from torchgauge.workloads import Step
 from torchgauge.workloads.sources import Case
@@ -33,7 +33,7 @@ class Timer:
         placement: steadying.ThreadPlacement | None = None,
     ) -> None:
         self.step, self.device, self.seed = step, device, seed
-        self.calls = 0
+        self.calls, self._restored_at = 0, 0
         self._flush = resources.CacheFlush() if cold else None
         self._watch = watch or compiler.Watch()
         self._contexts = contexts or ExitStack()
@@ -61,7 +61,7 @@ class Timer:
     def snapshot(self, folder: str, jitter: str | None = None, probe: int = 0) -> Snapshot:
         """Make one call and keep its outputs. Every such call starts from the same random state."""
         seed_everything(self.seed + (probe if jitter == "random" else 0))
-        self._prepare()
+        self.restore()
         devices = machine.devices_in_use(self.device)
         state, compiled = _random_state(devices), compiler.frames_compiled()
         with self._watch, _jitter(jitter, probe + self.calls * 101):
@@ -80,27 +80,40 @@ class Timer:
     def advance(self, calls: int, jitter: str | None = None, probe: int = 0) -> None:
         """Make calls only for their effect on the step's state."""
         for _ in range(calls):
-            self._prepare()
+            self.restore()
             with _jitter(jitter, probe + self.calls * 101):
                 self.step.run()
             self.calls += 1
+
+    def precisions(self) -> list[str]:
+        """Make one call, to see what its outputs' dtypes hide: autocast, and what `result` converts from."""
+        self.restore()
+        devices = machine.devices_in_use(self.device)
+        autocasts = precision.Autocasts(devices[0].type if devices else "cpu")
+        with torch.compiler.set_stance("force_eager"), autocasts:
+            output = self.step.run()
+        self.calls += 1
+        converted = nests.tensors(output) if self.step.result else []
+        return [*autocasts.dtypes, *(str(each.dtype).removeprefix("torch.") for each in converted)]
+
+    def restore(self) -> None:
+        """Undo the last call, if the step says how."""
+        if self.step.reset is not None and self.calls > self._restored_at:
+            self._restored_at = self.calls
+            self.step.reset()
 
     def facts(self) -> StepFacts:
         step, activity, settings = self.step, self._watch.activity(), numeric_settings()
         devices = machine.devices_in_use(self.device)
         kind = devices[0].type if devices else "cpu"
-        reduced = None
-        if torch.is_autocast_enabled(kind):
-            reduced = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
-        elif kind == "cuda" and settings["tf32_matmul"]:
-            reduced = "tf32"
+        tf32 = "tf32" if kind == "cuda" and settings["tf32_matmul"] else None
         return StepFacts(
             items=None if step.items is None else float(step.items),
             differs=step.differs,
             notes={str(name): _plain(value) for name, value in (step.notes or {}).items()},
             rtol=None if step.rtol is None else float(step.rtol),
             atol=None if step.atol is None else float(step.atol),
-            reduced_precision=reduced,
+            reduced_precision=precision.autocast_dtype(kind) or tf32,
             settings=settings,
             devices=list(map(str, devices)),
             process_bytes=resources.process_peak_bytes(),
@@ -119,7 +132,7 @@ class Timer:
         one_by_one = self.step.reset is not None or self._flush is not None
         seconds, faults, system_s = 0.0, 0, 0.0
         for size in itertools.repeat(1, calls) if one_by_one else [calls]:
-            self._prepare()
+            self.restore()
             devices = machine.devices_in_use(self.device)
             if self._flush:
                 self._flush(devices[0] if devices else self.device)
@@ -136,10 +149,6 @@ class Timer:
             faults, system_s = faults + after[0] - before[0], system_s + after[1] - before[1]
             self.calls += size
         return seconds, faults, system_s
-
-    def _prepare(self) -> None:
-        if self.step.reset is not None and self.calls:
-            self.step.reset()
 
     def _synchronize(self) -> None:
         _wait_for(machine.devices_in_use(self.device))
@@ -164,11 +173,12 @@ def _wait_for(devices: list[torch.device]) -> None:
 
 
 def _jitter(kind: str | None, seed: int) -> AbstractContextManager[Any]:
+    """`kind` is "random", "rounding", or the name of a precision whose rounding to imitate."""
     if kind is None:
         return nullcontext()
-    from torchgauge._torch import jitter
-
-    return jitter.OtherRandomNumbers(seed) if kind == "random" else jitter.OtherRounding(seed)
+    if kind == "random":
+        return jitter.OtherRandomNumbers(seed)
+    return jitter.OtherRounding(seed) if kind == "rounding" else precision.CoarserRounding(seed, kind)
 
 
 def _random_state(devices: list[torch.device]) -> list[Any]:

@@ -23,9 +23,14 @@ def within_noise(fault: Fault, noise: list[dict[str, Difference]], jitter: str) 
     """Whether the baseline has differed about as much from itself, on this check or an earlier one."""
     seen = fault.difference
     # One draw says little about the spread of a few elements, or of anything random.
-    factor = 3 if jitter == "rounding" and seen.elements >= _MANY_ELEMENTS else 10
+    factor = 3 if jitter != "random" and seen.elements >= _MANY_ELEMENTS else 10
     own = [each[seen.name] for each in noise[: fault.place + 1] if seen.name in each]
     return any(seen.rms <= factor * each.rms and seen.largest <= 2 * factor * each.largest for each in own)
+
+
+def roughly_right(outputs: int, found: dict[str, Difference]) -> bool:
+    """Whether any of a call's outputs is within half its scale. If none is, the precision will not do."""
+    return sum(not each.agrees and each.rms > each.scale / 2 for each in found.values()) < outputs
 
 
 def mismatch(faults: list[Fault]) -> Finding:
@@ -44,9 +49,10 @@ def mismatch(faults: list[Fault]) -> Finding:
 def excused(jitter: str, faults: list[Fault], drew_random: bool) -> Finding:
     fault = _first_and_worst(faults)
     seen = f"{_describe(fault.difference)} on call {fault.call}"
-    if jitter == "rounding":
+    if jitter != "random":
+        rounding = "rounding alone" if jitter == "rounding" else f"rounding to {jitter}"
         message = (
-            f"Ill-conditioned: {seen}, but rounding alone moves the baseline about as much, "
+            f"Ill-conditioned: {seen}, but {rounding} moves the baseline about as much, "
             "so such a difference is no evidence of an error."
         )
         advice = "For a sharper check, scale the weights, give tg.Step a `reset`, or set --rtol yourself."
@@ -69,11 +75,11 @@ def declared(reason: str, found: dict[str, Difference], ours: bool) -> Check:
     return Check(error=evidence["error"], findings=[finding])
 
 
-def maybe_shared_state(faults: list[Fault]) -> Finding:
+def changing_state(faults: list[Fault]) -> Finding:
     fault = _first_and_worst(faults)
     message = (
-        "The baseline's outputs change from call to call, and the callables may share that state, "
-        f"so they cannot be compared: {_describe(fault.difference)}."
+        "The baseline's outputs change from call to call, and its state may be shared and cannot be "
+        f"restored, so they cannot be compared: {_describe(fault.difference)}."
     )
     advice = "Give tg.Step a `reset`, or use tg.bench, which sets each variant up in its own process."
     return Finding("changing_state", "warning", message, advice, _evidence(fault))

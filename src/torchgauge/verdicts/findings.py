@@ -126,6 +126,13 @@ def about_settings(ours: StepFacts, baseline: StepFacts) -> Iterator[Finding]:
         )
 
 
+def about_threads(baseline: CaseResult, stated: int) -> Iterator[Finding]:
+    if (threads := baseline.settings.get("threads", stated)) != stated:
+        message = f"The workload set its own number of threads, and ran with {threads} and not {stated}."
+        advice = "Check that this is intended, or leave the choice to --threads."
+        yield Finding("settings_differ", "info", message, advice, {"settings": {"threads": threads}})
+
+
 def about_device(facts: StepFacts, chosen: str) -> Iterator[Finding]:
     if chosen == "cpu" and facts.devices:
         message = (

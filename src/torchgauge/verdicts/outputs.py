@@ -6,7 +6,7 @@ relative bound would fail every element that happens to lie near zero.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy
@@ -21,6 +21,7 @@ _RTOL = {
     "bfloat16": 4e-2, "qint8": 4e-2, "quint8": 4e-2,
 }  # fmt: skip
 _FLOAT8_RTOL = 0.3
+_IMITATED = ("float32", "tf32", "float16", "bfloat16")
 _FILL_VALUE = 1e4
 _CHUNK = 2**20
 
@@ -52,6 +53,7 @@ class Difference:
     rms: float = 0.0
     wrong: int = 0
     problem: str = ""
+    scale: float = 0.0
 
     @property
     def agrees(self) -> bool:
@@ -81,6 +83,13 @@ def differences(ours: Snapshot, theirs: Snapshot, tolerance: Tolerance) -> dict[
 
 def agree(ours: Snapshot, theirs: Snapshot, tolerance: Tolerance) -> bool:
     return all(each.agrees for each in differences(ours, theirs, tolerance).values())
+
+
+def coarser(ours: Iterable[str], theirs: Iterable[str]) -> str | None:
+    """The coarsest of their precisions, if it is coarser than all of ours."""
+    own = max([_RTOL["float64"], *map(_default_rtol, ours)])
+    below = (each for each in theirs if each in _IMITATED and _RTOL[each] > own)
+    return max(below, key=_default_rtol, default=None)
 
 
 def weak_evidence(snapshots: list[Snapshot]) -> list[Finding]:
@@ -176,4 +185,5 @@ def _difference(ours: Output, theirs: Output, tolerance: Tolerance) -> Differenc
         wrong += int((gap > atol + rtol * size).sum())
     elements = math.prod(ours.shape)
     rms = norm / math.sqrt(max(elements, 1))
-    return Difference(ours.name, elements, min(error, 1e300), rtol, min(largest, 1e300), rms, wrong)
+    error, largest = min(error, 1e300), min(largest, 1e300)
+    return Difference(ours.name, elements, error, rtol, largest, rms, wrong, scale=scale)

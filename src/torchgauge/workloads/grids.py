@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -47,12 +48,7 @@ class Crossed:
 
     def replace(self, values: Mapping[str, Any]) -> "Crossed":
         """The grid with a preset's values in place of its own."""
-        changed = {axis: self.choices[axis] for axis in values}
-        for axis, known in changed.items():
-            changed[axis] = [
-                _find(known, choice.value) or choice if is_scalar(choice.value) else choice
-                for choice in _axis(axis, values[axis])
-            ]
+        changed = {axis: _preset(axis, each, self.choices[axis]) for axis, each in values.items()}
         return Crossed(self.choices | changed)
 
     def select(self, axis: str, labels: Sequence[Label]) -> "Crossed":
@@ -67,7 +63,7 @@ class Crossed:
         known = self.choices[axis]
         if found := _find(known, label):
             return found
-        if all(is_scalar(choice.value) and _label(choice.value) == choice.label for choice in known):
+        if _all_plain(known):
             if isinstance(label, str) and all(type(choice.value) in (int, float) for choice in known):
                 raise InputError(f"axis {axis!r} takes numbers, and {label!r} is not one")
             return Choice(label, label)
@@ -92,14 +88,13 @@ class Listed:
 
     def replace(self, values: Mapping[str, Any]) -> "Listed":
         """Cross the preset's values with what is left of each combination."""
-        given = Crossed({axis: _axis(axis, each) for axis, each in values.items()})
+        given = Crossed({axis: _preset(axis, each, self._known(axis)) for axis, each in values.items()})
         crossed = (combination | new for combination in self.combinations for new in given)
         return Listed(list({_key(combination): combination for combination in crossed}.values()))
 
     def select(self, axis: str, labels: Sequence[Label]) -> "Listed":
         having = [combination for combination in self.combinations if axis in combination]
-        known = [combination[axis] for combination in having]
-        chosen = []
+        known, chosen = self._known(axis), []
         for label in labels:
             if not (found := _find(known, label)):
                 raise unknown(f"{axis} label", label, dict.fromkeys(choice.label for choice in known))
@@ -113,6 +108,9 @@ class Listed:
             if _key(combination) == wanted:
                 return {axis: choice.value for axis, choice in combination.items()}
         raise InputError(f"the workload no longer has {name_labels(labels)}; was its file edited?")
+
+    def _known(self, axis: str) -> list[Choice]:
+        return [combination[axis] for combination in self.combinations if axis in combination]
 
 
 Grid = Crossed | Listed
@@ -163,6 +161,19 @@ def _axis(axis: str, values: Any) -> list[Choice]:
     return choices
 
 
+def _preset(axis: str, values: Any, known: list[Choice]) -> list[Choice]:
+    """A preset's values for an axis. One that is a label of the axis stands for that label's value."""
+    return [
+        (_all_plain([choice]) and _find(known, choice.label)) or choice
+        for choice in _axis(axis, [values] if is_scalar(values) else values)
+    ]
+
+
+def _all_plain(choices: list[Choice]) -> bool:
+    """Whether each is a scalar that is its own label."""
+    return all(is_scalar(choice.value) and _label(choice.value) == choice.label for choice in choices)
+
+
 def _refuse_twins(axis: str, choices: list[Choice]) -> None:
     seen: set[str] = set()
     for choice in choices:
@@ -202,7 +213,16 @@ def _find(choices: list[Choice], label: Label) -> Choice | None:
     exact = (choice for choice in choices if _same(choice.label, label))
     spellings = {str(label), json.dumps(label)}
     alike = (choice for choice in choices if str(choice.label) in spellings)
-    return next(itertools.chain(exact, alike), None)
+    equal = (choice for choice in choices if _number(choice.label) == label and type(label) in (int, float))
+    return next(itertools.chain(exact, alike, equal), None)
+
+
+def _number(label: Label) -> float | None:
+    """The number that a label spells, so that `--set` finds "1e-3" by 0.001, and 1000 by 1e3."""
+    with suppress(ValueError):
+        number = json.loads(label) if isinstance(label, str) else label
+        return number if type(number) in (int, float) else None
+    return None
 
 
 def _key(combination: Combination) -> str:
