@@ -55,7 +55,7 @@ def estimate(
     source, report = sources.resolve(target), progress or (lambda *_: None)
     named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
     with Launcher(threads, timeout) as launcher:
-        launcher.preload(["torchgauge.runtime.capture.session"])
+        launcher.preload(["torchgauge.runtime.capture.session", "torch._dynamo"])
         here = {
             name: _environment(launcher, name, each, check or method == "operators")
             for name, each in named.items()

@@ -94,7 +94,11 @@ def _modules(step: PricedStep, timeline: Timeline) -> list[ModuleCost]:
         *(event.module for event in step.log.events if event.module),
     ]
     lineage = {name: prefixes(name)[::-1] for name in dict.fromkeys(called)}
-    modules = {name: ModuleCost(name, 0.0, 0.0, 0.0) for line in lineage.values() for name in line}
+    modules = {
+        name: ModuleCost(name, 0.0, 0.0, 0.0, step.log.module_classes.get(name, ""))
+        for line in lineage.values()
+        for name in line
+    }
     for event, seconds in zip(step.log.events, timeline.seconds, strict=True):
         for module in map(modules.__getitem__, lineage.get(event.module, ())):
             module.flops += step.works[event.call].matrix_flops

@@ -18,6 +18,7 @@ class ModuleCost(msgspec.Struct):
     forward_s: float
     backward_s: float
     flops: float
+    class_name: str = ""
 
 
 class OperatorCost(msgspec.Struct):

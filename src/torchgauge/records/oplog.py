@@ -155,3 +155,4 @@ class OpLog(msgspec.Struct):
     declared: dict[int, tuple[float, float]] = {}
     findings: list[Finding] = []
     items: float | None = None
+    module_classes: dict[str, str] = {}

@@ -1,17 +1,17 @@
 """The report of `estimate`: every case and device side by side, then where the time and memory go."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from torchgauge import units
 from torchgauge.records.base import Finding, name_labels
-from torchgauge.records.estimate import Estimate, EstimateRecord
+from torchgauge.records.estimate import Estimate, EstimateRecord, ModuleCost
 from torchgauge.records.oplog import ROLES
 from torchgauge.reports import document as parts
 from torchgauge.reports.document import Block, Cell, Column, Document, Marked, Range, Table, View
 
 # Past this many results, details would bury the comparison; they are all in the JSON.
-_MOST_DETAILED, _MOST_ORDERED, _MOST_MODULES = 6, 24, 80
+_MOST_DETAILED, _MOST_MODULES = 6, 80
 _METHODS = {"model": "cost model", "operators": "operators timed one by one"}
 _BOUNDS = {"compute": "arithmetic", "memory": "memory traffic", "host": "the host", "transfer": "transfers"}
 
@@ -33,8 +33,17 @@ def document(record: EstimateRecord, view: View) -> Document:
     blocks.append(parts.Findings([("", each) for each in record.findings] + _findings(record.results, name)))
     cases = [list(group) for _, group in groupby(priced, name)]
     if len(cases) <= _MOST_DETAILED:
+        orders: list[Table] = []
         for results in cases:
-            blocks += [parts.Heading(name(results[0])), *_details(results, view)]
+            blocks += [parts.Heading(name(results[0])), *_modules(results, view)]
+            order = _order(results[0], view)
+            if len(order.rows) > 1 and order not in orders:
+                orders.append(order)
+                blocks.append(order)
+            elif len(order.rows) > 1:
+                blocks.append(parts.Text("The module order is as above."))
+            for result in results:
+                blocks += _operators(result, view)
     else:
         blocks.append(
             parts.Text("Narrow the cases with --set to see modules and operators, or read the JSON.")
@@ -192,51 +201,52 @@ def _findings(results: list[Estimate], name: Callable[[Estimate], str]) -> list[
     return [(subject(finding, owners), finding) for finding, owners in groups.values()]
 
 
-def _details(results: list[Estimate], view: View) -> Iterator[Block]:
-    def shown(module: str) -> bool:
-        return view.depth is None or module.count(".") < view.depth
+def _shown(module: str, view: View) -> bool:
+    return view.depth is None or module.count(".") < view.depth
 
+
+def _label(module: ModuleCost) -> str:
+    """A number says nothing of what a module is, so its class goes beside it."""
+    own = module.name.rpartition(".")[2]
+    return f"{own} ({module.class_name})" if own.isdigit() and module.class_name else own
+
+
+def _modules(results: list[Estimate], view: View) -> Iterator[Block]:
     first = results[0]
-    if names := [module.name for module in first.modules if shown(module.name)]:
-        costs = [{module.name: module for module in result.modules} for result in results]
-        phases = ("forward", "backward") if first.backward_s else ("forward",)
-        columns = [
-            Column(f"{each.device} {phase}" if len(results) > 1 else phase, "s")
-            for each in results
-            for phase in phases
+    if not (modules := [module for module in first.modules if _shown(module.name, view)]):
+        return
+    costs = [{module.name: module for module in result.modules} for result in results]
+    phases = ("forward", "backward") if first.backward_s else ("forward",)
+    columns = [
+        Column(f"{each.device} {phase}" if len(results) > 1 else phase, "s")
+        for each in results
+        for phase in phases
+    ]
+    rows: list[list[Cell]] = [
+        [
+            _label(module),
+            *(getattr(cost.get(module.name), f"{phase}_s", None) for cost in costs for phase in phases),
         ]
-        rows: list[list[Cell]] = [
-            [
-                module.rpartition(".")[2],
-                *(getattr(cost.get(module), f"{phase}_s", None) for cost in costs for phase in phases),
-            ]
-            for module in names
-        ]
-        yield Table(
-            "Modules",
-            [Column("module"), *columns],
-            rows,
-            _MOST_MODULES,
-            [module.count(".") for module in names],
-        )
-        yield parts.Icicle(
-            f"Time by module on {first.device}",
-            "s",
-            [(each.name, each.forward_s + each.backward_s) for each in first.modules],
-        )
-        order = first.module_order
-        lists = [
-            list(filter(shown, each))
-            for each in (order.forward_pre, order.forward_post, order.backward_pre, order.backward_post)
-        ]
-        titles = ("forward: entered", "forward: left", "backward: entered", "backward: left")
-        rows = [
-            [each[at] if at < len(each) else None for each in lists] for at in range(max(map(len, lists)))
-        ]
-        if len(rows) > 1:
-            yield _without_blanks(Table("Module order", list(map(Column, titles)), rows, _MOST_ORDERED))
-    for result in results:
-        yield from _operators(result, view)
+        for module in modules
+    ]
+    depths = [module.name.count(".") for module in modules]
+    yield Table("Modules", [Column("module"), *columns], rows, _MOST_MODULES, depths)
+    yield parts.Icicle(
+        f"Time by module on {first.device}",
+        "s",
+        [(each.name, each.forward_s + each.backward_s) for each in first.modules],
+    )
+
+
+def _order(result: Estimate, view: View) -> Table:
+    order = result.module_order
+    lists = [
+        [module for module in each if _shown(module, view)]
+        for each in (order.forward_pre, order.forward_post, order.backward_pre, order.backward_post)
+    ]
+    titles = ("forward: entered", "forward: left", "backward: entered", "backward: left")
+    rows: list[list[Cell]] = list(map(list, zip_longest(*lists)))
+    return _without_blanks(Table("Module order", list(map(Column, titles)), rows, view.limit))
 
 
 def _operators(result: Estimate, view: View) -> Iterator[Block]:

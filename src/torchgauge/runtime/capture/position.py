@@ -32,6 +32,10 @@ class _Visit:
     last: int = 0
 
 
+def _class_name(module: torch.nn.Module) -> str:
+    return getattr(module, "original_name", type(module).__name__)  # a scripted module's own class
+
+
 class Position:
     """Follows one step through module hooks.
 
@@ -41,6 +45,7 @@ class Position:
 
     def __init__(self, ledger: Ledger) -> None:
         self.backward_starts: list[int] = []
+        self.classes: dict[str, str] = {}
         self.leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._ledger, self._order = ledger, ModuleOrder()
         self._stack: list[_Visit] = []
@@ -145,6 +150,7 @@ class Position:
             if parent is None:
                 self._ledger.assign(module.parameters(), "parameters")
         name = self._names[id(module)] = self._name(module)
+        self.classes[name] = _class_name(module)
         self._stack.append(_Visit(name, parent, parent.depth + 1 if parent else 0, self._paths[id(module)]))
         self._entered += 1
         if not self._floors:
@@ -167,7 +173,7 @@ class Position:
             return f"{callers[-1].name}.{type(module).__name__}"
         if id(module) in self._names:
             return self._names[id(module)]
-        kind = getattr(module, "original_name", type(module).__name__)  # a scripted module's own class
+        kind = _class_name(module)
         self._roots[kind] += 1
         return kind if self._roots[kind] == 1 else f"{kind}#{self._roots[kind]}"
 
