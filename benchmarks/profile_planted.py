@@ -240,7 +240,7 @@ def main():
             print(
                 f"{'ok  ' if found else 'MISS'} {name}: {share:.0%} of {gap:+,.0f} µs "
                 f"on {clean.step_us:,.0f}, "
-                f"{rest:+.0%} unexplained, distortion {clean.distortion:.2f}, {result.distortion:.2f} "
+                f"{rest:+.0%} unexplained, distortion {result.paired_distortion:.2f} "
                 f"({time.monotonic() - began:.0f} s)\n     {result.explanation.summary}",
                 flush=True,
             )

@@ -144,7 +144,7 @@ def test_work_is_counted_once_per_operator_and_shape(profile_loop):
 
 
 def test_torchscripts_stack_is_not_taken_for_arguments(profile_loop):
-    unit = torch.jit.CompilationUnit("def f(a, b):\n    return a.sin() + torch.mm(b, b).exp().sum()")
+    unit = torch.jit.CompilationUnit("def f(a, b):\n    return a.sin() + torch.mm(b, b).exp().sum()\n")
     with torch.jit.optimized_execution(False):
         result = profile_loop(lambda: unit.f(X, torch.ones(4, 4)))
     work = {each.name: each for each in result.work}

@@ -118,6 +118,7 @@ def test_a_model_that_is_given_is_a_root_whoever_owns_it(profile_loop):
     owner = Apply(None, part=nn.Sequential(nn.Tanh()))
     result = profile_loop(lambda: owner.part(leaf()), owner.part)
     assert [each.name for each in result.modules[:-2]] == ["Sequential", "Sequential.0"]
+    assert result.modules[1].class_name == "Tanh"
 
 
 def test_an_exported_module_is_the_users(profile_loop):

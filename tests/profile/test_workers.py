@@ -6,8 +6,9 @@ import pytest
 
 import torchgauge as tg
 from torchgauge.launch.profiling import trace_paths
+from torchgauge.profiles.findings import about_result
 from torchgauge.profiles.overhead import OPTIONS, Trial, option_cost
-from torchgauge.records.profile import Detail
+from torchgauge.records.profile import Detail, ProfileResult
 from torchgauge.workloads.sources import Case, Source
 
 
@@ -31,6 +32,8 @@ def test_scripting_runs_more_matmuls(profile_target, tmp_path):
         f"{products[1]:.0f} matmuls where eager runs 14" in each.detail for each in script.explanation.causes
     )
     assert script.explanation.delta_us == pytest.approx(script.step_us - eager.step_us)
+    assert eager.distortion == pytest.approx(eager.profiled_step_us / eager.step_us)
+    assert [each.class_name for each in eager.modules[1:3]] == ["Linear", "Erf"]
     assert sum(each.delta_us for each in script.explanation.causes) == pytest.approx(
         script.explanation.delta_us
     )
@@ -180,6 +183,16 @@ def test_the_study_under_profile(profile_target):
     assert none.status == "ok" and calls(none)["aten::mm"] == 8
     assert [each.status for each in (plain, legacy, device)] == ["skipped"] * 3
     assert plain.step_us and legacy.step_us and not device.step_us
+
+
+@pytest.mark.parametrize(
+    ("overall", "paired", "codes"), [(2.8, 0.96, ["drifted"]), (1.6, 1.5, ["distorted"])]
+)
+def test_drift_is_told_from_the_profilers_stretch(overall, paired, codes):
+    result = ProfileResult(
+        workload="w", point={}, variant={}, status="ok", distortion=overall, paired_distortion=paired
+    )
+    assert [each.code for each in about_result(result)] == codes
 
 
 def test_trace_names_are_safe_and_distinct(tmp_path):

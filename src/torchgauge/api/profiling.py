@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Self
 
 import torch
@@ -128,7 +128,8 @@ class Profiling:
             devices, detail = machine.devices_in_use(self._device), self._options.detail
             self._fences = holes_for_records()
             self._costs = event_costs(devices, detail)
-            self._capture = Capture(devices, detail, ModuleMarks(self._models, living_models()))
+            self._marks = ModuleMarks(self._models, living_models())
+            self._capture = Capture(devices, detail, self._marks)
             self._recording = True
         elif self._recording and self._capture and self._count - self._warmup == self._options.steps:
             self._recording = False
@@ -154,10 +155,15 @@ class Profiling:
         factor, ledger = 1.0, analysis.ledger
         if outside:
             result.step_us = 1e6 * median(outside)
-            result.distortion = median(ledger.us.sum(axis=0).tolist()) / result.step_us
-            factor = cost_factor(float(ledger.cost_us.sum()), result.step_us, result.distortion)
+            by_step = ledger.us.sum(axis=0).tolist()
+            result.distortion = fmean(by_step) / result.step_us
+            factor = cost_factor(
+                float(ledger.cost_us.sum()), result.step_us, median(by_step) / result.step_us
+            )
         prices = Pricing(declared_cost, argument_count, self._known, numeric_settings())
         analysis.fill(result, self._options.detail, prices, factor)
+        for module in result.modules:
+            module.class_name = self._marks.classes.get(module.name)
         result.trace_file = None if self._keep is None else Path(self._keep).name
         if not self._before[1:]:
             result.findings.append(_no_steps_before(bool(outside)))

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchgauge.launch.load import usable_cpus
 from torchgauge.launch.points import Progress, WorkerStage
 from torchgauge.launch.rounds import current_cpu
 from torchgauge.launch.stage import finish, recording_faults, release
@@ -19,7 +20,7 @@ from torchgauge.launch.warmup import warm_up
 from torchgauge.launch.workers import Worker
 from torchgauge.profiles.captures import Rehearsal, Turn
 from torchgauge.records.bench import Options
-from torchgauge.records.measurements import Measured, Pilot
+from torchgauge.records.measurements import Load, Measured, Pilot
 from torchgauge.records.profile import Detail, ProfileOptions
 from torchgauge.workloads.sources import Case
 
@@ -69,7 +70,9 @@ class ProfileRounds:
         self._recordings: dict[int, Recording] = {}
 
     def run(self, measured: list[Measured], progress: Progress) -> None:
-        self._measured = measured
+        self._measured, self._load = measured, Load(len(usable_cpus()))
+        for case in measured:
+            case.load = self._load
         self._pilots: dict[int, Pilot] = {i: c.pilot for i, c in enumerate(measured) if c.running and c.pilot}
         if not self._pilots:
             return
@@ -110,12 +113,15 @@ class ProfileRounds:
         self._sizes = self._sizes or self._plan_turns()
 
         self._cpu = current_cpu()
+        began, others_s = self._stage.clock(), self._stage.others_cpu_s()
         for size in self._sizes:
             players = [(self._time, i) for i in self._timers] + [(self._record, i) for i in self._sessions]
             random.shuffle(players)
             for play, index in players:
                 play(index, size)
             self._drop_failed()
+        self._load.others_s += self._stage.others_cpu_s() - others_s
+        self._load.seconds += self._stage.clock() - began
 
         for index in list(self._timers):
             with recording_faults(case := self._measured[index]):

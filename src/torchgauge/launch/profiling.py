@@ -125,6 +125,8 @@ class _Variant:
         prices = Pricing(declared, arity, self._limits, measured.pilot.facts.settings)
         factor = next((each.cost_factor for each in self._captures(measured)), 1.0)
         self._amounts = analysis.fill(self.result, recording.detail, prices, factor)
+        for module in self.result.modules:
+            module.class_name = recording.rehearsal.module_classes.get(module.name)
         if not recording.rehearsal.tracks_modules:
             self.result.findings.append(findings.untracked_modules())
         elif analysis.ledger.regions and any(each.kind == "module" for each in self.result.modules):
@@ -145,7 +147,9 @@ class _Variant:
         paired = timed.speedup and baseline.median_s and baseline.median_s / timed.speedup.value
         result.step_us = 1e6 * (paired or timed.median_s)
         if profiled.running:
-            result.distortion = self._captures(measured)[0].distortion
+            assert result.profiled_step_us
+            result.distortion = result.profiled_step_us / result.step_us
+            result.paired_distortion = self._captures(measured)[0].distortion
             return result
         result.status, result.failure = "failed" if profiled.failure else "skipped", profiled.failure
         if result.failure and result.failure.message != findings.EMPTY:

@@ -22,6 +22,7 @@ class Rehearsal(msgspec.Struct):
     events: int
     costs: EventCosts
     tracks_modules: bool
+    module_classes: dict[str, str] = {}
 
 
 class Turn(msgspec.Struct):

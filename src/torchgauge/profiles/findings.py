@@ -12,18 +12,30 @@ from torchgauge.records.environment import Environment
 from torchgauge.records.profile import Limits, ProfileResult
 
 EMPTY = "the capture is empty: the step ran no operator"
-_STRETCHED = 1.2
+_STRETCHED, _DRIFTED = 1.2, 1.4
 _UNEXPLAINED_SHARE = 0.25
 
 
 def about_result(result: ProfileResult) -> Iterator[Finding]:
-    if result.distortion and result.distortion > _STRETCHED:
+    stretch = result.paired_distortion or result.distortion
+    if stretch and result.distortion and not 1 / _DRIFTED < result.distortion / stretch < _DRIFTED:
         message = (
-            f"The profiler stretched the step {result.distortion:.2f} times, "
+            f"The machine's speed changed during the run: the recorded steps took {result.distortion:.2f} "
+            f"times the usual step, but {stretch:.2f} times the unprofiled steps beside them."
+        )
+        advice = (
+            "Trust the explanation, which is paired, and the tables' shares more than their times or rates."
+        )
+        yield Finding("drifted", "warning", message, advice, {"paired_distortion": stretch})
+    if stretch and stretch > _STRETCHED:
+        message = (
+            f"The profiler stretched the step {stretch:.2f} times, "
             f"with {result.events:,.0f} events a step. Small operators look dearer than they are."
         )
-        advice = "Operator and module tables are as recorded. Explanations and rates are corrected."
-        yield Finding("distorted", "info", message, advice, {"distortion": result.distortion})
+        advice = (
+            "Operator and module tables are as recorded. Explanations and rates allow for each event's cost."
+        )
+        yield Finding("distorted", "info", message, advice, {"distortion": stretch})
     if result.explanation and result.verdict in ("faster", "slower"):
         gap = result.explanation.delta_us
         rest = next(cause.delta_us for cause in result.explanation.causes if cause.kind == UNEXPLAINED)

@@ -92,6 +92,7 @@ class Module(msgspec.Struct):
     device_forward_us: float = 0.0
     device_backward_us: float = 0.0
     kind: Literal["module", "optimizer", "unattributed"] = "module"
+    class_name: str | None = None
 
 
 class Work(msgspec.Struct, kw_only=True):
@@ -153,7 +154,8 @@ class ProfileResult(msgspec.Struct, kw_only=True):
     Attributes:
         step_us: The step without the profiler. A variant's is the baseline's over the paired speed-up.
         profiled_step_us: The mean marked step of the capture that the tables come from.
-        distortion: Profiled over unprofiled time, for steps that ran in the same turn where there are any.
+        distortion: `profiled_step_us` over `step_us`.
+        paired_distortion: The same for steps that ran in one turn, which leaves out the machine's drift.
         operator_calls: Calls of operators that no other operator made.
         event_cost_us: What the profiler is taken to have added per event.
         coverage: The share of operator time that modules and the optimizer account for.
@@ -168,6 +170,7 @@ class ProfileResult(msgspec.Struct, kw_only=True):
     step_us: float | None = None
     profiled_step_us: float | None = None
     distortion: float | None = None
+    paired_distortion: float | None = None
     steps: int = 0
     events: float = 0.0
     operator_calls: float = 0.0

@@ -188,6 +188,7 @@ def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> Iter
     old, new = (1.0, 1.0) if on_device else (old, new)
     columns = [
         Column("Module"),
+        Column("Class"),
         Column("Calls", "count"),
         Column("Forward", "us"),
         Column("Backward", "us"),
@@ -198,7 +199,8 @@ def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> Iter
     ]
     rows: list[list[Cell]] = [
         [
-            each.name.rpartition(".")[2], each.calls or None, each.forward_us, each.backward_us or None,
+            each.name.rpartition(".")[2], each.class_name if "." in each.name else None,
+            each.calls or None, each.forward_us, each.backward_us or None,
             each.device_forward_us, each.device_backward_us, time(each) / total,
             time(each) * new - before[each.name] * old if each.name in before else None,
         ]

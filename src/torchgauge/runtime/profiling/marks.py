@@ -55,6 +55,7 @@ class ModuleMarks:
         self._roots: dict[str, _Place] = {}
         self._outermost: dict[int, _Place] = {}
         self._latest: dict[int, _Place] = {}
+        self.classes: dict[str, str] = {}
         self._owners = [weakref.ref(each) for each in owners]
         for model in models:
             if not any(root.name_of(model) for root in self._roots.values()):
@@ -90,15 +91,19 @@ class ModuleMarks:
     def _place_of(self, module: nn.Module, caller: _Place | None) -> _Place:
         if caller is None:
             place = self._outermost[id(module)] = self._name_outermost(module)
-            return place
+        else:
+            place = caller.callees[id(module)] = self._latest[id(module)] = self._name_under(caller, module)
+        if place.label:
+            self.classes[place.label.removeprefix(ANNOTATION_PREFIX)] = _class_name(module)
+        return place
+
+    def _name_under(self, caller: _Place, module: nn.Module) -> _Place:
         # A shared module is named under whichever of its owners is calling it.
         name, owner = None, caller
         while (name := owner.name_of(module)) is None and owner.caller:
             owner = owner.caller
         marked = name != caller.name and (name is not None or not _is_generated(module))
-        place = _Place(module, name or f"{caller.name}.{_class_name(module)}", caller, marked)
-        caller.callees[id(module)] = self._latest[id(module)] = place
-        return place
+        return _Place(module, name or f"{caller.name}.{_class_name(module)}", caller, marked)
 
     def _name_outermost(self, module: nn.Module) -> _Place:
         # Checkpointing calls a block again from the backward pass, where it has no caller.

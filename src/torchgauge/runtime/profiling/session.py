@@ -66,7 +66,8 @@ class Session(Subject):
         if compiler.frames_compiled() > before and not compiles:
             self._marks = None  # the code that was compiled first is valid again without them
         events = len(profiler.durations_us(self._capture.profiler))
-        return Rehearsal(events, event_costs(self._devices, detail), self._marks is not None)
+        classes = self._marks.classes if self._marks else {}
+        return Rehearsal(events, event_costs(self._devices, detail), self._marks is not None, classes)
 
     def start(self) -> None:
         self._capture = Capture(self._devices, self._detail, self._marks)
