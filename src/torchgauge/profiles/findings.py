@@ -23,18 +23,14 @@ def about_result(result: ProfileResult) -> Iterator[Finding]:
             f"The machine's speed changed during the run: the recorded steps took {result.distortion:.2f} "
             f"times the usual step, but {stretch:.2f} times the unprofiled steps beside them."
         )
-        advice = (
-            "Trust the explanation, which is paired, and the tables' shares more than their times or rates."
-        )
+        advice = "The explanation is paired. In the tables, trust shares more than times or rates."
         yield Finding("drifted", "warning", message, advice, {"paired_distortion": stretch})
     if stretch and stretch > _STRETCHED:
         message = (
             f"The profiler stretched the step {stretch:.2f} times, "
             f"with {result.events:,.0f} events a step. Small operators look dearer than they are."
         )
-        advice = (
-            "Operator and module tables are as recorded. Explanations and rates allow for each event's cost."
-        )
+        advice = "Operator and module tables are as recorded. Explanations and rates allow for events' cost."
         yield Finding("distorted", "info", message, advice, {"distortion": stretch})
     if result.explanation and result.verdict in ("faster", "slower"):
         gap = result.explanation.delta_us
