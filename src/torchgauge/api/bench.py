@@ -58,7 +58,7 @@ def bench(
         device: Given to a setup that has a `device` parameter.
         threads: CPU threads. By default torch chooses.
         timeout: Seconds that setup, or one call of the step, may take.
-        budget: Seconds of timing per case. By default 1.5, and more where processes are costly.
+        budget: Seconds of timing per case. By default 1.3, and more where processes are costly.
         rounds: Processes per case. By default 10; 6 where they are costly, and 3 for very slow steps.
         warmup: Seconds for which every process is warmed up at least.
         max_warmup: Seconds after which to stop waiting for times to level off.

@@ -16,7 +16,7 @@ from torchgauge.records.base import Record
 @target_options
 @click.argument("saved", required=False)
 @click.option("--device", default="cpu", show_default=True, help="Where to run: cpu, cuda, cuda:1, mps, xpu.")
-@click.option("--budget", type=float, metavar="S", help="Seconds of timing per case.  [default: 1.5]")
+@click.option("--budget", type=float, metavar="S", help="Seconds of timing per case.  [default: 1.3]")
 @click.option("--rounds", type=int, metavar="N", help="Processes per case.  [default: 10; fewer if costly]")
 @click.option("--warmup", type=float, metavar="S", help="Warm every process up for at least this long.")
 @click.option(

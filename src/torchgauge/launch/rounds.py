@@ -13,7 +13,7 @@ from torchgauge.launch.warmup import BLOCK_S, warm_up
 from torchgauge.records.bench import Options
 from torchgauge.records.measurements import Load, Measured, Pilot
 
-_BUDGET_S = 1.5
+_BUDGET_S = 1.3
 _ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 10, 6, 3
 _LONGEST_BLOCK_S = 0.05
 _LEAD_IN_S = 0.002

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from torchgauge.errors import InputError
@@ -11,6 +12,8 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now what `write_atomically` would raise after the work is done."""
     target = _target(path)
     try:
+        with suppress(FileNotFoundError):
+            target.stat()  # refuses a name that is too long
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise InputError(f"cannot write {path}: the file is read-only")
         if not _is_stream(path):
