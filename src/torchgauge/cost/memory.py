@@ -16,7 +16,7 @@ _GPU_BLOCK = 512
 _LARGEST_HEAP_CHUNK, _SMALLEST_MAPPED_CHUNK = 32 * 2**20, 128 * 2**10
 # Small long-lived blocks, which the log lacks, pin the heap's top. Real steps fault about this share of the
 # pages that a heap without them would.
-_UNPINNED = 0.3
+_UNPINNED = 0.24
 
 
 def capacity_bytes(device: Device) -> int:
