@@ -287,7 +287,7 @@ def test_autocast_and_checkpointing(matches_loop):
     items = sequences(3, 4, 5, width=8)
     checkpoint = torch.utils.checkpoint.checkpoint
     matches_loop(
-        lambda x: checkpoint(layer, x, use_reentrant=False), items, parameters=list(layer.parameters())
+        lambda x: checkpoint(layer, src=x, use_reentrant=False), items, parameters=list(layer.parameters())
     )
     with torch.autocast("cpu"):
         matches_loop(layer.float(), [item.float() for item in items], grad=False, tolerance=0.05)

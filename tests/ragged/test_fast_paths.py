@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchgauge.ragged import Ragged, fallbacks, planning, products
+from torchgauge.ragged.arguments import leaves
 from torchgauge.ragged.ops import pointwise
 
 pytestmark = pytest.mark.usefixtures("any_plan")
@@ -121,12 +123,12 @@ def test_batch_norm_in_training_pools_the_real_elements(items, momentum):
 
 
 @some
-@given(images(3), st.sampled_from(["mean", "sum"]), st.sampled_from([0.0, 0.1]))
+@given(images(3) | images(9), st.sampled_from(["mean", "sum"]), st.sampled_from([0.0, 0.1]))
 def test_losses_pool_the_real_elements(items, reduction, smoothing):
     items = [item.requires_grad_() for item in items]
     labels = [torch.randint(3, item.shape[1:]) for item in items]
     options = {
-        "weight": torch.rand(3),
+        "weight": torch.rand(len(items[0])),
         "ignore_index": 1,
         "label_smoothing": smoothing,
         "reduction": reduction,
@@ -283,6 +285,22 @@ def test_second_derivatives_pass_through_buckets():
     conv = nn.Conv1d(2, 2, 3, padding=1)
     items = [torch.randn(2, size, requires_grad=True) for size in (3, 4, 5)]
     assert torch.autograd.gradgradcheck(lambda *xs: conv(Ragged(xs)).tanh().softmax(2).unbind(), items)
+
+
+@pytest.mark.parametrize("op", [lambda x: x.softmax(2), lambda x: F.max_pool1d(x, 3, 1, 1)])
+def test_one_long_item_pads_no_other(op):
+    x = Ragged([torch.randn(8, size) for size in [20] * 63 + [2000]])
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            sizes.extend(part.numel() for part in leaves(out) if type(part) is torch.Tensor)
+            return out
+
+    with Watch():
+        assert op(x).numel() == x.numel()
+    assert 0 < max(sizes) <= 2 * x.numel()
 
 
 def test_a_bad_item_does_not_spoil_its_bucket():

@@ -72,8 +72,8 @@ class Ragged(_Tensor):
         if func is torch.ops.aten.dim.default:
             return args[0].dim()  # torch's argument parser asks, to rule out an overload for scalars.
         raise RaggedError(
-            f"{func} was reached from outside Python (TorchScript, an extension or a function transform), "
-            "which cannot see inside a Ragged; use Ragged.map"
+            f"{func} was reached from outside Python (TorchScript, autograd, an extension or a transform), "
+            "which cannot see inside a Ragged; use Ragged.map, or give it to checkpoint by keyword"
         )
 
     # Conversions

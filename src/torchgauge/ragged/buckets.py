@@ -70,14 +70,15 @@ class Tiling:
                     self._corner(block, slot, item).copy_(self._item(values, item))
                 yield block
 
-    def collect(self, blocks: Sequence[Tensor]) -> Tensor:
-        """The real rows of the buckets, packed."""
+    def collect(self, blocks: list[Tensor]) -> Tensor:
+        """The real rows of the buckets, packed. This may empty the list, to free them early."""
         tail = blocks[0].shape[1 + len(self.extents[0]) :]
         device = blocks[0].device
         elements = self.offsets[-1] * math.prod(tail) / len(self.shapes)
         if self._has_few_rows(device) and elements <= _INDEXED_ELEMENTS.get(device.type, math.inf):
-            rows = [block.flatten(0, len(self.extents[0])) for block in blocks]
-            joined = torch.cat(rows) if len(rows) > 1 else rows[0].contiguous()
+            blocks[:] = [block.flatten(0, len(self.extents[0])) for block in blocks]
+            joined = torch.cat(blocks) if len(blocks) > 1 else blocks[0].contiguous()
+            blocks.clear()
             return joined.index_select(0, self._index(device).back)
         values = blocks[0].new_empty((self.offsets[-1], *tail))
         for group, block in zip(self.groups, blocks, strict=True):
@@ -104,7 +105,8 @@ class Tiling:
         return rows.view((*self.shapes[item], *values.shape[1:]))
 
     def _corner(self, block: Tensor, slot: int, item: int) -> Tensor:
-        return block[(slot, *(slice(size) for size in self.shapes[item]))]
+        corner: list[int | slice] = [slot, *(slice(size) for size in self.shapes[item])]
+        return block[tuple(corner)]
 
     def _has_few_rows(self, device: torch.device) -> bool:
         rows = self.offsets[-1] / len(self.shapes)
@@ -166,14 +168,14 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, _collect(ctx.tiles, grads)
+        return None, None, _collect(ctx.tiles, list(grads))
 
 
 class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tiles: Tiling, *blocks: Tensor) -> Tensor:
         ctx.tiles = tiles
-        return tiles.collect(blocks)
+        return tiles.collect(list(blocks))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -186,7 +188,7 @@ def _spread(tiles: Tiling, values: Tensor, fill: float | None) -> Iterable[Tenso
     return tiles.spread(values, fill)
 
 
-def _collect(tiles: Tiling, blocks: Sequence[Tensor]) -> Tensor:
+def _collect(tiles: Tiling, blocks: list[Tensor]) -> Tensor:
     if blocks[0].requires_grad and torch.is_grad_enabled():
         return _Collect.apply(tiles, *blocks)
     return tiles.collect(blocks)
@@ -215,7 +217,8 @@ def by_bucket(
         return [wrap(Loose(column), 0) for column in zip(*outputs, strict=True)]
     padded = zip(*(_padded(operand, groups, fill, step) for operand in operands), strict=True)
     outputs = [_several(op(bucket, *blocks)) for bucket, blocks in enumerate(padded)]
-    columns = zip(*outputs, strict=True)
+    columns = list(map(list, zip(*outputs, strict=True)))
+    del outputs  # So that each column is freed once it is joined.
     return [_real_part(column, groups, sizes, n) for column, sizes in zip(columns, results, strict=True)]
 
 
@@ -231,11 +234,11 @@ def _padded(x: Ragged, groups: Groups, fill: float | None, step: int) -> Iterabl
     return blocks if back == sorted(back) else (block.permute(back) for block in blocks)
 
 
-def _real_part(blocks: Sequence[Tensor], groups: Groups, sizes: dict[int, Dim], n: int) -> Ragged:
+def _real_part(blocks: list[Tensor], groups: Groups, sizes: dict[int, Dim], n: int) -> Ragged:
     rows = (0, *sizes)
     order = [*rows, *tail_of(blocks[0].dim(), rows)]
     dims = (1, *(sizes.get(dim, blocks[0].shape[dim]) for dim in range(1, len(order))))
     if order != sorted(order):
-        blocks = [block.permute(order) for block in blocks]
+        blocks[:] = [block.permute(order) for block in blocks]
     extents = tuple(tuple(block.shape[1 : len(rows)]) for block in blocks)
     return wrap(Packed(_collect(_tiling(tuple(sizes.values()), groups, extents), blocks), n, dims, rows), 0)

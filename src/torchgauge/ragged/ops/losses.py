@@ -21,6 +21,8 @@ _PER_ROW = """
     cosine_embedding_loss gaussian_nll_loss multi_margin_loss multilabel_margin_loss
     multilabel_soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss
 """
+# The CPU's softmax takes several times as long on rows that do not fill a vector as it does on columns.
+_FEW_CLASSES = 8
 
 
 def _reduction(options: dict[str, Any]) -> str:
@@ -85,5 +87,9 @@ def _cross_entropy(func: Function, x: Any, target: Any, **options: Any) -> Any:
     if tail[0] != 1:
         rows = (0, *range(2, x.dim()))
     target_rows = rows if probabilities else tuple(max(dim - 1, 0) for dim in rows)
-    out = func(x._data.pack(rows), target._data.pack(target_rows), **options)
+    scores, labels = x._data.pack(rows), target._data.pack(target_rows)
+    if func is F.cross_entropy and x.is_cpu and scores.dim() == 2 and scores.shape[1] < _FEW_CLASSES:
+        out = func(scores.T[None], labels.t()[None], **options).squeeze(0)
+    else:
+        out = func(scores, labels, **options)
     return from_rows(out, x, rows, dropped=[1]) if out.dim() else out
