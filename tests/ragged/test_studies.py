@@ -74,12 +74,23 @@ def test_a_variant_agrees_with_the_loop_unless_it_declares_otherwise(study, name
         assert step.items > 0 and 0 < step.notes["padding"] < 1
 
 
-@pytest.mark.parametrize("layout", [layouts.jagged, layouts.strided, layouts.ragged], ids=repr)
-def test_nested_compile_takes_the_same_gradients_in_every_layout(layout):
-    point = {"mode": tg.eager, "units": 2, "width": 16}
-    (_, expected), (_, actual) = (
-        outcome(nested_compile.nested_compile, one, **point) for one in (layouts.packed, layout)
-    )
+def traced(function):
+    """As the study compiles, short of generating code."""
+    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    ("layout", "mode"),
+    [
+        (layouts.jagged, tg.eager),
+        (layouts.jagged, traced),
+        (layouts.strided, tg.eager),
+        (layouts.ragged, tg.eager),
+    ],
+)
+def test_nested_compile_takes_the_same_gradients_in_every_layout(layout, mode):
+    _, expected = outcome(nested_compile.nested_compile, layouts.packed, mode=tg.eager, units=1, width=16)
+    _, actual = outcome(nested_compile.nested_compile, layout, mode=mode, units=1, width=16)
     torch.testing.assert_close(actual, expected)
 
 

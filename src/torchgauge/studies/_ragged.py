@@ -25,8 +25,15 @@ def pack(layout: Layout, *batches: Items) -> list[Any]:
     """Pack some batches. Jagged ones of equal lengths share their offsets, or they could not be combined."""
     packed = [attempt(layout, lambda items=items: layout.pack(items)) for items in batches]  # type: ignore[misc]
     if layout is layouts.jagged and len(packed) > 1:
-        first = packed[0]
-        packed[1:] = [torch.nested.nested_tensor_from_jagged(x.values(), first.offsets()) for x in packed[1:]]
+        # Compiled code also refuses a gradient that lacks the cached lengths which its output has.
+        offsets = packed[0].offsets()
+        lengths = offsets.diff().tolist()
+        packed[1:] = [
+            torch.nested.nested_tensor_from_jagged(
+                x.values(), offsets, min_seqlen=min(lengths), max_seqlen=max(lengths)
+            )
+            for x in packed[1:]
+        ]
     return packed
 
 
