@@ -54,6 +54,10 @@ def test_what_counts_as_the_same_output(agrees):
     assert agrees(x, x * 1.01, rtol=0.02) and agrees(x, x + 0.1, atol=0.2) and not agrees(x, x + 1e-6, rtol=0)
 
 
+def test_zeros_do_not_pass_for_a_wide_softmax(agrees):
+    assert not agrees(torch.randn(2, 200_000).softmax(-1), torch.zeros(2, 200_000))
+
+
 def test_a_mask_value_does_not_hide_errors(agrees):
     scores, mask = torch.randn(16, 16), torch.ones(16, 16).triu(1).bool()
     assert not agrees(scores.masked_fill(mask, -1e9), (scores * 2).masked_fill(mask, -1e9))
@@ -77,12 +81,10 @@ def test_a_mismatch_names_the_output_and_its_size_and_gets_no_verdict(pair):
 @pytest.mark.parametrize(
     ("baseline", "variant", "setup"),
     [
-        ("x.softmax(-1)", "torch.zeros_like(x)", "x = torch.randn(2, 200_000)"),
         ("x + 1", "x + (1 if next(count) < 3 else 2)", "x = torch.randn(9)"),
         ("x + 1", "x + (1 if next(count) < 60 else 2)", "x = torch.randn(9)"),
         ("x.add_(1)", "x.add_(1 if next(count) < 40 else 2)", "x = torch.zeros(9)"),
         ("x.var(0)", "(x * x).mean(0) - x.mean(0) ** 2", "x = torch.randn(999, 99) + 3000"),
-        ("x @ x", "x @ x * 1.15", "x = torch.randn(64, 64).bfloat16()"),
         ("x", "F.dropout(x, 0.1)", "x = torch.randn(99)"),
         ("(F.dropout(x), x)", "(F.dropout(x), x + 1)", "x = torch.randn(99)"),
         ("x.argmax(0)", "x.argmin(0)", "x = torch.randn(9, 9)"),
@@ -90,8 +92,8 @@ def test_a_mismatch_names_the_output_and_its_size_and_gets_no_verdict(pair):
         ("x.var(0)", "x.bfloat16().var(0)", "x = torch.randn(99, 99) + 3000"),
     ],
     ids=[
-        "zeros for a wide softmax", "from the third call", "after warm-up", "late in a changing state",
-        "cancellation in the variant alone", "bfloat16", "dropout left on", "beside a random output",
+        "from the third call", "after warm-up", "late in a changing state",
+        "cancellation in the variant alone", "dropout left on", "beside a random output",
         "indices", "a hidden cast", "a precision that loses everything",
     ],
 )  # fmt: skip

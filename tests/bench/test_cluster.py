@@ -98,6 +98,11 @@ def test_a_killed_dask_worker_loses_nothing_and_doubles_nothing(cluster, sweep):
     assert record.results[0].notes == {"shipped": True, "limit": str(os.getenv("MALLOC_TRIM_THRESHOLD_"))}
 
 
+def test_an_address_is_no_executor():
+    with pytest.raises(tg.InputError, match="cluster=ADDRESS"):
+        tg.bench("fusion", executor="scheduler:8786")
+
+
 def test_any_executor_times_one_point_at_once_and_a_lost_point_can_be_resumed(sweep, tmp_path):
     class Flaky(ThreadPoolExecutor):
         def submit(self, function, cases, *arguments):

@@ -98,6 +98,11 @@ def bench(
         check_writable(save)
     if cluster is not None and executor is not None:
         raise InputError("give `cluster` or `executor`, not both")
+    if executor is not None and not isinstance(executor, Executor):
+        raise InputError(
+            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}; "
+            "for Dask, give cluster=ADDRESS"
+        )
 
     with ExitStack() as stack:
         launcher = stack.enter_context(Launcher(threads, timeout))
@@ -191,7 +196,8 @@ class _Sweep:
     def add_remote(self, outcome: remote.Finished | BaseException) -> None:
         record = self._record
         if isinstance(outcome, BaseException):
-            message = shareable(f"The executor gave up on a point: {type(outcome).__name__}: {outcome}")
+            cause = f"{type(outcome).__name__}: {outcome}".removesuffix(": ")
+            message = shareable(f"The executor gave up on a point: {cause}")
             lost = Finding(
                 "point_lost", "error", message, "Run again with --resume to measure what is missing."
             )

@@ -91,8 +91,8 @@ def about_verdict(result: CaseResult, margin: float) -> Iterator[Finding]:
     speedup = result.speedup
     if speedup and result.verdict == "undecided" and speedup.high / speedup.low > (1 + margin) ** 2:
         message = (
-            f"The machine was too noisy to decide: the speed-up lies between {speedup.low:.3f} and "
-            f"{speedup.high:.3f}, and the margin for the same is {100 * margin:g}%."
+            f"The machine was too noisy to decide: the speed-up lies between {speedup.low:#.4g} and "
+            f"{speedup.high:#.4g}, and the margin for the same is {100 * margin:g}%."
         )
         advice = "Raise --rounds and --budget, close other programs, or try --threads 1."
         yield Finding("noisy", "warning", message, advice, {"low": speedup.low, "high": speedup.high})
