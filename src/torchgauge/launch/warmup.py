@@ -8,7 +8,7 @@ from torchgauge.records.bench import Options
 from torchgauge.records.measurements import Block, Pilot, Snapshot, kernel_share
 
 BLOCK_S = 0.01
-_PILOT_S = 0.3
+_PILOT_S = 0.5
 _SLOW_STEP_S = 0.5
 # TorchScript optimises over its first 20 calls, and wrong gradients have appeared from the third on.
 _CHECKED_CALLS = (2, 3, 10, 25, 100)
