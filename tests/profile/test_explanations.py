@@ -105,6 +105,12 @@ def test_calls_bring_their_dispatch_but_not_other_python(written):
     assert found == {"Python and dispatch overhead": 800, "more copies (aten::clone)": 130}
 
 
+def test_another_formula_is_neither_fusion_nor_recomputation(written):
+    shared = [("aten::mul", 50), ("aten::sum", 50)]
+    before, after = written("a", [*shared, ("aten::pow", 50)]), written("b", shared * 4)
+    assert {each.kind for each in explain(before, after).causes} <= {"operators", "python", "unexplained"}
+
+
 def test_no_cause_is_named_for_no_difference(written):
     side = written("a", [("aten::mm", 500)])
     assert "cause" not in explain(side, written("b", [("aten::mm", 503)]), "same").summary

@@ -19,6 +19,7 @@ from torchgauge.traces.classes import Class
 _FUSIBLE = (Class.POINTWISE, Class.REDUCTION, Class.COPY, Class.INDEXING, Class.OTHER)
 _ARITHMETIC = (Class.POINTWISE, Class.REDUCTION)
 _CAST = re.compile(r"aten::(to|_to_copy|type_as)$")
+_ELEMENTARY = re.compile(r"aten::(add|r?sub|mul|div|neg|pow|square|sum|exp|sqrt)_?$")
 _JOIN = re.compile(r"aten::(cat|stack|concat|[hv]stack)$")
 # Fewer extra calls than this are no loop, and a call that adds less time than this is all dispatch.
 _LOOP_CALLS, _TINY_CALL_US = 7, 4.0
@@ -58,7 +59,7 @@ class Grouping:
         self._guards()
         self._share_dispatch()
         if self._overhead_left > 0:
-            self._add(*wording.overhead(pair, self._overhead), [], with_overhead=True)
+            self._add(*wording.overhead(pair, self._overhead, self._overhead_left), [], with_overhead=True)
 
     def _wholes(self) -> None:
         for op_class, entries in _by_class(self._of_role(Role.WHOLE)).items():
@@ -147,6 +148,7 @@ class Grouping:
         entries = self._of_role(Role.OPERATOR)
         gone = [e for e in entries if e.op_class in (*_ARITHMETIC, Class.ATTENTION, Class.OTHER)]
         gone = [each for each in gone if few.calls([each]) > many.calls([each])]
+        gone = [each for each in gone if not _ELEMENTARY.match(each.name)]
         attention = any(each.op_class == Class.ATTENTION for each in gone)
         parts = (*_ARITHMETIC, Class.MATMUL, Class.COPY) if attention else _ARITHMETIC
         grown = [
@@ -159,6 +161,8 @@ class Grouping:
     def _repeated(self, few: Side, many: Side) -> None:
         """More calls of several classes, all with shapes that the other side runs too."""
         entries = self._of_role(Role.OPERATOR)
+        if any(many.calls([each]) < few.calls([each]) for each in entries if each.op_class != Class.COPY):
+            return  # another computation, and not the same one again
         grown = [each for each in entries if many.calls([each]) > few.calls([each])]
         grown = [each for each in grown if many.signatures([each]) <= few.signatures([each])]
         deltas = [abs(self.pair.delta(members)) for members in _by_class(grown).values()]

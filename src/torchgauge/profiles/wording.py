@@ -142,7 +142,8 @@ def dtype(pair: Pair, entries: list[Entry], casts: list[Entry]) -> Words:
     return "dtype", name, detail + (f"; casts and copies {_signed(pair.delta(casts))}" if casts else "")
 
 
-def overhead(pair: Pair, entries: list[Entry]) -> Words:
+def overhead(pair: Pair, entries: list[Entry], share: float) -> Words:
+    """`share` is the part of the change that no other cause has claimed."""
     detail, delta = _times(pair, entries), pair.delta(entries)
     less, on_device = "less " * (delta < 0), pair.before.on_device and pair.after.on_device
     detail += "" if on_device else " outside operators"
@@ -153,6 +154,8 @@ def overhead(pair: Pair, entries: list[Entry]) -> Words:
         # Time that only moved from one name to another, as into a wrapper, points at neither.
         if 0.5 < max(shares) < 1.5 and min(shares) > -0.25:
             detail += f", mostly in {top.name.removeprefix(ANNOTATION_PREFIX)}"
+    if share < 1 - _CHANGED:
+        detail += f"; {1 - share:.0%} of that change is counted with the calls that it dispatches"
     if on_device:
         return "idle", f"{less}device idle time, waiting for Python and dispatch", detail
     return "python", f"{less}Python and dispatch overhead", detail
