@@ -59,6 +59,7 @@ def test_limit_shortens_the_terminal_and_never_the_page(saved, tmp_path):
     [
         ("--html absent/r.html", "its folder does not exist"),
         ("--html .", "it is a folder"),
+        ("--html absent/", "folder"),
         ("--html r.json/r.html", "cannot write r.json/r.html"),
         ("--html " + "x" * 300, "cannot write xxx"),
         ("--html ./r.json", "would overwrite an input"),
