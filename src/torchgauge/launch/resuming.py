@@ -1,5 +1,6 @@
 """Continuing a sweep from its saved result."""
 
+import logging
 import os
 
 import msgspec
@@ -44,4 +45,5 @@ def resume(
             where = name_labels(cases[0].point) or cases[0].workload
             raise InputError(f"cannot resume: {path} has other variants at {where}; repeat its --set")
     record.results, record.machines, record.environment = saved.results, saved.machines, saved.environment
+    logging.getLogger("torchgauge").info(f"Points kept from {path}: {len(done)}; left: {len(left)}.")
     return left

@@ -20,7 +20,7 @@ class Step:
     Args:
         run: The call that is timed.
         result: Turns what `run` returns into tensors and numbers to compare. Untimed.
-        reset: Restores what `run` mutated, before every call. Untimed.
+        reset: Restores what `run` mutated, between calls. Untimed.
         items: How many items (images, tokens) a call handles, which gives throughput.
         differs: Why this variant is known to give another answer. It is timed and marked.
         notes: Facts about the case, shown as extra columns: `{"padding": 0.86}`.
