@@ -53,7 +53,7 @@ class Checker:
         self._reruns: dict[tuple[object, ...], list[Snapshot] | None] = {}
         self._hidden: dict[int, list[str]] = {}
 
-    def check(self, variant: Measured, index: int = 0) -> Check:
+    def check(self, variant: Measured, index: int) -> Check:
         """`index` is the variant's place on the stage."""
         assert variant.pilot
         facts, snapshots = variant.pilot.facts, variant.pilot.snapshots

@@ -45,10 +45,10 @@ def measure(
     timing = timing or (lambda cases, report: Rounds(stage, cases, options, random.Random()).run(report))
     timing(cases, lambda done: progress(0.25 + 0.7 * done))
     checker = Checker(stage, cases[0], options) if cases[0].running and count > 1 else None
-    for case in cases:
+    for index, case in enumerate(cases):
         if case.running and case.pilot:
-            if checker and case is not cases[0]:
-                case.check = checker.check(case)
+            if checker and index:
+                case.check = checker.check(case, index)
             snapshots = [*case.pilot.snapshots, *filter(None, [case.last_snapshot])]
             case.check.findings += outputs.weak_evidence(snapshots)
     return cases
