@@ -5,21 +5,14 @@ import sys
 import click
 
 from torchgauge.cli.output import Outputs, output_options
-from torchgauge.cli.trace import limit_option
+from torchgauge.cli.trace import depth_option, limit_option
 from torchgauge.reports.document import View
 
 
 @click.command()
 @click.argument("result", metavar="RESULT.json")
 @limit_option
-@click.option(
-    "--depth",
-    type=click.IntRange(0),
-    default=4,
-    show_default=True,
-    metavar="N",
-    help="Levels of modules to print; 0 is all.",
-)
+@depth_option
 @output_options
 def report(outputs: Outputs, result: str, limit: int, depth: int) -> None:
     """Show a result that any command saved with --json, or write it in another format.

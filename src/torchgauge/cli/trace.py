@@ -17,6 +17,14 @@ limit_option = click.option(
     metavar="N",
     help="Rows to print in each table; 0 prints all. Saved tables are always whole.",
 )
+depth_option = click.option(
+    "--depth",
+    type=click.IntRange(0),
+    default=4,
+    show_default=True,
+    metavar="N",
+    help="Levels of modules to print; 0 is all.",
+)
 step_option = click.option(
     "--step", metavar="NAME", help="Take as steps the annotations whose names start with this."
 )
@@ -31,14 +39,7 @@ step_option = click.option(
     help="Order of operators and kernels.  [default: device time if there is any, else self time]",
 )
 @limit_option
-@click.option(
-    "--depth",
-    type=click.IntRange(0),
-    default=4,
-    show_default=True,
-    metavar="N",
-    help="Levels of modules; 0 is all.",
-)
+@depth_option
 @step_option
 @click.option(
     "--repair", metavar="OUT", help="Write the trace again as valid JSON (gzipped if OUT ends in .gz)."
