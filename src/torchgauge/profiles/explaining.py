@@ -52,7 +52,10 @@ def _summary(before: Side, after: Side, verdict: Verdict | None, causes: list[Ca
     along = [cause for cause in causes if cause.delta_us * gap > 0]
     first = along[0]
     if verdict == "undecided" and not first.beyond_noise:
-        return text
+        clear = next((each for each in along if each.beyond_noise), None)
+        if clear is None or abs(clear.delta_us) < _SECOND_CAUSE * abs(gap):
+            return text
+        return f"{text} The clearest difference is {clear.name}: {clear.detail.partition('; ')[0]}."
     if first.kind == UNEXPLAINED:
         return f"{text} The captures do not show why: {_size(first, gap)}, is unexplained."
     # What follows a semicolon in a detail is for the table.
