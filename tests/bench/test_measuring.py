@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import torchgauge as tg
+from torchgauge._torch import compiler
 from torchgauge.launch import load
 from torchgauge.runtime.timing import Timer
 
@@ -120,6 +121,24 @@ def test_a_whole_step_with_second_derivatives_compiles_to_one_graph():
     with torch.no_grad():
         x.mul_(2)
     torch.testing.assert_close(compiled(), step())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda step, x: step(x),
+        lambda step, x: step(x=x),
+        lambda step, x: step(x, 3, {"shift": torch.zeros(4)}),
+    ],
+)
+def test_the_fallback_for_an_older_dynamo_takes_any_arguments(call):
+    def step(x, power=3, extra=None):
+        y = x**power + (extra["shift"] if extra else 0)
+        return {"slope": torch.autograd.grad(y.sum(), x)[0]}
+
+    compiled = compiler._compile_by_make_fx(step, {"backend": "aot_eager"})
+    for x in (torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True)):
+        torch.testing.assert_close(call(compiled, x), {"slope": 3 * x.detach() ** 2})
 
 
 def test_compile_refuses_an_unknown_option_at_once():

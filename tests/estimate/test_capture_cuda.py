@@ -30,6 +30,7 @@ def by_default():
         return torch.ones(300, 300)
     finally:
         torch.set_default_device(None)
+        vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.9's `get_default_device` raises from now on
 
 
 SPELLINGS = {

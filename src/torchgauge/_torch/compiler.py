@@ -43,11 +43,19 @@ def _compile_by_make_fx(function: Callable[..., Any], options: dict[str, Any]) -
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
         key = repr(nests.map_tensors(lambda x: (x.shape, x.dtype, x.device, x.requires_grad), (args, kwargs)))
+        tensors = nests.tensors((args, kwargs))
+
+        def of_tensors(*given: torch.Tensor) -> Any:
+            # The graph takes bare tensors, since make_fx does not always unpack a nest of them.
+            stand_ins = iter(given)
+            positional, named = nests.map_tensors(lambda _: next(stand_ins), (args, kwargs))
+            return function(*positional, **named)
+
         if key not in graphs:
-            record = make_fx(lambda a, k: function(*a, **k), tracing_mode="fake", _allow_non_fake_inputs=True)
-            graphs[key] = torch.compile(record(args, kwargs), **options)
+            record = make_fx(of_tensors, tracing_mode="fake", _allow_non_fake_inputs=True)
+            graphs[key] = torch.compile(record(*tensors), **options)
         with torch.no_grad():
-            return graphs[key](args, kwargs)
+            return graphs[key](*tensors)
 
     return compiled
 

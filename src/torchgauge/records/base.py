@@ -117,8 +117,16 @@ def _display() -> ModuleType:
 
 
 def column_names(rows: list[Row]) -> list[str]:
-    """Every key of the rows, in order of first appearance."""
-    return list(dict.fromkeys(name for row in rows for name in row))
+    """Every key of the rows. One that only later rows have goes before the key that follows it there."""
+    names: list[str] = []
+    for keys in dict.fromkeys(map(tuple, rows)):
+        place = len(names)
+        for name in reversed(keys):
+            if name in names:
+                place = names.index(name)
+            else:
+                names.insert(place, name)
+    return names
 
 
 def case_row(workload: str, point: Labels, variant: Labels, values: Row) -> Row:

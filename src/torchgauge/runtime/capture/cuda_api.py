@@ -134,7 +134,8 @@ def pretend_cuda(device: Device, ledger: Ledger) -> Iterator[list[str]]:
     def set_default_type(kind: Any) -> None:
         name = kind.__name__ if isinstance(kind, type) else str(kind)
         torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
-        torch.set_default_device("cuda" if isinstance(kind, LegacyType) or ".cuda." in name else None)
+        # Not None, after which torch 2.9's `get_default_device` raises.
+        torch.set_default_device("cuda" if isinstance(kind, LegacyType) or ".cuda." in name else "cpu")
 
     def defined_in(module: Any) -> dict[str, Any]:
         return {name: each for name, each in stand_ins.items() if name in module.__all__}
