@@ -17,7 +17,8 @@ from torchgauge.records.bench import CaseResult, Interval
 UNKNOWN_DRIFT = 1.15
 # Where the runs say nothing of the mixture: equal weights that sum to one, give or take these.
 _WEIGHT_DEVIATION, _SUM_DEVIATION = 0.5, 0.3
-# What the kernels miss: a share of the correction, and a little in any case.
+# What the kernels miss: a share of the correction and of their own largest change, and a little in any case.
+# The second covers a step that follows a kernel more closely than the fit could see within either run.
 _MISSED_SHARE, _MISSED = 0.15, 0.015
 _STALL = math.log(2)
 
@@ -45,7 +46,8 @@ def compare(before: CaseResult, after: CaseResult, comparisons: int, same_enviro
         half = stats.t_quantile(freedom, comparisons) * error + math.log(UNKNOWN_DRIFT)
         return Corrected(stats.exponential(Interval(plain, plain - half, plain + half)), None)
     centre, error, freedom = _fit(times, earlier, kernels)
-    error = math.hypot(error, _MISSED_SHARE * (centre - plain), _MISSED)
+    moved = max(abs(each[earlier].mean() - each[~earlier].mean()) for each in kernels)
+    error = math.hypot(error, _MISSED_SHARE * (centre - plain), _MISSED_SHARE * moved, _MISSED)
     half = stats.t_quantile(freedom, comparisons) * error
     value = centre if same_environment else plain
     speedup = Interval(value, min(centre, value) - half, max(centre, value) + half)

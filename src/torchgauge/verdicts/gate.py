@@ -27,6 +27,7 @@ def compare(
     ]
 
     limit = 0.0 if fail_above is None else 1 / (1 + fail_above / 100)
+    margin = after.options.margin_percent / 100
     changes, differences = [], dict.fromkeys(conditions)
     for ours, theirs in pairs:
         moved = _environment(before, ours).changes(_environment(after, theirs))
@@ -44,8 +45,9 @@ def compare(
         )
         if _timed(ours) and _timed(theirs):
             change.speedup, change.drift = drift.compare(ours, theirs, timed, same_environment=not moved)
-            change.verdict = stats.verdict(change.speedup, after.options.margin_percent / 100)
-            change.regressed = change.speedup.high < 1 and change.speedup.value < limit
+            change.verdict = stats.verdict(change.speedup, margin)
+            surely_slower = change.speedup.high < max(limit, 1 / (1 + margin))
+            change.regressed = surely_slower and change.speedup.value < limit
         else:
             change.regressed = theirs.status != ours.status and theirs.status in ("failed", "mismatch")
         changes.append(change)
