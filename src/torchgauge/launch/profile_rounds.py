@@ -15,7 +15,7 @@ from pathlib import Path
 from torchgauge.launch.load import usable_cpus
 from torchgauge.launch.points import Progress, WorkerStage
 from torchgauge.launch.rounds import current_cpu
-from torchgauge.launch.stage import finish, recording_faults, release
+from torchgauge.launch.stage import finish, recording_faults, recording_load, release
 from torchgauge.launch.warmup import warm_up
 from torchgauge.launch.workers import Worker
 from torchgauge.profiles.captures import Rehearsal, Turn
@@ -113,15 +113,15 @@ class ProfileRounds:
         self._sizes = self._sizes or self._plan_turns()
 
         self._cpu = current_cpu()
-        began, others_s = self._stage.clock(), self._stage.others_cpu_s()
-        for size in self._sizes:
-            players = [(self._time, i) for i in self._timers] + [(self._record, i) for i in self._sessions]
-            random.shuffle(players)
-            for play, index in players:
-                play(index, size)
-            self._drop_failed()
-        self._load.others_s += self._stage.others_cpu_s() - others_s
-        self._load.seconds += self._stage.clock() - began
+        with recording_load(self._stage, self._load):
+            for size in self._sizes:
+                players = [(self._time, i) for i in self._timers] + [
+                    (self._record, i) for i in self._sessions
+                ]
+                random.shuffle(players)
+                for play, index in players:
+                    play(index, size)
+                self._drop_failed()
 
         for index in list(self._timers):
             with recording_faults(case := self._measured[index]):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import psutil
 
 from torchgauge.launch.load import usable_cpus
-from torchgauge.launch.stage import Runner, Stage, finish, recording_faults, release
+from torchgauge.launch.stage import Runner, Stage, finish, recording_faults, recording_load, release
 from torchgauge.launch.warmup import BLOCK_S, warm_up
 from torchgauge.records.bench import Options
 from torchgauge.records.measurements import Load, Measured, Pilot
@@ -89,21 +89,19 @@ class Rounds:
         self._starting_s += self._stage.clock() - began
 
         references, cpu = [], current_cpu()
-        began, others_s = self._stage.clock(), self._stage.others_cpu_s()
-        for _ in range(turns):
-            playing = self._drop_failed()
-            self._chance.shuffle(playing)
-            for index in playing:
-                with recording_faults(self._cases[index]):
-                    block = self._runners[index].ask("block", *self._block(index), cpu)
-                    self._runners[index].suspend()
-                    self._cases[index].rounds[-1].append(block)
-            if self._reference:
-                with recording_faults(Measured()):  # without it, only comparisons between runs suffer
-                    references.append(self._reference.ask("times", cpu))
-                    self._reference.suspend()
-        self._load.others_s += self._stage.others_cpu_s() - others_s
-        self._load.seconds += self._stage.clock() - began
+        with recording_load(self._stage, self._load):
+            for _ in range(turns):
+                playing = self._drop_failed()
+                self._chance.shuffle(playing)
+                for index in playing:
+                    with recording_faults(self._cases[index]):
+                        block = self._runners[index].ask("block", *self._block(index), cpu)
+                        self._runners[index].suspend()
+                        self._cases[index].rounds[-1].append(block)
+                if self._reference:
+                    with recording_faults(Measured()):  # without it, only comparisons between runs suffer
+                        references.append(self._reference.ask("times", cpu))
+                        self._reference.suspend()
 
         for index in self._drop_failed():
             case = self._cases[index]

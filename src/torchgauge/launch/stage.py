@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from torchgauge.launch.workers import WorkerError
-from torchgauge.records.measurements import Measured
+from torchgauge.records.measurements import Load, Measured
 from torchgauge.workloads import Skip
 
 
@@ -61,6 +61,15 @@ def release(runner: Runner) -> None:
     """The same after a fault, when a second one would only hide the first."""
     with suppress(WorkerError, Skip):
         finish(runner)
+
+
+@contextmanager
+def recording_load(stage: Stage, load: Load) -> Iterator[None]:
+    """Add the time spent inside to `load`, with what other programs took meanwhile."""
+    began, others_s = stage.clock(), stage.others_cpu_s()
+    yield
+    load.others_s += stage.others_cpu_s() - others_s
+    load.seconds += stage.clock() - began
 
 
 @contextmanager
