@@ -12,6 +12,7 @@ from torchgauge.records.environment import Environment, check_threads
 
 Status = Literal["ok", "mismatch", "failed", "skipped"]
 Verdict = Literal["baseline", "faster", "slower", "same", "undecided"]
+Agreement = Literal["confirmed", "unconfirmed"]
 
 
 class Interval(msgspec.Struct, frozen=True):
@@ -67,6 +68,7 @@ class CaseResult(msgspec.Struct, kw_only=True):
     variant: Labels
     status: Status
     verdict: Verdict | None = None
+    agreement: Agreement | None = None
     speedup: Interval | None = None
     median_s: float | None = None
     low_s: float | None = None
@@ -165,6 +167,7 @@ def _values(result: CaseResult) -> Row:
     return {
         "status": result.status,
         "verdict": result.verdict,
+        "agreement": result.agreement,
         **speedup_columns(result.speedup),
         **{name: getattr(result, name) for name in _COLUMNS},
         **{f"note_{name}": value for name, value in result.notes.items()},
