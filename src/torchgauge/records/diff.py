@@ -3,7 +3,7 @@
 import msgspec
 
 from torchgauge.records.base import Explanation, Labels, Record, Row, case_row
-from torchgauge.records.bench import Interval, Status, Verdict, speedup_columns
+from torchgauge.records.bench import Agreement, Interval, Status, Verdict, speedup_columns
 
 
 class Side(msgspec.Struct):
@@ -34,7 +34,14 @@ class Change(msgspec.Struct):
 
 
 class CaseChange(msgspec.Struct, kw_only=True):
-    """One case of two saved results. The times are as measured; `speedup` is corrected for `drift`."""
+    """One case of two saved results. The times are as measured; `speedup` is corrected for `drift`.
+
+    Attributes:
+        before_s: The median, as in the result itself. So is `after_s`.
+        before_mean_s: The geometric mean, with stalls capped. So is `after_mean_s`. Their ratio times
+            `drift` is the speed-up; where the environments differ, their ratio alone is.
+        agreement: That of the later run's case with its baseline.
+    """
 
     workload: str
     point: Labels
@@ -43,11 +50,14 @@ class CaseChange(msgspec.Struct, kw_only=True):
     status: Status
     before_s: float | None = None
     after_s: float | None = None
+    before_mean_s: float | None = None
+    after_mean_s: float | None = None
     before_peak_bytes: int | None = None
     after_peak_bytes: int | None = None
     drift: float | None = None
     speedup: Interval | None = None
     verdict: Verdict | None = None
+    agreement: Agreement | None = None
     regressed: bool = False
 
     def row(self) -> Row:

@@ -1,5 +1,6 @@
 """Two saved `bench` results: what became slower, and whether that fails a gate."""
 
+import math
 from collections.abc import Iterator
 
 from torchgauge import stats
@@ -42,8 +43,10 @@ def compare(
             after_s=theirs.median_s,
             before_peak_bytes=ours.peak_bytes,
             after_peak_bytes=theirs.peak_bytes,
+            agreement=theirs.agreement,
         )
         if _timed(ours) and _timed(theirs):
+            change.before_mean_s, change.after_mean_s = _mean_s(ours), _mean_s(theirs)
             change.speedup, change.drift = drift.compare(ours, theirs, timed, same_environment=not moved)
             change.verdict = stats.verdict(change.speedup, margin)
             surely_slower = change.speedup.high < max(limit, 1 / (1 + margin))
@@ -81,6 +84,11 @@ def case_name(case: CaseResult | CaseChange) -> str:
 
 def _timed(result: CaseResult) -> bool:
     return result.status == "ok" and result.median_s is not None
+
+
+def _mean_s(result: CaseResult) -> float:
+    """The time that the correction for drift starts from."""
+    return math.exp(drift._levels(result.samples_s).mean())
 
 
 def _environment(record: BenchRecord, result: CaseResult) -> Environment:
