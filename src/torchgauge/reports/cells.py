@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torchgauge import units
 from torchgauge.records.base import Finding
-from torchgauge.reports.document import Cell, Marked, Range, Unit
+from torchgauge.reports.document import Cell, Marked, Named, Range, Unit
 
 # Control codes, lone surrogates, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,7 +35,7 @@ def printable(text: str) -> str:
 def cell_text(cell: Cell, unit: Unit) -> str:
     if cell is None:
         return ""
-    if isinstance(cell, Marked):
+    if isinstance(cell, Marked | Named):
         return printable(cell.text)
     if isinstance(cell, str):
         return printable(cell)

@@ -4,7 +4,17 @@ import re
 
 from torchgauge.records.diff import Change, DiffRecord, Side
 from torchgauge.reports import explanation, gate
-from torchgauge.reports.document import Block, Cell, Column, Distributions, Document, Findings, Table, View
+from torchgauge.reports.document import (
+    Block,
+    Cell,
+    Column,
+    Distributions,
+    Document,
+    Findings,
+    Named,
+    Table,
+    View,
+)
 from torchgauge.reports.trace import PART_TITLES, describe_steps
 
 
@@ -51,7 +61,9 @@ def _table(
     ]
     rows: list[list[Cell]] = [
         [
-            change.short_name or titles.get(change.name, change.name),
+            Named(change.short_name, change.name)
+            if change.short_name
+            else titles.get(change.name, change.name),
             change.before_us,
             change.after_us,
             change.delta_us,

@@ -43,7 +43,14 @@ class Marked(NamedTuple):
     tone: Tone
 
 
-Cell = str | int | float | Range | Marked | None
+class Named(NamedTuple):
+    """A short name, and the full one that it stands for. HTML lets a reader open and search the full one."""
+
+    text: str
+    full: str
+
+
+Cell = str | int | float | Range | Marked | Named | None
 
 
 class Column(NamedTuple):

@@ -19,6 +19,7 @@ from torchgauge.reports.document import (
     Heading,
     Icicle,
     Marked,
+    Named,
     Range,
     Roofline,
     RooflinePoint,
@@ -199,7 +200,7 @@ def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> Iter
     ]
     rows: list[list[Cell]] = [
         [
-            each.name.rpartition(".")[2], each.class_name if "." in each.name else None,
+            Named(each.name.rpartition(".")[2], each.name), each.class_name if "." in each.name else None,
             each.calls or None, each.forward_us, each.backward_us or None,
             each.device_forward_us, each.device_backward_us, time(each) / total,
             time(each) * new - before[each.name] * old if each.name in before else None,
@@ -237,7 +238,13 @@ def _kernels(result: ProfileResult, view: View) -> Table:
         Column("Replaces"),
     ]
     rows: list[list[Cell]] = [
-        [k.short_name or k.name, k.calls, k.total_us, k.operator, ", ".join(k.replaces).replace("aten::", "")]
+        [
+            Named(k.short_name or k.name, k.name),
+            k.calls,
+            k.total_us,
+            k.operator,
+            ", ".join(k.replaces).replace("aten::", ""),
+        ]
         for k in result.kernels
     ]
     return without_empty_columns(Table("Kernels", columns, rows, view.limit))

@@ -16,6 +16,7 @@ from torchgauge.reports.document import (
     Heading,
     Icicle,
     Marked,
+    Named,
     Table,
     Unit,
     View,
@@ -115,8 +116,10 @@ def _table(
     )
 
 
-def _clip(name: str | None) -> str | None:
-    return name if name is None or len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+def _clip(name: str | None) -> Cell:
+    if name is None or len(name) <= _LONGEST_NAME:
+        return name
+    return Named(name[: _LONGEST_NAME - 1] + "…", name)
 
 
 def _files(record: TraceRecord) -> Table:
@@ -278,7 +281,7 @@ def _kernels(kernels: list[KernelRow], sort: str, view: View) -> Table:
         ordered.sort(key=lambda row: -row.calls if sort == "calls" else row.short_name)
     rows: list[list[Cell]] = [
         [
-            row.short_name,
+            Named(row.short_name, row.name),
             row.op_class,
             row.calls,
             row.total_us,
@@ -317,7 +320,7 @@ def _modules(result: TraceResult, view: View) -> list[Block]:
     }
     rows: list[list[Cell]] = [
         [
-            r.name.rpartition(".")[2],
+            Named(r.name.rpartition(".")[2], r.name),
             r.calls,
             r.forward_us,
             r.backward_us,

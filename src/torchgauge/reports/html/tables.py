@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchgauge.reports.cells import cell_text, interval_text
-from torchgauge.reports.document import Cell, Marked, Range, Table, Unit
+from torchgauge.reports.document import Cell, Marked, Named, Range, Table, Unit
 
 
 class ShownCell(NamedTuple):
@@ -16,6 +16,7 @@ class ShownCell(NamedTuple):
     value: float | None = None
     tone: str = ""
     bar: int = 0
+    full: str = ""
 
 
 class ShownRow(NamedTuple):
@@ -35,6 +36,8 @@ def _shown(cell: Cell, unit: Unit) -> ShownCell:
         return ShownCell(cell_text(cell.value, unit), interval_text(cell, unit), cell.value)
     if isinstance(cell, Marked):
         return ShownCell(cell.text, tone=cell.tone)
+    if isinstance(cell, Named):
+        return ShownCell(cell.text, full=cell.full if cell.full != cell.text else "")
     if cell is None or isinstance(cell, str) or not math.isfinite(cell):
         return ShownCell(cell_text(cell, unit))
     bar = round(100 * min(max(cell, 0), 1)) if unit == "share" else 0
