@@ -7,6 +7,7 @@ import pytest
 
 import torchgauge as tg
 from torchgauge.launch.launcher import Launcher
+from torchgauge.launch.workers import Worker
 from torchgauge.workloads.sources import resolve
 
 FAULTY = """
@@ -37,8 +38,17 @@ FAULTY = """
         ("raise KeyboardInterrupt", "exception", "KeyboardInterrupt"),
     ],
 )
-def test_a_fault_is_a_row(run, launcher, monkeypatch, fault, cause, words):
-    monkeypatch.setattr(launcher, "timeout_s", 3 if cause == "timeout" else 300)
+def test_a_fault_is_a_row(run, monkeypatch, fault, cause, words):
+    host = Worker.host
+
+    def impatient(worker, factory, *arguments):
+        """Only the step that hangs gets a short limit, which a busy machine could make any other miss."""
+        host(worker, factory, *arguments)
+        if any(getattr(each, "variant", None) == {"kind": "bad"} for each in arguments):
+            worker.timeout_s = 3
+
+    if cause == "timeout":
+        monkeypatch.setattr(Worker, "host", impatient)
     good, bad, other = run(FAULTY.format(order=["good", "bad", "other"], after=2, fault=fault))
     assert (good.status, bad.status, other.status) == ("ok", "failed", "ok")
     assert (bad.failure.cause, bad.verdict, bad.median_s) == (cause, None, None)
@@ -48,9 +58,22 @@ def test_a_fault_is_a_row(run, launcher, monkeypatch, fault, cause, words):
         assert "runtime" not in bad.failure.traceback
 
 
-def test_a_crash_in_the_middle_of_timing(run):
-    source = FAULTY.format(order=["good", "bad", "other"], after=3000, fault="os.abort()")
-    results = run(source, budget_s=0.3, max_warmup_s=0.0)
+def test_a_crash_in_the_middle_of_timing(run, monkeypatch):
+    ask, suspend, suspended = Worker.ask, Worker.suspend, []
+
+    def crashing(worker, method, *arguments):
+        if method == "block" and worker in suspended and worker.ask("facts").notes["kind"] == "bad":
+            worker.call("os:abort")
+        return ask(worker, method, *arguments)
+
+    # A worker is first suspended when it is warm, and waits for its turn.
+    monkeypatch.setattr(Worker, "suspend", lambda worker: (suspended.append(worker), suspend(worker)))
+    monkeypatch.setattr(Worker, "ask", crashing)
+    results = run("""
+        @tg.workload(compare={"kind": ["good", "bad", "other"]})
+        def work(kind):
+            return tg.Step(lambda: torch.ones(3), notes={"kind": kind})
+    """)
     assert [each.status for each in results] == ["ok", "failed", "ok"]
 
 

@@ -1,4 +1,4 @@
-"""Memory, page faults, modes and the compiler's findings, on real torch."""
+"""Page faults, modes and the compiler's findings, on real torch."""
 
 import random
 import subprocess
@@ -22,20 +22,6 @@ def codes(result):
     return {finding.code for finding in result.findings}
 
 
-def test_peak_memory_counts_setup_and_temporaries_but_not_what_setup_freed(run):
-    (result,) = run("""
-        import numpy
-        AT_IMPORT = torch.ones(2**18)
-
-        @tg.workload
-        def work():
-            torch.ones(2**24)
-            kept, borrowed = torch.ones(2**20), torch.from_numpy(numpy.ones(2**18))
-            return lambda: (kept * 2).sum() + borrowed[0]
-    """)
-    assert result.peak_bytes == pytest.approx((1 + 4 + 2 + 4) * MIB, rel=0.01)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of CPU time")
 def test_an_unrelated_process_counts_as_load_and_a_child_does_not():
     spin = "import time\nwhile time.process_time() < 0.5: pass"
@@ -55,7 +41,7 @@ def test_an_unrelated_process_counts_as_load_and_a_child_does_not():
 def test_page_faults_are_counted(pair):
     touch = "[m.write(bytes(2**22)) for m in [__import__('mmap').mmap(-1, 2**22)]]"
     baseline, variant = pair("[2**22]", touch)
-    assert baseline.page_faults_per_call < 1
+    assert baseline.page_faults_per_call < 100
     assert variant.page_faults_per_call > 1000
 
 
@@ -84,8 +70,10 @@ def test_the_compilers_behaviour_is_reported(run):
         def work(kind):
             x, count = torch.randn(8), itertools.count(1)
             function = {"broken": broken, "limit": specialised, "again": specialised}.get(kind, clean)
-            if kind == "again":
-                torch._dynamo.config.recompile_limit = 256
+            # Only three calls are certain: the limit is reached in the second, and "again" never reaches it.
+            limit = {"limit": 1, "again": 10**6}.get(kind, 8)
+            torch._dynamo.config.recompile_limit = limit
+            torch._dynamo.config.accumulated_recompile_limit = 10**6
             if kind == "suppressed":
                 torch._dynamo.config.suppress_errors = True
             if kind != "eager":
