@@ -1,6 +1,5 @@
 """The command line: parse, call the library, render. The only package that prints or exits."""
 
-import os
 import sys
 from importlib import import_module
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import click
 
 from torchgauge import __version__
-from torchgauge.errors import InputError
+from torchgauge.cli.streams import guarded
+from torchgauge.errors import InputError, is_disk_full
 
 # command -> (module in this package, one-line help). The help is here so that `--help` imports no command.
 _COMMANDS = {
@@ -22,9 +22,24 @@ _COMMANDS = {
     "devices": ("devices", "List the devices that `estimate` knows."),
     "studies": ("studies", "List the built-in workloads."),
 }
+_CLOSED_PIPE = 141  # what a shell reports for a command that SIGPIPE has ended
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        """Finish the work and its files whatever becomes of the streams, and then say what was lost."""
+        with guarded("stderr"), guarded("stdout") as output:
+            try:
+                return super().main(*args, **options)
+            except SystemExit as ending:
+                sys.stdout.flush()
+                if isinstance(output.error, BrokenPipeError):
+                    sys.exit(ending.code or _CLOSED_PIPE)
+                if output.error:
+                    click.echo(f"error: cannot write to standard output: {output.error.strerror}", err=True)
+                    sys.exit(2)
+                raise
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -41,6 +56,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (InputError, click.UsageError) as error:
+            if isinstance(error.__cause__, BrokenPipeError):  # an output's path led to a pipe
+                ctx.exit(_CLOSED_PIPE)
             from torchgauge.reports.cells import printable
 
             message = error.format_message() if isinstance(error, click.UsageError) else str(error)
@@ -50,10 +67,12 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)
             ctx.exit(130)
-        except BrokenPipeError:
-            # The reader (`| head`) has gone; keep Python from failing again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(141)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            where = click.format_filename(error.filename) if error.filename else "a file"
+            click.echo(f"error: cannot write {where}: {error.strerror}; free some space", err=True)
+            ctx.exit(2)
 
 
 @click.group(

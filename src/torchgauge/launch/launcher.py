@@ -7,14 +7,13 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
-from torchgauge.errors import InputError
+from torchgauge.errors import InputError, is_disk_full, no_scratch
 from torchgauge.launch.forkserver import ForkServer
+from torchgauge.launch.scratch import make_scratch
 from torchgauge.launch.workers import Worker, WorkerError
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workloads import Skip
@@ -59,7 +58,7 @@ class Launcher:
         if timeout_s is not None and not 0 < timeout_s <= math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {timeout_s!r}")
         self.threads, self.timeout_s = threads, timeout_s
-        self.scratch = Path(tempfile.mkdtemp(prefix="torchgauge-"))
+        self.scratch = make_scratch()
         self._numbers = itertools.count()
         self._logged: set[str] = set()
         self._variables, self._forks = dict(variables or {}), forks
@@ -74,8 +73,10 @@ class Launcher:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self.close()
+        if error and is_disk_full(error) and str(self.scratch) in str(error):
+            raise no_scratch(self.scratch.parent, error) from None
 
     def close(self) -> None:
         self._server.close()

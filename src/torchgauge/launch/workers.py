@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import psutil
 
-from torchgauge.errors import InputError
+from torchgauge.errors import InputError, MachineError
+from torchgauge.launch.scratch import check_room
 from torchgauge.records.base import Failure
 from torchgauge.records.failures import dumped_traceback, shareable
 from torchgauge.workloads import Skip
@@ -90,11 +91,15 @@ class Worker:
             self._wait()
             kind, value = self._connection.recv()
         except (EOFError, OSError):
+            check_room(self._output.parent)
             raise WorkerError(self._cause_of_death()) from None
+        check_room(self._output.parent)
         self._drain_output()
         if kind == "value":
             return value
-        raise {"skip": Skip, "input": InputError, "failure": WorkerError}[kind](value)
+        raise {"skip": Skip, "input": InputError, "machine": MachineError, "failure": WorkerError}[kind](
+            value
+        )
 
     def _wait(self) -> None:
         # Counting polls leaves out any time for which the user suspended the whole command.

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from torchgauge.errors import InputError
 
+# A full disk still takes an empty file.
+_PROBE_BYTES = 64
+
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now what `write_atomically` would raise after the work is done."""
@@ -18,8 +21,10 @@ def check_writable(path: str | os.PathLike[str]) -> None:
             raise InputError(f"cannot write {path}: the file is read-only")
         if not _is_stream(path):
             probe = _beside(target)
-            probe.touch(exist_ok=False)
-            probe.unlink()
+            try:
+                probe.write_bytes(bytes(_PROBE_BYTES))
+            finally:
+                probe.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(path, error) from None
 
@@ -43,7 +48,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise _unwritable(path, error) from error
 
 
 def _target(path: str | os.PathLike[str]) -> Path:

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torchgauge.errors import InputError
+from torchgauge.errors import InputError, is_disk_full, no_scratch
 from torchgauge.records.failures import describe
 from torchgauge.workloads import Skip
 
@@ -49,7 +49,10 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
         except InputError as error:
             reply = "input", str(error)
         except BaseException as error:
-            reply = "failure", describe(error)
+            if is_disk_full(error) and _raised_by_us(error):
+                reply = "machine", str(no_scratch(Path(output).parents[1], error))
+            else:
+                reply = "failure", describe(error)
             traceback.clear_frames(error.__traceback__)
         if os.getpid() != pid:  # a child that the workload forked has run off the end of its code
             os._exit(0)
@@ -57,6 +60,13 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
             with suppress(Exception):
                 stream.flush()
         connection.send(reply)
+
+
+def _raised_by_us(error: BaseException) -> bool:
+    """Whether the last frame outside the standard library is ours, and not the workload's."""
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
+    return [name for name in packages if name not in sys.stdlib_module_names][-1:] == ["torchgauge"]
 
 
 def _find(name: str) -> Any:
