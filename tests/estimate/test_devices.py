@@ -2,6 +2,8 @@
 
 import csv
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -96,15 +98,23 @@ def test_a_calibration_cannot_take_just_any_name(home, name):
         devices.calibration_path(name)
 
 
-def test_a_stale_calibration_is_named_and_made_again(calibrated, monkeypatch):
+def test_a_stale_calibration_is_named_and_made_again_once_by_two_runs(calibrated, monkeypatch):
     monkeypatch.setattr(calibrating, "_MOST_PASSES", 1)
     old = devices.find("cpu-1t")
     devices.save(replace(old, machine=replace(old.machine, torch="1.0")))
-    with Launcher(1) as launcher:
+    waiting, others = threading.Event(), []
+
+    def start_another(what, _):
+        if what.startswith("calibrating") and not others:
+            # It has no launcher, so it can only wait for this calibration.
+            others.append(pool.submit(calibrating.local_device, None, environment, lambda *_: waiting.set()))
+            assert waiting.wait(120)
+
+    with ThreadPoolExecutor(1) as pool, Launcher(1) as launcher:
         environment = launcher.environment("cpu")
-        device, findings = calibrating.local_device(launcher, environment, lambda *_: None)
+        device, findings = calibrating.local_device(launcher, environment, start_another)
         assert "torch 1.0" in findings[-1].message and findings[-1].code == "stale-calibration"
-        assert calibrating.local_device(launcher, environment, None) == (device, [])
+        assert others[0].result() == calibrating.local_device(launcher, environment, None) == (device, [])
     small, large = (
         work_of(Call("aten::mm", (TensorSpec((side, side), "float32"),) * 2)) for side in (64, 4096)
     )

@@ -3,11 +3,13 @@
 import datetime
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from msgspec.structs import replace
 
 from torchgauge.cost import devices
 from torchgauge.errors import InputError
+from torchgauge.launch.exclusion import machine_to_ourselves
 from torchgauge.launch.launcher import Launcher
 from torchgauge.launch.workers import WorkerError
 from torchgauge.records.atomic import check_writable
@@ -23,6 +25,18 @@ _NOISY_ERROR = 0.25
 
 
 def calibrate(
+    launcher: Launcher, environment: Environment, name: str | None, progress: Progress
+) -> CalibrationRecord:
+    with _alone(progress):
+        return _calibrate(launcher, environment, name, progress)
+
+
+def _alone(progress: Progress) -> AbstractContextManager[None]:
+    """Two calibrations at once would each measure half a machine, and save that."""
+    return machine_to_ourselves(lambda: progress("waiting for another run that is timing this machine", 0.0))
+
+
+def _calibrate(
     launcher: Launcher, environment: Environment, name: str | None, progress: Progress
 ) -> CalibrationRecord:
     if environment.device.partition(":")[0] not in ("cpu", "cuda"):
@@ -79,10 +93,14 @@ def local_device(
 ) -> tuple[Device, list[Finding]]:
     """This machine's calibration, made now if there is none or it is stale."""
     saved = devices.saved_calibration(environment)
-    stale = saved and devices.staleness(saved, environment)
-    if saved and not stale:
+    if saved and not devices.staleness(saved, environment):
         return saved, []
-    record = calibrate(launcher, environment, None, progress)
+    with _alone(progress):
+        saved = devices.saved_calibration(environment)  # the run that we waited for may have made it
+        stale = saved and devices.staleness(saved, environment)
+        if saved and not stale:
+            return saved, []
+        record = _calibrate(launcher, environment, None, progress)
     if stale:
         message = f"The calibration {record.device.key} was stale ({stale}), and has been made again."
         advice = "To keep another machine's calibration, give its file a name of its own."
