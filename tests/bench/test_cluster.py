@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 import torchgauge as tg
+from torchgauge.errors import MachineError
+from torchgauge.launch import cluster as remote
 
 QUICK = {"rounds": 2, "budget": 0.02, "warmup": 0, "max_warmup": 0.1}
 SWEEP = """
@@ -96,6 +98,42 @@ def test_a_killed_dask_worker_loses_nothing_and_doubles_nothing(cluster, sweep):
     assert cases == [(n, v, "ok") for n in (1, 2, 3) for v in "ab"] and record.passed()
     assert {each.machine for each in record.results} == set(record.machines) == {socket.gethostname()}
     assert record.results[0].notes == {"shipped": True, "limit": str(os.getenv("MALLOC_TRIM_THRESHOLD_"))}
+
+
+def test_a_sweep_that_outlives_its_workers_keeps_its_points(cluster, sweep, tmp_path):
+    (address, workers), (path, log), saved = cluster, sweep, tmp_path / "out.json"
+    log.with_suffix(".hold").touch()
+
+    def walltime(record):
+        for worker in workers:
+            if worker.poll() is None:
+                for process in [worker, *worker.children()]:
+                    process.kill()
+                worker.wait()
+
+    record = tg.bench(path, cluster=address, save=saved, on_point=walltime, worker_wait=0, **QUICK)
+    assert [each.point["n"] for each in record.results] == [1, 1] and tg.load(saved) == record
+    assert (record.passed(), [each.code for each in record.findings]) == (False, ["point_lost"])
+
+
+def test_a_machine_without_the_device_refuses_its_point(sweep):
+    with ThreadPoolExecutor(1) as executor, pytest.raises(MachineError, match="cuda:99"):
+        tg.bench(sweep[0], executor=executor, device="cuda:99", set={"n": 1})
+
+
+def test_any_executor_sends_a_refused_point_again_while_others_finish(monkeypatch):
+    refusals = {"never": 0, "once": 1, "always": 99}
+
+    def run_point(name):
+        refusals[name] -= 1
+        if refusals[name] >= 0:
+            raise MachineError("no GPU")
+        return name
+
+    monkeypatch.setattr(remote, "run_point", run_point)
+    with ThreadPoolExecutor(1) as executor:
+        outcomes = remote.distribute(executor, [(name,) for name in refusals])
+        assert list(map(str, outcomes)) == ["never", "once", "no GPU"]
 
 
 def test_an_address_is_no_executor():

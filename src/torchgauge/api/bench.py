@@ -10,7 +10,7 @@ from typing import Any
 
 from torchgauge.errors import InputError
 from torchgauge.launch import cluster as remote
-from torchgauge.launch import resuming
+from torchgauge.launch import dask_queue, resuming
 from torchgauge.launch.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.launch.points import measure_point
 from torchgauge.records.atomic import check_writable
@@ -48,6 +48,7 @@ def bench(
     executor: Executor | None = None,
     progress: Callable[[str, float], None] | None = None,
     on_point: Callable[[BenchRecord], None] | None = None,
+    worker_wait: float = dask_queue.DEFAULT_WAIT_S,
 ) -> BenchRecord:
     """Time every variant of a workload at every point, and check that they give the same answer.
 
@@ -75,6 +76,7 @@ def bench(
         executor: Any executor to send points to.
         progress: Called with what is being measured and the share done.
         on_point: Called with the record so far, after every point.
+        worker_wait: Seconds to wait for a new worker, once `cluster` has lost its last usable one.
     """
     options = Options(
         device=str(device),
@@ -98,6 +100,8 @@ def bench(
         check_writable(save)
     if cluster is not None and executor is not None:
         raise InputError("give `cluster` or `executor`, not both")
+    if not worker_wait >= 0:
+        raise InputError(f"worker_wait must be zero or more seconds, not {worker_wait!r}")
     if executor is not None and not isinstance(executor, Executor):
         raise InputError(
             f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}; "
@@ -106,10 +110,10 @@ def bench(
 
     with ExitStack() as stack:
         launcher = stack.enter_context(Launcher(threads, timeout))
-        if cluster is not None:
-            executor = stack.enter_context(remote.dask_executor(cluster))
+        client = None if cluster is None else stack.enter_context(dask_queue.connect(cluster))
+        local = cluster is None and executor is None
         # The machine that drives a cluster need not have the device.
-        environment = launcher.environment("cpu" if executor else options.device)
+        environment = launcher.environment(options.device if local else "cpu")
         plan = launcher.plan(source, set, preset, seed)
         files = bundle(source, plan.file)
         record = BenchRecord(
@@ -121,14 +125,14 @@ def bench(
         )
         left = plan.points
         if saved is not None and os.path.exists(saved):
-            left = resuming.resume(saved, record, plan.points, same_machine=executor is None)
+            left = resuming.resume(saved, record, plan.points, same_machine=local)
         elif saved is not None:
             logging.getLogger("torchgauge").info(
                 f"{saved} does not exist yet; starting from the first point."
             )
 
         sweep = _Sweep(record, plan.points, len(left), save, progress, on_point)
-        if executor is None:
+        if local:
             # A later workload that gives no step is refused before time goes into the first.
             for earlier, cases in pairwise(left):
                 if cases[0].workload != earlier[0].workload:
@@ -141,7 +145,12 @@ def bench(
                     sweep.add(results, environment)
         else:
             launcher.close()
-            for outcome in remote.distribute(executor, left, files, options, timeout):
+            calls = [(cases, files, options, timeout) for cases in left]
+            if executor is None:
+                outcomes = dask_queue.DaskQueue(client, remote.run_point, calls, worker_wait).outcomes()
+            else:
+                outcomes = remote.distribute(executor, calls)
+            for outcome in outcomes:
                 sweep.add_remote(outcome)
         sweep.add([], environment)
     return record
@@ -188,10 +197,12 @@ class _Sweep:
         )
         record.complete = not self._left
         record.crossovers = sweeps.crossovers(record.points(), record.options.margin_percent / 100)
-        if self._save is not None:
-            record.save(self._save)
-        if self._on_point:
-            self._on_point(record)
+        try:
+            if self._save is not None:
+                record.save(self._save)
+        finally:  # after a full disk, the caller's copy is the only one
+            if self._on_point:
+                self._on_point(record)
 
     def add_remote(self, outcome: remote.Finished | BaseException) -> None:
         record = self._record

@@ -37,6 +37,13 @@ from torchgauge.records.base import Record
 @click.option("--seed", default=0, show_default=True, help="Seed for torch, random and NumPy.")
 @click.option("--resume", is_flag=True, help="Keep the points already in SAVED, or in the --json file.")
 @click.option("--cluster", metavar="ADDRESS", help="Send points to this Dask scheduler.")
+@click.option(
+    "--worker-wait",
+    default=30.0,
+    show_default=True,
+    metavar="S",
+    help="Give up when the cluster has lost its last usable worker for this long.",
+)
 @click.option("--verbose", is_flag=True, help="Show all that the workload prints.")
 @output_options
 def bench(
