@@ -1,6 +1,9 @@
 """Reports in real Chromium, with the network off."""
 
+import os
 import re
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -176,3 +179,114 @@ def test_a_notebook_fragment_of_a_huge_record_is_small_and_says_so():
     tables = [d.Table("t", [d.Column("name")], [["x" * 5000]] * 1000) for _ in range(100)]
     fragment = notebook.render(d.Document("title", [], tables))
     assert len(fragment) < 50_000 and "980 more rows" in fragment and "94 more tables" in fragment
+
+
+def on_phone(show, markup):
+    show("<body>").set_viewport_size({"width": 390, "height": 800})
+    return show(markup)
+
+
+def test_a_full_name_opens_on_a_click_and_when_a_search_finds_it(show):
+    full = "void at::native::kernel<4, </code>Functor<float>>(int)"
+    rows = [[d.Named("kernel", full)], [d.Named("plain", "plain")]]
+    page = show(table_page(d.Table("t", [d.Column("name")], rows)))
+    assert first_cells(page) == ["kernel", "plain"]
+    page.get_by_label("Search all tables").fill("functor<float>")
+    assert [text.split("\n") for text in first_cells(page)] == [["kernel", full]]
+    page.get_by_label("Search all tables").fill("")
+    assert first_cells(page) == ["kernel", "plain"]
+    page.locator("summary").click()
+    assert page.locator("code").inner_text() == full
+
+
+def test_a_real_traces_kernels_are_found_by_their_full_names(show):
+    path = Path(os.environ.get("TORCHGAUGE_DATA", ""), "gpu_runs/traces/planted_unfused.json.gz")
+    if not path.exists():
+        pytest.skip("needs the GPU traces in TORCHGAUGE_DATA")
+    record = tg.trace(path)
+    name = max((each.name for each in record.results[0].kernels), key=len)
+    page = on_phone(show, encode(record, "html"))
+    page.get_by_label("Search all tables").fill(name)
+    assert name in page.locator("code:visible").all_inner_texts() and page.evaluate(FITS)
+
+
+def test_search_finds_a_module_by_its_dotted_path(show):
+    paths = ["net", "net.h", "net.h.0", "net.h.0.attn", "net.h.1", "net.h.1.attn", "net.h.1.mlp"]
+    rows = [[d.Named(path.rpartition(".")[2].replace("1", "1 (Block)"), path)] for path in paths]
+    page = show(table_page(d.Table("t", [d.Column("module")], rows, None, [p.count(".") for p in paths])))
+    page.get_by_label("Search all tables").fill("h.1.attn")
+    assert first_cells(page) == ["net", "h", "1 (Block)", "attn"]
+
+
+def test_rows_agree_with_the_search_box_after_back(show, tmp_path):
+    page = show(table_page(d.Table("t", [d.Column("name")], [["one"], ["two"]])))
+    page.get_by_label("Search all tables").fill("two")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_function("() => document.querySelector('#search').value === 'two'")
+    page.wait_for_selector("body.searching")
+    assert first_cells(page) == ["two"]
+
+
+def test_on_a_phone_what_names_a_row_stays_in_sight(show):
+    columns = [d.Column("case"), d.Column("device"), *(d.Column(f"time{n}", "s") for n in range(9))]
+    rows = [["a_long_name_" * 4, device, *[1e-3] * 9] for device in ("t4", "h100")]
+    page = on_phone(show, table_page(d.Table("t", columns, rows)))
+    page.eval_on_selector(".scroll", "box => box.scrollLeft = box.scrollWidth")
+    assert [text.split() for text in first_cells(page)] == [row[:2] for row in rows]
+    name, last = (page.locator("td").nth(at).bounding_box() for at in (0, -1))
+    assert name["x"] > 0 and name["x"] + name["width"] <= last["x"] and last["x"] + last["width"] < 390
+
+
+def boxes(plot, selector):
+    return plot.locator(selector).evaluate_all("all => all.map(each => each.getBoundingClientRect())")
+
+
+@pytest.mark.parametrize("phone", [True, False])
+def test_labels_tell_rows_apart_and_never_overlap(show, phone):
+    names = [
+        f"train_a_long_model attention=flash, batch={n}, dtype=bfloat16, checkpointing=True on {device}"
+        for n in range(13)
+        for device in ("a100-sxm-40", "a100-sxm-80")
+    ]
+    sizes = [2.0**20 * (900 + n) for n in range(26)]
+    charts = [
+        d.Bars("Peak memory", "bytes", names, [("all", sizes)]),
+        d.Intervals("Step", "s", [(name, d.Range(*[2e-5 * 1.4**n] * 3)) for n, name in enumerate(names)]),
+        d.Bars("Steps", "s", [f"ProfilerStep#{n}" for n in range(1000, 1100)], [("all", [1.0] * 100)]),
+    ]
+    markup = html.render(d.Document("title", [], charts))
+    page = on_phone(show, markup) if phone else show(markup)
+    plots = page.locator(".plot").all()
+    for plot in plots:
+        ticks = sorted(boxes(plot, ".xtick text"), key=lambda box: box["left"])
+        assert ticks[1:] and all(a["right"] < b["left"] for a, b in pairwise(ticks))
+    for plot in plots[:2]:
+        for name, label in zip(names, plot.locator(".ytick text").all_text_contents(), strict=True):
+            assert re.search(r"batch=\d+", name)[0] in label and name[-11:] in label
+        rows = boxes(plot, ".ytick text")
+        assert all(a["bottom"] <= b["top"] for a, b in pairwise(rows))
+        assert min(box["left"] for box in rows) >= plot.bounding_box()["x"]
+
+
+def test_a_deep_models_chart_names_its_layers_on_a_phone(show):
+    values = [("net", 100.0), ("net.layers", 96.0), ("net.head", 4.0)]
+    parts = {"": 3.0, ".attn": 1.2, ".attn.qkv": 1.0, ".mlp": 1.6, ".norm": 0.02}
+    values += [(f"net.layers.{n}{part}", value) for n in range(32) for part, value in parts.items()]
+    page = on_phone(show, html.render(d.Document("title", [], [d.Icicle("Modules", "s", values)])))
+    shown = page.locator("text.slicetext").evaluate_all(
+        "all => all.filter(each => each.getBoundingClientRect().width).map(each => each.textContent)"
+    )
+    assert {"0–3196.0 s", "attn38.4 s", "mlp51.2 s", "qkv32.0 s"} <= set(shown)
+    assert "norm" in page.locator(".legend li").all_inner_texts()
+
+
+def test_an_interval_from_too_few_rounds_does_not_stretch_a_chart(show, bench_of):
+    record = bench_of({size: {"a": [1.0, 1.01], "b": [0.07, 3.4]} for size in (1, 2)})
+    page = show(encode(record, "html"))
+    ends = page.eval_on_selector_all(
+        ".plot",
+        """plots => plots.flatMap(({_fullLayout: {xaxis, yaxis}}) =>
+            [xaxis, yaxis].flatMap(axis => axis.range.map(end => axis.r2d(end))))""",
+    )
+    assert max(ends) < 10 and "too few rounds" in page.locator("figure .hint").first.inner_text()

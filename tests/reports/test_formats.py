@@ -2,6 +2,7 @@
 
 import csv
 import io
+import random
 import re
 from html import unescape
 
@@ -15,6 +16,7 @@ from torchgauge.reports import document as d
 from torchgauge.reports import encode, markdown, terminal, to_document
 from torchgauge.reports.cells import cell_text
 from torchgauge.reports.html.drawing import Palette
+from torchgauge.reports.html.labels import shortened, wrapped
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -29,6 +31,9 @@ GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
         (d.Range(2e-3, 1e-3, 3e-3), "s", "2.00 ms (1.00–3.00 ms)"),
         (d.Range(1e-3, 9e-4, 2e-3), "s", "1.00 ms (900 µs–2.00 ms)"),
         (d.Range(-1.0, -3.0, 2.0), "us", "-1.00 µs (-3.00 to 2.00 µs)"),
+        (d.Range(2.08, 3.87e-11, 111_443_881_122.0), "times", "2.08× (too few rounds)"),
+        (d.Range(500.0, 20.0, 12_500.0), "times", "500× (above 20.0×; too few rounds)"),
+        (d.Range(1e-3, 1e-6, 1.0), "s", "1.00 ms (too few rounds)"),
     ],
 )
 def test_values_carry_their_units(cell, unit, text):
@@ -122,3 +127,23 @@ def test_a_name_keeps_its_colour_when_a_later_chart_has_more_names():
     palette = Palette()
     first, second = palette.of(["a", "c"]), palette.of(["a", "b", "c"])
     assert first == second[::2] and len(set(second)) == 3
+
+
+def test_a_cut_label_keeps_the_words_that_tell_it_from_the_others():
+    names = [f"train batch={n}, attention={a}, dtype=bfloat16 on h100" for n in (8, 64) for a in ("a", "b")]
+    for name, label in zip(names, shortened(names, 28), strict=True):
+        assert len(label) <= 28 and all(word in label for word in re.findall(r"batch=\d+|attention=.", name))
+
+
+def test_different_names_keep_different_labels_and_their_caveats():
+    chance = random.Random(0)
+    for _ in range(300):
+        words = ["x" * 40, "aten::", "a", "b", "_", " ", "1", ".", "名前", "<float, 4>"]
+        stems = ["".join(chance.choices(words, k=chance.randint(0, 12))) for _ in range(12)]
+        names = [stem + chance.choice(["", " (unconfirmed)"]) for stem in stems]
+        labels = shortened(names, length := chance.randint(12, 60))
+        assert len(set(labels)) == len(set(names))
+        for stem, name, label in zip(stems, names, labels, strict=True):
+            assert label.endswith(name[len(stem) :]) and len(label) - len(name) + len(stem) <= length
+            lines = wrapped(label, 20)
+            assert "".join(lines) == label and max(map(len, lines)) <= 20

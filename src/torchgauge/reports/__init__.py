@@ -6,9 +6,11 @@ with a `render(document)`, so a new kind or format is one file.
 
 from importlib import import_module
 
-from torchgauge.records.base import Record
+import msgspec
+
+from torchgauge.records.base import Finding, Record
 from torchgauge.reports import spreadsheet
-from torchgauge.reports.document import Document, View
+from torchgauge.reports.document import Document, Findings, Range, View
 
 # kind -> module in this package
 _MODULES = {
@@ -24,7 +26,20 @@ _MODULES = {
 
 def to_document(record: Record, view: View | None = None) -> Document:
     module = import_module(f"torchgauge.reports.{_MODULES[record.kind]}")
-    return module.document(record, view or View())
+    document: Document = module.document(record, view or View())
+    for block in document.blocks:
+        if isinstance(block, Findings):
+            block.items = [(subject, _readable(finding)) for subject, finding in block.items]
+    return document
+
+
+def _readable(finding: Finding) -> Finding:
+    """A saved finding may quote an interval that the tables give as "too few rounds"."""
+    match finding.code, finding.evidence:
+        case "noisy", {"low": float(low), "high": float(high)} if Range(low, low, high).too_wide:
+            message = "There were too few rounds to decide, for a machine this noisy."
+            return msgspec.structs.replace(finding, message=message)
+    return finding
 
 
 def encode(record: Record, form: str, view: View | None = None) -> bytes:

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 from torchgauge import units
 from torchgauge.records.base import Finding
-from torchgauge.reports.document import Cell, Marked, Named, Range, Unit
+from torchgauge.reports.document import Cell, Marked, Named, Range, Table, Unit
 
 # Control codes, lone surrogates, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_MOST_KEYS = 4
 
 _FORMATS: dict[Unit, Callable[[float], str]] = {
     "text": str,
@@ -45,6 +47,12 @@ def cell_text(cell: Cell, unit: Unit) -> str:
 
 
 def interval_text(cell: Range, unit: Unit) -> str:
+    if cell.too_wide:
+        # Of a ratio, the end that is nearer to 1 may still decide a verdict.
+        if unit == "times" and (cell.low > 1 or cell.high < 1):
+            side, end = ("above", cell.low) if cell.low > 1 else ("below", cell.high)
+            return f"({side} {_FORMATS[unit](end)}; too few rounds)"
+        return "(too few rounds)"
     low, high = (_FORMATS[unit](end).removesuffix("×") for end in (cell.low, cell.high))
     if (words := low.partition(" ")[2]) and words == high.partition(" ")[2]:
         low = low.partition(" ")[0]
@@ -58,6 +66,16 @@ def clip(text: str, length: int) -> str:
         return text
     tail = (length - 1) * 2 // 5
     return f"{text[: length - 1 - tail]}…{text[len(text) - tail :]}"
+
+
+def key_columns(table: Table, texts: list[list[str]]) -> int:
+    """How many of the leading columns of text it takes to tell apart the rows, given as `texts`."""
+    count = 1
+    for column in table.columns[1:_MOST_KEYS]:
+        if column.unit != "text" or len({tuple(row[:count]) for row in texts}) == len(texts):
+            break
+        count += 1
+    return count
 
 
 def traceback_lines(finding: Finding) -> list[str]:

@@ -18,7 +18,12 @@ def brief(record: Record) -> str:
     lines = [f"{name}: {document.title}", *document.summary[:_MOST_SENTENCES]]
     if hidden := len(document.summary[_MOST_SENTENCES:]):
         lines.append(f"... and {hidden} more; print the record to see all")
-    return "<" + "\n ".join(clip(printable(line), _LONGEST_SENTENCE) for line in lines) + ">"
+    return "<" + "\n ".join(map(_clipped, lines)) + ">"
+
+
+def _clipped(line: str) -> str:
+    """A claim must not outlive its caveat, so a sentence that has one stays whole."""
+    return printable(line) if "unconfirmed" in line else clip(printable(line), _LONGEST_SENTENCE)
 
 
 def plain(record: Record) -> str:

@@ -35,6 +35,11 @@ class Range(NamedTuple):
     low: float
     high: float
 
+    @property
+    def too_wide(self) -> bool:
+        """Whether the ends are too far apart to mean anything, as those from two or three rounds can be."""
+        return self.low > 0 and self.high > 100 * self.low
+
 
 class Marked(NamedTuple):
     """A word with a colour, such as a verdict."""

@@ -8,7 +8,8 @@ from torchgauge.records.base import Finding, name_labels
 from torchgauge.records.estimate import Estimate, EstimateRecord, ModuleCost
 from torchgauge.records.oplog import ROLES
 from torchgauge.reports import document as parts
-from torchgauge.reports.document import Block, Cell, Column, Document, Marked, Range, Table, View
+from torchgauge.reports.document import Block, Cell, Column, Document, Marked, Named, Range, Table, View
+from torchgauge.reports.ranking import fastest_devices
 
 # Past this many results, details would bury the comparison; they are all in the JSON.
 _MOST_DETAILED, _MOST_MODULES = 6, 80
@@ -54,6 +55,7 @@ def document(record: EstimateRecord, view: View) -> Document:
         least, most = (f"{units.seconds(_step(each).value)} ({_title(each, name)})" for each in ends)
         fitting = f"{sum(bool(each.fits) for each in priced)} of the {len(priced)} fit in memory."
         summary = [f"A step takes from about {least} to {most}.", fitting]
+    summary[:0] = fastest_devices(priced, name)
     if failed := sum(result.status == "failed" for result in record.results):
         summary.insert(0, f"{failed} of {len(record.results)} estimates failed.")
     context = f"Method: {_METHODS[record.method]}. Captured with torch {record.environment.torch}."
@@ -224,7 +226,7 @@ def _modules(results: list[Estimate], view: View) -> Iterator[Block]:
     ]
     rows: list[list[Cell]] = [
         [
-            _label(module),
+            Named(_label(module), module.name),
             *(getattr(cost.get(module.name), f"{phase}_s", None) for cost in costs for phase in phases),
         ]
         for module in modules

@@ -1,8 +1,10 @@
 """The document of a diff of two saved results."""
 
+import math
+
 from torchgauge import units
 from torchgauge.records.diff import CaseChange, DiffRecord
-from torchgauge.reports.bench.cases import TONES
+from torchgauge.reports.bench.cases import marked_verdict
 from torchgauge.reports.document import (
     Block,
     Cell,
@@ -21,21 +23,9 @@ _MOST_CHARTED = 40
 
 def document(record: DiffRecord) -> Document:
     changes = sorted(record.results, key=lambda c: (not c.regressed, c.speedup.value if c.speedup else 1.0))
-    columns = [
-        Column("case"),
-        Column("before", "s"),
-        Column("after", "s"),
-        Column("machine drift", "times"),
-        Column("speed-up", "times"),
-        Column("verdict"),
-    ]
-    rows: list[list[Cell]] = [
-        [case_name(each), each.before_s, each.after_s, each.drift, _speedup(each), _verdict(each)]
-        for each in changes
-    ]
-    blocks: list[Block] = [Table("", columns, rows)]
+    blocks: list[Block] = [_table(changes)]
     charted = [(each, found) for each in changes[:_MOST_CHARTED] if (found := _speedup(each))]
-    speedups = [(case_name(each), found) for each, found in charted]
+    speedups = [(_charted_name(each), found) for each, found in charted]
     tones = [_verdict(each).tone for each, _ in charted]
     note = f"The worst {_MOST_CHARTED} cases." if changes[_MOST_CHARTED:] else ""
     blocks.append(Intervals("Speed-up of the later run", "times", speedups, 1.0, tones, note=note))
@@ -44,6 +34,55 @@ def document(record: DiffRecord) -> Document:
         "Speed-up is time before over time after, corrected for the machine's drift, with a 95% interval."
     )
     return Document(" → ".join(record.files), _summary(record, changes), blocks, context, not record.passed)
+
+
+def _table(changes: list[CaseChange]) -> Table:
+    """In each row, before over after times the correction is the speed-up."""
+    # A diff that was saved without the means has only medians to show.
+    medians = any(each.speedup and each.before_mean_s is None for each in changes)
+    columns = [
+        Column("case"),
+        Column("before", "s"),
+        Column("after", "s"),
+        Column("ratio", "times"),
+        Column("correction" if medians else "machine drift", "times"),
+        Column("speed-up", "times"),
+        Column("verdict"),
+    ]
+    rows: list[list[Cell]] = [
+        [case_name(each), *_times(each), _ratio(each), _correction(each), _speedup(each), _verdict(each)]
+        for each in changes
+    ]
+    if medians:
+        note = (
+            "Speed-up = ratio (before / after) × correction. The times are medians. The correction is for "
+            "the machine's drift, and for the speed-up being a ratio of means."
+        )
+    else:
+        note = (
+            "Speed-up = ratio (before / after) × machine drift, which is blank where none was applied. "
+            "Compared times are geometric means, so they can differ from the medians of bench."
+        )
+    return Table("", columns, rows, note=note * any(each.speedup for each in changes))
+
+
+def _times(change: CaseChange) -> tuple[float | None, float | None]:
+    return change.before_mean_s or change.before_s, change.after_mean_s or change.after_s
+
+
+def _ratio(change: CaseChange) -> float | None:
+    before, after = _times(change)
+    return before / after if change.speedup and before and after else None
+
+
+def _correction(change: CaseChange) -> float | None:
+    if not (change.speedup and (ratio := _ratio(change))) or math.isclose(ratio, change.speedup.value):
+        return None
+    return change.speedup.value / ratio
+
+
+def _charted_name(change: CaseChange) -> str:
+    return case_name(change) + " (unconfirmed)" * (change.agreement == "unconfirmed")
 
 
 def outcome(record: DiffRecord) -> list[str]:
@@ -59,10 +98,15 @@ def _summary(record: DiffRecord, changes: list[CaseChange]) -> list[str]:
     sentences += [finding.message for finding in record.findings if finding.severity == "error"]
     worst = next((each for each in changes if each.verdict == "slower"), None)
     if worst and worst.speedup:
-        sentences.append(f"{case_name(worst)} takes {units.share(1 / worst.speedup.value - 1)} longer.")
-    verdicts = [str(each.verdict) for each in changes]
-    words = ("slower", "faster", "same", "undecided")
-    if counts := [f"{n} {word}" for word in words if (n := verdicts.count(word))]:
+        longer = units.share(1 / worst.speedup.value - 1)
+        corrected = ", allowing for the machine's drift" * (abs((_correction(worst) or 1) - 1) > 0.005)
+        sentences.append(f"{case_name(worst)} takes {longer} longer{corrected}.")
+    counts = []
+    for word in ("slower", "faster", "same", "undecided"):
+        if cases := [each for each in changes if each.verdict == word]:
+            doubted = sum(each.agreement == "unconfirmed" for each in cases)
+            counts.append(f"{len(cases)} {word}" + f" ({doubted} unconfirmed)" * bool(doubted))
+    if counts:
         sentences.append(f"Cases timed in both runs: {', '.join(counts)}.")
     if any(finding.code == "environment_differs" for finding in record.findings):
         sentences.append("The environments differ, so a change may not be the code's.")
@@ -75,9 +119,8 @@ def _speedup(change: CaseChange) -> Range | None:
 
 def _verdict(change: CaseChange) -> Marked:
     if change.verdict:
-        return Marked(
-            change.verdict + ", past the gate" * change.regressed, TONES.get(change.verdict, "muted")
-        )
+        text, tone = marked_verdict(change.verdict, change.agreement)
+        return Marked(text + ", past the gate" * change.regressed, tone)
     words = (
         change.status
         if change.status == change.status_before

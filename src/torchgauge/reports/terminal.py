@@ -11,12 +11,12 @@ from rich.segment import Segment
 from rich.table import Table as RichTable
 from rich.text import Text as RichText
 
-from torchgauge.reports.cells import cell_text, printable, traceback_lines
+from torchgauge.reports.cells import cell_text, key_columns, printable, traceback_lines
 from torchgauge.reports.document import Document, Findings, Heading, Marked, Table, Text
 
 _TONES = {"good": "green", "bad": "red", "warn": "yellow", "muted": "dim"}
 _SEVERITIES = {"info": "cyan", "warning": "yellow", "error": "bold red"}
-_SHORT_TEXT, _NARROWEST_TEXT, _MOST_KEYS = 24, 16, 4
+_SHORT_TEXT, _NARROWEST_TEXT = 24, 16
 
 
 def render(document: Document) -> RenderableType:
@@ -102,22 +102,13 @@ class _FittedTable:
             return self.widths[index]
         return _NARROWEST_TEXT if index else _SHORT_TEXT
 
-    def _keys(self) -> list[int]:
-        """The leading columns of text that tell the rows apart, which each part of the table repeats."""
-        keys = [0]
-        for index, column in enumerate(self.table.columns[1:_MOST_KEYS], 1):
-            names = {tuple(row[key].plain for key in keys) for row in self.cells}
-            if column.unit != "text" or len(names) == len(self.cells):
-                break
-            keys.append(index)
-        return keys
-
     def _panes(self, width: int) -> list[list[int]]:
         def fit(indices: list[int]) -> bool:
             return sum(self._least(each) + 2 for each in indices) - 2 <= width
 
         others = range(1, len(self.widths))
-        keys = self._keys()
+        # Each part of the table repeats the columns that tell the rows apart.
+        keys = list(range(key_columns(self.table, [[cell.plain for cell in row] for row in self.cells])))
         while keys[1:] and not all(fit([*keys, index]) for index in others[len(keys) - 1 :]):
             keys.pop()
         panes = [[*keys]]

@@ -80,10 +80,10 @@ def _table(title: str, cases: list[CaseResult], axes: list[str]) -> Table:
 
 
 def _medians_disagree(cases: list[CaseResult]) -> bool:
-    """Whether a reader who divides the medians lands well outside an interval."""
+    """Whether a reader who divides the medians does not get a speed-up, give or take the rounding."""
     baselines = {each.point_key: each.median_s for each in cases if each.verdict == "baseline"}
     return any(
-        not 0.95 * found.low <= baseline_s / each.median_s <= 1.05 * found.high
+        not 0.99 <= baseline_s / each.median_s / found.value <= 1.01
         for each in cases
         if (found := speedup_of(each)) and each.median_s and (baseline_s := baselines.get(each.point_key))
     )

@@ -1,7 +1,7 @@
 """How the parts of a `bench` report name a point and show a case."""
 
 from torchgauge.records.base import Label, Labels, name_labels, name_variant
-from torchgauge.records.bench import BenchRecord, CaseResult
+from torchgauge.records.bench import Agreement, BenchRecord, CaseResult, Crossover
 from torchgauge.reports.document import Marked, Range, Tone
 
 TONES: dict[str, Tone] = {
@@ -50,9 +50,36 @@ def name_of(result: CaseResult) -> str:
     return name_variant(result.variant) or result.workload
 
 
+def unconfirmed(result: CaseResult) -> bool:
+    return result.agreement == "unconfirmed"
+
+
+def claimed_name(result: CaseResult) -> str:
+    """The name for wherever a case may be taken for a winner, with no verdict beside it."""
+    return name_of(result) + " (unconfirmed)" * unconfirmed(result)
+
+
 def verdict_of(result: CaseResult) -> Marked:
     word = result.verdict or ("no baseline" if result.status == "ok" else result.status)
-    return Marked(f"{word}, differs", "warn") if result.differs else Marked(word, TONES.get(word, "muted"))
+    return Marked(f"{word}, differs", "warn") if result.differs else marked_verdict(word, result.agreement)
+
+
+def marked_verdict(word: str, agreement: Agreement | None) -> Marked:
+    """An unconfirmed case never has the colour of a win."""
+    if agreement == "unconfirmed":
+        return Marked(f"{word}, unconfirmed", "bad" if TONES.get(word) == "bad" else "warn")
+    return Marked(word, TONES.get(word, "muted"))
+
+
+def winners_of(change: Crossover, record: BenchRecord) -> list[tuple[str, bool]]:
+    """The winners before and after a crossover, each with whether it is unconfirmed at its point."""
+    doubted = {each.key for each in record.results if unconfirmed(each)}
+    winners = []
+    for label, variant in ((change.before, change.winner_before), (change.after, change.winner_after)):
+        point = change.others | {change.axis: label}
+        case = CaseResult(workload=change.workload, point=point, variant=variant, status="ok")
+        winners.append((name_variant(variant), case.key in doubted))
+    return winners
 
 
 def speedup_of(result: CaseResult) -> Range | None:

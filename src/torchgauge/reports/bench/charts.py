@@ -2,9 +2,18 @@
 
 from collections.abc import Callable, Iterator
 
-from torchgauge.records.base import Labels, name_variant
+from torchgauge.records.base import Labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Crossover
-from torchgauge.reports.bench.cases import Point, PointNames, label_cell, name_of, speedup_of, verdict_of
+from torchgauge.reports.bench.cases import (
+    Point,
+    PointNames,
+    claimed_name,
+    label_cell,
+    name_of,
+    speedup_of,
+    verdict_of,
+    winners_of,
+)
 from torchgauge.reports.document import Block, Curves, Distributions, Intervals, Range
 from torchgauge.verdicts import sweeps
 
@@ -33,11 +42,7 @@ def sweep_charts(record: BenchRecord, points: list[Point], names: PointNames) ->
     for number, (axis, others, line) in enumerate(lines[:MOST_CHARTS], 1):
         workload, labels = line[0][0].workload, [point[0].point[axis] for point in line]
         marks = [
-            (
-                labels.index(each.before),
-                labels.index(each.after),
-                f"{name_variant(each.winner_after)} takes over",
-            )
+            (labels.index(each.before), labels.index(each.after), _takeover(each, record))
             for each in record.crossovers
             if (each.workload, each.axis, each.others) == (workload, axis, others)
             and {each.before, each.after} <= {*labels}
@@ -53,6 +58,11 @@ def sweep_charts(record: BenchRecord, points: list[Point], names: PointNames) ->
         if len(lines) <= MOST_CHARTS // 2:
             title = f"Speed-up over {name_of(line[0][0])} by {axis}{held}"
             yield Curves(title, axis, x, "times", _along(line, speedup_of), marks, reference=1.0)
+
+
+def _takeover(change: Crossover, record: BenchRecord) -> str:
+    name, doubted = winners_of(change, record)[1]
+    return f"{name} takes over" + " (unconfirmed)" * doubted
 
 
 def _worth_drawing(lines: list[Line], crossovers: list[Crossover]) -> list[Line]:
@@ -86,7 +96,7 @@ def _along(
 
 
 def _charted_name(result: CaseResult) -> str:
-    """A chart has no column of verdicts, so the name says if the answer is another."""
-    return name_of(result) + (
+    """A chart has no column of verdicts, so the name says if the answer is another, or may be."""
+    return claimed_name(result) + (
         " (mismatch)" if result.status == "mismatch" else " (differs)" * bool(result.differs)
     )

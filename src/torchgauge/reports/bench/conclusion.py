@@ -1,9 +1,17 @@
 """What a `bench` record shows, in sentences."""
 
 from torchgauge import units
-from torchgauge.records.base import name_variant
 from torchgauge.records.bench import BenchRecord, CaseResult, Crossover
-from torchgauge.reports.bench.cases import MOST_POINTS, Point, PointNames, name_of, speedup_of
+from torchgauge.reports.bench.cases import (
+    MOST_POINTS,
+    Point,
+    PointNames,
+    claimed_name,
+    name_of,
+    speedup_of,
+    unconfirmed,
+    winners_of,
+)
 from torchgauge.reports.cells import cell_text, interval_text
 from torchgauge.verdicts import sweeps
 
@@ -17,7 +25,7 @@ def sentences(record: BenchRecord, points: list[Point], names: PointNames) -> li
         found.append(_tally(points, margin))
     else:
         found.append(_span(record, names))
-    found += [_crossover(each, names) for each in record.crossovers[:MOST_POINTS]]
+    found += [_crossover(each, record, names) for each in record.crossovers[:MOST_POINTS]]
     if more := len(record.crossovers[MOST_POINTS:]):
         found.append(f"The winner changes in {more} more place{'s' * (more > 1)}.")
     return list(filter(None, found))
@@ -47,17 +55,39 @@ def _conclusion(where: str, point: Point, margin: float) -> str:
     elif (best := leaders[0]).verdict == "faster":
         tied = f"; it is not clearly ahead of {_list(leaders[1:])}" if leaders[1:] else ""
         sentence = f"{name_of(best)} is fastest, at {_ratio(best, baseline)}{tied}"
+        sentence += _caveat(leaders) + _fallback(best, rivals, baseline)
     elif faster := [each for each in rivals if each.verdict == "faster"]:
         sure = max(faster, key=lambda each: speedup_of(each) or ())
         sentence = f"{name_of(sure)} runs at {_ratio(sure, baseline)}; {name_of(best)} may be faster still"
+        sentence += _caveat([sure, best])
     elif all(each.verdict == "slower" for each in rivals):
         sentence = f"{name_of(baseline)}, the baseline, is fastest"
     elif undecided := [each for each in rivals if each.verdict == "undecided"]:
         sentence = f"{name_of(baseline)} could not be told apart from {_list(undecided)}"
+        sentence += _caveat(undecided)
     else:
         same = [each for each in rivals if each.verdict == "same"]
         sentence = f"{_list([baseline, *same])} run at the same speed, within {100 * margin:g}%"
+        sentence += _caveat(same)
     return f"{where}: {sentence}." if where else f"{sentence}."
+
+
+def _caveat(named: list[CaseResult]) -> str:
+    """What a sentence that names these cases must add."""
+    doubted = list(filter(unconfirmed, named))
+    if not doubted:
+        return ""
+    whose = "answers of {} are" if doubted[1:] else "answer of {} is"
+    return f", but the {whose.format(_list(doubted))} unconfirmed"
+
+
+def _fallback(best: CaseResult, rivals: list[CaseResult], baseline: CaseResult) -> str:
+    """Beside an unconfirmed winner, the most that a confirmed variant gains."""
+    sound = [each for each in rivals if each.agreement == "confirmed" and each.verdict == "faster"]
+    if not (unconfirmed(best) and sound):
+        return ""
+    found = max(sound, key=lambda each: speedup_of(each) or ())
+    return f". Of the confirmed variants, {name_of(found)} leads, at {_ratio(found, baseline)}"
 
 
 def _ratio(result: CaseResult, baseline: CaseResult) -> str:
@@ -74,7 +104,7 @@ def _list(results: list[CaseResult]) -> str:
 
 
 def _tally(points: list[Point], margin: float) -> str:
-    winners = [name_of(found[0]) for point in points if len(found := sweeps.leaders(point, margin)) == 1]
+    winners = [claimed_name(found[0]) for point in points if len(found := sweeps.leaders(point, margin)) == 1]
     wins = [
         f"{name} at {winners.count(name)}"
         for name in sorted({*winners}, key=lambda n: (-winners.count(n), n))
@@ -91,8 +121,8 @@ def _span(record: BenchRecord, names: PointNames) -> str:
     return f"A call takes from {' to '.join(ends)}." if ends else ""
 
 
-def _crossover(change: Crossover, names: PointNames) -> str:
+def _crossover(change: Crossover, record: BenchRecord, names: PointNames) -> str:
     held = names.of(change.workload, change.others)
-    before = f"{name_variant(change.winner_before)} at {change.axis}={change.before}"
-    after = f"{name_variant(change.winner_after)} at {change.axis}={change.after}"
+    old, new = (name + " (unconfirmed)" * doubted for name, doubted in winners_of(change, record))
+    before, after = f"{old} at {change.axis}={change.before}", f"{new} at {change.axis}={change.after}"
     return f"The winner changes from {before} to {after}{f' ({held})' if held else ''}."

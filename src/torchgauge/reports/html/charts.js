@@ -2,7 +2,7 @@
 "use strict";
 
 (() => {
-  const [NARROW, BROAD] = [400, 900];
+  const [NARROW, BROAD, TICK_GAP] = [470, 900, 8];
   const figures = JSON.parse(document.getElementById("figures").textContent);
   const plots = [...document.querySelectorAll(".plot")];
   const config = { displayModeBar: false, showTips: false, typesetMath: false, showAxisRangeEntryBoxes: false };
@@ -28,12 +28,43 @@
     };
   }
 
-  function draw(plot, { data, layout, narrow, broad }) {
-    const fitted = { ...structuredClone(layout), template: theme(), width: plot.clientWidth, height: plot.clientHeight };
-    const changes = plot.clientWidth < NARROW ? narrow : plot.clientWidth > BROAD ? broad : {};
-    for (const axis in changes) Object.assign(fitted[axis], changes[axis]);
+  async function draw(plot, { data, layout, narrow, broad }) {
+    const { frame, trace, ...axes } = plot.clientWidth < NARROW ? narrow : plot.clientWidth > BROAD ? broad : {};
+    plot.dataset.height ??= plot.clientHeight;
+    const height = frame?.height ?? Number(plot.dataset.height);
+    plot.style.height = `${height}px`;
+    const fitted = { ...structuredClone(layout), template: theme(), width: plot.clientWidth, height };
+    for (const axis in axes) Object.assign(fitted[axis], axes[axis]);
     if (matchMedia("(pointer: coarse)").matches) fitted.dragmode = false; // A finger scrolls the page.
-    return Plotly.react(plot, data, fitted, config);
+    const first = !plot.on;
+    await Plotly.react(plot, [{ ...data[0], ...trace }, ...data.slice(1)], fitted, config);
+    const tidy = () => [thinTicks, keepInside].forEach((step) => step(plot));
+    if (first) plot.on("plotly_afterplot", tidy);
+    tidy();
+  }
+
+  // plotly lets level labels run into each other, so keep every second or third, or as many as have room.
+  function thinTicks(plot) {
+    if (plot.layout.xaxis?.tickangle !== 0) return;
+    const ticks = [...plot.querySelectorAll(".xtick")]
+      .map((tick) => ({ tick, box: tick.getBoundingClientRect() }))
+      .sort((a, b) => a.box.left - b.box.left);
+    const crowded = (step) =>
+      ticks.some(({ box }, at) => at % step === 0 && ticks[at + step]?.box.left < box.right + TICK_GAP);
+    let step = 1;
+    while (crowded(step)) step += 1;
+    ticks.forEach(({ tick }, at) => at % step && tick.remove());
+  }
+
+  // A label near the edge of a chart moves in, so that none of its words is cut off.
+  function keepInside(plot) {
+    const frame = plot.getBoundingClientRect();
+    for (const label of plot.querySelectorAll(".annotation")) {
+      label.removeAttribute("transform");
+      const { left, right } = label.getBoundingClientRect();
+      const shift = Math.max(frame.left - left, Math.min(frame.right - right, 0));
+      if (shift) label.setAttribute("transform", `translate(${shift})`);
+    }
   }
 
   let pass = 0;

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchgauge.reports.cells import cell_text, clip, printable
-from torchgauge.reports.document import Unit
+from torchgauge.reports.document import Range, Unit
 
 Json = dict[str, Any]
 
@@ -37,7 +37,10 @@ _SCALES: dict[Unit, Sequence[tuple[float, str]]] = {
 
 @dataclass
 class Figure:
-    """A plotly figure and its frame. `narrow` and `broad` hold changes to its axes for those widths."""
+    """A plotly figure and its frame. `narrow` and `broad` hold changes for those widths.
+
+    A change is to the `xaxis`, the `yaxis`, the first `trace` or the `frame`, which has the height.
+    """
 
     title: str
     data: list[Json]
@@ -90,6 +93,19 @@ def hovering(texts: Iterable[str]) -> Json:
 def faded(colour: str, opacity: float) -> str:
     red, green, blue = bytes.fromhex(colour[1:])
     return f"rgba({red},{green},{blue},{opacity})"
+
+
+def drawable(interval: Range) -> Range:
+    """An interval that says nothing gets no whiskers, which would squeeze the rest of the chart."""
+    return Range(*[interval.value] * 3) if interval.too_wide else interval
+
+
+def dot(interval: Range) -> str:
+    return "circle-open" if interval.too_wide else "circle"
+
+
+def hollow_hint(intervals: Iterable[Range | None]) -> str:
+    return "A hollow dot had too few rounds for an interval." * any(e and e.too_wide for e in intervals)
 
 
 class Axis:

@@ -2,6 +2,7 @@
 
 import statistics
 from itertools import accumulate
+from string import digits
 
 from torchgauge.reports.cells import cell_text
 from torchgauge.reports.document import Bars, Distributions, Intervals, Waterfall
@@ -14,13 +15,17 @@ from torchgauge.reports.html.drawing import (
     Figure,
     Json,
     Palette,
+    dot,
+    drawable,
     faded,
+    hollow_hint,
     hover,
     hovering,
     inert,
 )
+from torchgauge.reports.html.labels import shortened, wrapped
 
-_ROW_HEIGHT, _MOST_DOTS, _MOST_LEVEL_BARS = 28, 1500, 24
+_ROW_HEIGHT, _LINE_HEIGHT, _MOST_DOTS, _MOST_LEVEL_BARS = 28, 16, 1500, 24
 _GOLDEN = 0.6180339887
 
 
@@ -29,20 +34,23 @@ def intervals(chart: Intervals, palette: Palette) -> Figure | None:
         return None
     names, ranges = [name for name, _ in chart.values], [each for _, each in chart.values]
     reference = [] if chart.reference is None else [chart.reference]
-    axis = Axis(chart.unit, [*(end for each in ranges for end in each), *reference], log_above=4)
+    axis = Axis(chart.unit, [*(end for each in ranges for end in drawable(each)), *reference], log_above=4)
     data = []
     for row, (name, each) in enumerate(chart.values):
         colour = {"good": GOOD, "bad": BAD}.get(chart.tones[row], NEUTRAL) if chart.tones else COLOURS[0]
+        ends = 0 if each.too_wide else 9
         data.append({
-            "x": axis.at([each.low, each.value, each.high]), "y": [row] * 3, "mode": "lines+markers",
+            "x": axis.at(sorted(drawable(each))), "y": [row] * 3, "mode": "lines+markers",
             "line": {"color": colour, "width": 2},
             "marker": {
-                "symbol": ["line-ns", "circle", "line-ns"], "size": 9, "color": colour, "opacity": 1,
+                "symbol": ["line-ns", dot(each), "line-ns"], "size": [ends, 9, ends],
+                "color": colour, "opacity": 1,
                 "line": {"color": colour, "width": [2, 0, 2]},
             },
             **hovering([hover(name, cell_text(each, chart.unit))] * 3),
         })  # fmt: skip
     figure = _rows(chart.title, data, axis, names, [axis.text(each.value) for each in ranges])
+    figure.hint = hollow_hint(ranges)
     for x in axis.at(reference):
         line = {"color": NEUTRAL, "width": 1.5, "dash": "dot"}
         # As a trace, the line is taken into the axis's range with room around it.
@@ -123,7 +131,8 @@ def bars(chart: Bars, palette: Palette) -> Figure | None:
         return None
     totals = [sum(column) for column in zip(*(values for _, values in layers), strict=True)]
     axis, places = Axis(chart.unit, [0.0, *totals]), list(range(len(chart.names)))
-    level = len(places) <= _MOST_LEVEL_BARS
+    # Only a numbered series, such as steps, can do without a label on every bar.
+    level = len(places) <= _MOST_LEVEL_BARS or len({each.rstrip(digits) for each in chart.names}) > 1
     legend = list(zip((name for name, _ in layers), palette.of(name for name, _ in layers), strict=True))
     data = []
     for (layer, values), (_, colour) in zip(layers, legend, strict=True):
@@ -138,7 +147,8 @@ def bars(chart: Bars, palette: Palette) -> Figure | None:
         figure = _rows(chart.title, data, axis, chart.names, list(map(axis.text, totals)))
     else:
         ticks = places[:: len(places) // 4]
-        names = {"tickvals": ticks, "ticktext": [inert(chart.names[at], 20) for at in ticks]}
+        labels = shortened([chart.names[at] for at in ticks], 20)
+        names = {"tickvals": ticks, "ticktext": list(map(inert, labels)), "tickangle": 0}
         figure = Figure(chart.title, data, {"xaxis": names, "yaxis": axis.layout()})
     figure.layout |= {"barmode": "relative", "bargap": 0.3 if level else 0.1}
     figure.legend = legend
@@ -151,10 +161,11 @@ def _rows(title: str, data: list[Json], axis: Axis, names: list[str], values: li
         "range": [len(names) - 0.5, -0.5], "tickvals": list(range(len(names))), "type": "linear",
         "fixedrange": True, "showgrid": False, "zeroline": False, "automargin": True,
     }  # fmt: skip
+    narrow, usual, broad = _labels(names, 20, 54), _labels(names, 40, 72), _labels(names, 72, 130)
     ticks = axis.layout(fixedrange=True, tickangle=0)
     layout = {
         "xaxis": ticks,
-        "yaxis": rows | {"ticktext": [inert(name, 40) for name in names]},
+        "yaxis": rows | usual["yaxis"],
         "annotations": [
             {"text": inert(text), "xref": "paper", "x": 1, "xanchor": "left", "xshift": 8, "y": row}
             for row, text in enumerate(values)
@@ -162,7 +173,14 @@ def _rows(title: str, data: list[Json], axis: Axis, names: list[str], values: li
         "hoverdistance": _ROW_HEIGHT // 2,
         "margin": {"r": 20 + 7 * max(map(len, values))},
     }
-    sparse = {key: ticks[key][::2] for key in ("tickvals", "ticktext")} if axis.log else {"nticks": 3}
-    narrow = {"yaxis": {"ticktext": [inert(name, 18) for name in names]}, "xaxis": sparse}
-    broad = {"yaxis": {"ticktext": [inert(name, 72) for name in names]}}
-    return Figure(title, data, layout, 40 + _ROW_HEIGHT * len(names), narrow=narrow, broad=broad)
+    return Figure(title, data, layout, usual["frame"]["height"], narrow=narrow, broad=broad)
+
+
+def _labels(names: list[str], width: int, length: int) -> Json:
+    """The names on lines of `width` characters, and the height that leaves each row room for its lines."""
+    labels = [wrapped(label, width) for label in shortened(names, length)]
+    row_height = max(_ROW_HEIGHT, _LINE_HEIGHT * max(map(len, labels)) + 6)
+    return {
+        "yaxis": {"ticktext": ["<br>".join(map(inert, lines)) for lines in labels]},
+        "frame": {"height": 40 + row_height * len(names)},
+    }

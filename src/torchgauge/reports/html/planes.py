@@ -12,17 +12,21 @@ from torchgauge.reports.html.drawing import (
     Figure,
     Json,
     Palette,
+    dot,
+    drawable,
     faded,
+    hollow_hint,
     hover,
     hovering,
     inert,
 )
+from torchgauge.reports.html.labels import shortened, wrapped
 
 _MOST_TICKS, _MOST_GROUPS = 10, 7
 
 
 def curves(chart: Curves, palette: Palette) -> Figure | None:
-    ends = [end for _, line in chart.lines for each in line if each for end in each]
+    ends = [end for _, line in chart.lines for each in line if each for end in drawable(each)]
     if not ends:
         return None
     named = isinstance(chart.x[0], str)
@@ -44,7 +48,7 @@ def curves(chart: Curves, palette: Palette) -> Figure | None:
         data.append({"x": places, **_heights(line, up, colour), "line": stroke, **hovering(texts)})
     bottom = across.layout(chart.x_title)
     if len(places) <= _MOST_TICKS or named:
-        bottom |= {"tickvals": places, "ticktext": [inert(label, 24) for label in labels]}
+        bottom |= {"tickvals": places, "ticktext": list(map(inert, shortened(labels, 24)))}
     side = up.layout(rangemode="normal" if reference else "tozero")
     layout: Json = {"xaxis": bottom, "yaxis": side, "shapes": [], "annotations": []}
     for number, (first, last, text) in enumerate(chart.marks):
@@ -54,22 +58,25 @@ def curves(chart: Curves, palette: Palette) -> Figure | None:
             "fillcolor": faded(NEUTRAL, 0.14), "line": {"width": 0},
         })  # fmt: skip
         layout["annotations"].append({
-            "text": inert(text, 40), "x": (across.place(left) + across.place(right)) / 2,
+            "text": "<br>".join(map(inert, wrapped(shortened([text], 40)[0], 42))),
+            "x": (across.place(left) + across.place(right)) / 2,
             "yref": "paper", "y": 1, "yanchor": "top", "yshift": -4 - 16 * (number % 4),
         })  # fmt: skip
-    return Figure(chart.title, data, layout, legend=legend)
+    hint = hollow_hint(each for _, line in chart.lines for each in line)
+    return Figure(chart.title, data, layout, legend=legend, hint=hint)
 
 
 def _heights(line: list[Range | None], axis: Axis, colour: str) -> Json:
     """A missing point stays as a gap: a line across it would show a value that nobody measured."""
-    points = [None if each is None else Range(*axis.at(each)) for each in line]
+    points = [None if each is None else Range(*axis.at(drawable(each))) for each in line]
     whiskers = {
         "array": [each and each.high - each.value for each in points],
         "arrayminus": [each and each.value - each.low for each in points],
         "color": colour, "thickness": 1.2, "width": 3,
     }  # fmt: skip
     values = [each and each.value for each in points]
-    return {"y": values, "error_y": whiskers, "mode": "lines+markers", "marker": {"size": 7}}
+    marker = {"size": 7, "symbol": [dot(each) if each else "circle" for each in line]}
+    return {"y": values, "error_y": whiskers, "mode": "lines+markers", "marker": marker}
 
 
 def roofline(chart: Roofline, palette: Palette) -> Figure | None:
@@ -155,6 +162,10 @@ def areas(chart: Areas, palette: Palette) -> Figure | None:
         )
         for moment, column in zip(chart.x, columns, strict=True)
     )
-    layout = {"xaxis": across.layout(chart.x_title), "yaxis": up.layout(rangemode="tozero"), "hovermode": "x"}
+    layout = {
+        "xaxis": across.layout(chart.x_title, tickangle=0),
+        "yaxis": up.layout(rangemode="tozero"),
+        "hovermode": "x",
+    }
     hint = f"Highest: {up.text(up.high)} at {across.text(chart.x[totals.index(max(totals))])}."
     return Figure(chart.title, data, layout, legend=legend if len(legend) > 1 else [], hint=hint)

@@ -13,7 +13,10 @@
     for (const row of [...body.rows]) {
       const node = { row, depth: Number(row.dataset.indent ?? 0), children: [], open: true };
       while (path.length && path.at(-1).depth >= node.depth) path.pop();
-      (path.at(-1)?.children ?? roots).push(node);
+      const parent = path.at(-1);
+      const name = row.cells[0];
+      node.path = name.title || (parent ? `${parent.path}.${name.textContent}` : "") || name.textContent;
+      (parent?.children ?? roots).push(node);
       path.push(node);
     }
     return roots;
@@ -40,17 +43,38 @@
     return (siblings) => siblings.map(key).sort(compare).map(({ node }) => node);
   }
 
-  // A row is found if it holds every word, and its ancestors are shown with it.
+  // A row is found if it holds every word, in its cells or its dotted path, and its ancestors are shown with it.
   function find(nodes, words, found) {
     let any = false;
     for (const node of nodes) {
-      node.text ??= Array.from(node.row.cells, (cell) => cell.textContent).join("\n").toLowerCase();
-      if (find(node.children, words, found) || words.every((word) => node.text.includes(word))) {
+      node.text ??= textOf(node.row);
+      if (find(node.children, words, found) || words.every((word) => holds(node, word))) {
         found.add(node);
         any = true;
       }
     }
     return any;
+  }
+
+  function textOf(element) {
+    const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+    const pieces = [];
+    while (walker.nextNode()) pieces.push(walker.currentNode.data);
+    return pieces.join("\n").toLowerCase();
+  }
+
+  // Only a dotted word is sought in the path, or a module's name would find all that lies within it.
+  function holds(node, word) {
+    return node.text.includes(word) || (word.includes(".") && node.path.toLowerCase().includes(word));
+  }
+
+  // A full name opens while it holds a word that the short one lacks.
+  function reveal(row, words) {
+    for (const details of row.querySelectorAll("details")) {
+      const [short, full] = Array.from(details.children, textOf);
+      const wanted = words.some((word) => full.includes(word) && !short.includes(word));
+      if (wanted || details.revealed) details.open = details.revealed = wanted;
+    }
   }
 
   function unfolded(nodes, found) {
@@ -92,6 +116,7 @@
       for (const node of nodes) {
         const hidden = !found.has(node) || shown >= limit;
         if (!hidden) shown += 1;
+        if (!hidden) reveal(node.row, words);
         if (node.row.hidden !== hidden) node.row.hidden = hidden;
         node.fold?.setAttribute("aria-expanded", words.length > 0 || node.open);
       }
@@ -145,4 +170,7 @@
     document.body.classList.toggle("searching", wordsOf(everywhere).length > 0);
     document.getElementById("nothing").hidden = !!document.querySelector("section.table:not([hidden])");
   });
+  // After Back or a reload, the browser refills the boxes without an event, around the time of `pageshow`.
+  const refresh = () => document.querySelectorAll("input").forEach((input) => input.dispatchEvent(new Event("input")));
+  addEventListener("pageshow", () => setTimeout(refresh));
 })();

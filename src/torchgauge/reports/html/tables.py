@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchgauge.reports.cells import cell_text, interval_text
+from torchgauge.reports.cells import cell_text, interval_text, key_columns
 from torchgauge.reports.document import Cell, Marked, Named, Range, Table, Unit
 
 
 class ShownCell(NamedTuple):
-    """`bar` is the length, in percent, of the bar that is drawn behind the number."""
+    """`bar` is the length, in percent, of the bar that is drawn behind the number.
+
+    `full` is the name that `text` is short for, if it is short for one.
+    """
 
     text: str
     interval: str = ""
@@ -29,6 +32,11 @@ def shown_rows(table: Table, limit: int | None = None) -> Iterator[ShownRow]:
     for number, row in enumerate(table.rows[:limit]):
         cells = [_shown(cell, unit) for cell, unit in zip(row, units, strict=True)]
         yield ShownRow(cells, table.indents[number] if table.indents else 0)
+
+
+def row_name_columns(table: Table, rows: list[ShownRow]) -> int:
+    """How many columns name a row, and so must stay in sight. In a tree, its place does the rest."""
+    return 1 if table.indents else key_columns(table, [[c.full or c.text for c in row.cells] for row in rows])
 
 
 def _shown(cell: Cell, unit: Unit) -> ShownCell:

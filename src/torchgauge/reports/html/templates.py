@@ -7,7 +7,8 @@ import jinja2
 from markupsafe import Markup
 
 from torchgauge.reports.cells import clip, printable, traceback_lines
-from torchgauge.reports.html.tables import shown_rows
+from torchgauge.reports.html.labels import shortened
+from torchgauge.reports.html.tables import row_name_columns, shown_rows
 
 FOLDER = Path(__file__).parent
 
@@ -27,7 +28,13 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(clip=clip, rows=shown_rows, traceback=traceback_lines)
+    environment.filters.update(
+        clip=clip,
+        shortened=shortened,
+        rows=shown_rows,
+        row_name_columns=row_name_columns,
+        traceback=traceback_lines,
+    )
     return environment
 
 
