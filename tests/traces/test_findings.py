@@ -197,3 +197,24 @@ def test_ranks_that_only_the_file_names_give(sketch, cli, second, summary):
     for trace, length in zip(traces, (1000, second), strict=True):
         trace.op("aten::mm", next(trace.steps(1, length)), length)
     assert summary in cli("trace", *traces).stdout
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_wait_between_the_steps_is_not_theirs(sketch, inside):
+    trace = sketch()
+    for number, start in enumerate(range(1000, 9000, 2000)):
+        trace.note(f"ProfilerStep#{number}", start, 1500 if inside else 50)
+        trace.launch("aten::mm", start, "gemm", start + 5, 995)
+        trace.call("cudaDeviceSynchronize", start + 60, 945)
+    assert set(findings(trace)) == ({"synchronisation"} if inside else set())
+
+
+@pytest.mark.parametrize("phase", ["i", "X"])
+def test_allocations_of_either_exporter(sketch, phase):
+    trace = sketch()
+    trace.op("aten::ones", 1, 100)
+    for at, (change, total) in enumerate([(2**28, 2**28), (-(2**28), 0), (4096, 4096)]):
+        trace.add("cpu_instant_event", "[memory]", 2 + at, 9999, Bytes=change, Total_Allocated=total)
+        trace.events[-1]["ph"] = phase
+    result = tg.trace(trace).results[0]
+    assert (result.memory[0].peak_bytes, result.span_us) == (2**28, 100)

@@ -120,7 +120,7 @@ def test_findings_on_public_traces(public):
     assert codes["v100_resnet50_workers0.json.gz"] == {"input_wait"}
     assert codes["v100_resnet50_workers4.json.gz"] == codes["v100_resnet_epoch_ns.json.gz"] == set()
     assert codes["rtx3090_launches_without_kernels.json.gz"] == {"device_not_recorded"}
-    assert codes["mi300x_resnet_rccl.json.gz"] == {"exposed_communication"}
+    assert codes["mi300x_resnet_rccl.json.gz"] == {"exposed_communication", "layout_transposes"}
     assert codes["b200_llm_eager.json.gz"] == {"launch_bound"}
 
 

@@ -65,7 +65,8 @@ def trace(
     slow = straggler(results)
     if slow:
         findings.insert(0, slow)
-    return TraceRecord(results=results, findings=findings, straggler=slow.evidence["file"] if slow else None)
+    named = slow.evidence["file"] if slow and slow.code == "straggler" else None
+    return TraceRecord(results=results, findings=findings, straggler=named)
 
 
 def files_in(path: Path) -> list[Path]:

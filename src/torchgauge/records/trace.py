@@ -62,6 +62,8 @@ class StepRow(msgspec.Struct):
     duration_us: float
     host_us: float
     parts_us: dict[str, float]
+    collective_us: float = 0.0
+    """The time in which a collective was running, hidden or not."""
 
 
 class ModuleRow(msgspec.Struct):

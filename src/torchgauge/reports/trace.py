@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from itertools import pairwise
+from statistics import fmean
 
 from torchgauge import units
 from torchgauge.records.trace import KernelRow, OperatorRow, TraceRecord, TraceResult
@@ -37,6 +39,7 @@ PART_TITLES = {
 _WHOLE_TRACE = "whole trace"
 _LONGEST_NAME = 100
 _CHART_STEPS = 200
+_UNEVEN = 1.5
 _OPERATOR_ORDERS: dict[str, Callable[[OperatorRow], float | str]] = {
     "self": lambda row: -row.self_us,
     "total": lambda row: -row.total_us,
@@ -67,8 +70,11 @@ def document(record: TraceRecord, view: View) -> Document:
     blocks += _details(shown, view)
     ranks = {result.rank for result in results if result.step_us and not result.truncated} - {None}
     one_job = len(ranks) == len(results) and len({result.world_size for result in results}) == 1
-    summary = ["No rank stands out as the straggler."] if one_job and not record.straggler else []
-    summary += [finding.message for finding in record.findings if finding.severity != "info"]
+    summary = [finding.message for finding in record.findings if finding.code.startswith("straggler")]
+    if one_job and not summary:
+        size = results[0].world_size or 0
+        among = f" among the {len(ranks)} of {size} ranks given" if len(ranks) < size else ""
+        summary.append(f"No rank stands out as the straggler{among}.")
     summary += [f"{shown.file}: {sentence}" for sentence in _summary(shown)]
     layers = [
         (name, [each.parts_us.get(part, 0.0) for each in results]) for part, name in PART_TITLES.items()
@@ -105,7 +111,12 @@ def _summary(result: TraceResult) -> list[str]:
         for part, time in parts
         if time >= 0.05 * result.step_us
     )
-    return [f"{subject} takes {units.microseconds(result.step_us)} under the profiler: {shares}."]
+    summary = [f"{subject} takes {units.microseconds(result.step_us)} under the profiler: {shares}."]
+    times = [step.duration_us for step in result.steps]
+    if times and max(times) > _UNEVEN * min(times):
+        low, high = units.microseconds(min(times)), units.microseconds(max(times))
+        summary.append(f"That is the mean of {len(times):,} steps, which take from {low} to {high}.")
+    return summary
 
 
 def _table(
@@ -130,6 +141,7 @@ def _files(record: TraceRecord) -> Table:
         "Step": "us",
         "Device compute": "us",
         "Exposed communication": "us",
+        "All collectives": "us",
         "Own time": "us",
         "Findings": "text",
     }
@@ -141,12 +153,17 @@ def _files(record: TraceRecord) -> Table:
             each.step_us,
             each.parts_us.get("compute"),
             each.parts_us.get("communication"),
+            each.collective_us,
             each.own_us,
             ", ".join(finding.code for finding in each.findings),
         ]
         for each in record.results
     ]
-    return _table("Per step", columns, rows, None, "Own time is the step without exposed communication.")
+    note = (
+        "Means. All collectives include those that compute hides. "
+        "Own time is the step without exposed communication."
+    )
+    return _table("Per step", columns, rows, None, note)
 
 
 def _details(result: TraceResult, view: View) -> list[Block]:
@@ -179,6 +196,11 @@ def _steps(result: TraceResult, view: View) -> list[Block]:
         note += (
             f" The host's mark lasts {units.microseconds(marked_us)}, but a step runs from when the device "
             "has finished earlier work until it has finished the step's."
+        )
+    between = [b.start_us - a.start_us - a.duration_us for a, b in pairwise(result.steps)]
+    if between and fmean(between) > 0.05 * result.step_us:
+        note += (
+            f" Between two steps lie {units.microseconds(fmean(between))} on average, which count in neither."
         )
     title = "Where the time goes" if result.step_source == _WHOLE_TRACE else "Where a step goes"
     blocks: list[Block] = [_table(title, {"Part": "text", "Time": "us", "Share": "share"}, rows, None, note)]

@@ -74,17 +74,23 @@ def device_parts(trace: Trace) -> Ints:
     """For each row of `trace.work`: compute, communication or transfer."""
     events, work = trace.events, trace.work
     transfer = (events.kind[work] == Kind.MEMCPY) | events.named("dma_request$")[work]
-    communication = trace.own_class[work] == Class.COMMUNICATION
+    communication = trace.op_class[work] == Class.COMMUNICATION
     return np.select([communication, transfer], [Part.COMMUNICATION, Part.TRANSFER], Part.COMPUTE)
 
 
-def blocking_calls(trace: Trace) -> Mask:
-    """Mark the runtime calls that make the host wait for the device."""
+def blocking_calls(trace: Trace, steps: Steps) -> Mask:
+    """Mark the runtime calls by which a step makes the host wait for the device.
+
+    A wait between the steps' marks is the doing of whatever measures them, although the last step's
+    kernels may still be running.
+    """
     events = trace.events
     blocking = events.of_kind(Kind.RUNTIME) & events.named(_BLOCKING_CALL)
     # A copy into pageable memory blocks even when it is called asynchronous.
     launch = trace.launch[events.named(r"Memcpy DtoH \(Device -> Pageable")]
     blocking[launch[launch >= 0]] = True
+    rows = np.flatnonzero(blocking)
+    blocking[rows] = steps.on_host(events.start_ns[rows]) >= 0
     return blocking
 
 
@@ -93,7 +99,7 @@ def make_budget(trace: Trace, steps: Steps) -> Budget:
     events = trace.events
     number = np.arange(len(steps), dtype=np.int32)
     free = _Slices(steps.start_ns, steps.end_ns, number, np.full(len(steps), NONE, np.int32))
-    part_of = _parts(trace)
+    part_of = _parts(trace, steps)
     # Growing these in place needs half the memory of joining a list of arrays.
     step, row, ns = bytearray(), bytearray(), bytearray()
 
@@ -130,7 +136,7 @@ def make_budget(trace: Trace, steps: Steps) -> Budget:
     return Budget(steps, np.frombuffer(step, np.int32), part_of[rows], rows, np.frombuffer(ns, np.int64))
 
 
-def _parts(trace: Trace) -> Ints:
+def _parts(trace: Trace, steps: Steps) -> Ints:
     """The part of each row, and one more entry that answers for `NONE`."""
     by_class = np.full(len(Class), Part.OPERATORS, np.int8)
     for name in ("INPUT", "COMPILATION", "COMMUNICATION", "RUNTIME", "PYTHON"):
@@ -138,8 +144,8 @@ def _parts(trace: Trace) -> Ints:
     parts = by_class.take(trace.op_class)
     exempt = among(trace.op_class, Class.INPUT, Class.COMPILATION)
     parts[trace.events.of_kind(Kind.RUNTIME) & ~exempt] = Part.RUNTIME
-    parts[blocking_calls(trace) & ~exempt] = Part.SYNCHRONISATION
-    if (trace.own_class[trace.work] == Class.COMMUNICATION).any():
+    parts[blocking_calls(trace, steps) & ~exempt] = Part.SYNCHRONISATION
+    if (trace.op_class[trace.work] == Class.COMMUNICATION).any():
         # Here the host only enqueues collectives; Gloo's do run on it.
         parts[(parts == Part.COMMUNICATION) & ~trace.events.named("gloo:|mpi:")] = Part.OPERATORS
     parts[trace.work] = device_parts(trace)

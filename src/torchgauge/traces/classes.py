@@ -80,7 +80,9 @@ _WORDS = _table({
         nansum prod sort std std_mean sum topk unique unique2 var var_mean""",
     Class.COPY: """cat clone concat constant_pad_nd contiguous copy copy_from flip item
         local_scalar_dense is_nonzero pad pin_memory repeat repeat_interleave roll select_backward
-        slice_backward stack tile to to_copy to_cpu type_as flatten_dense_tensors foreach_copy""",
+        slice_backward stack tile to to_copy to_cpu type_as flatten_dense_tensors foreach_copy
+        to_padded_tensor pad_sequence nested_from_padded nested_tensor_from_tensor_list
+        jagged_to_padded_dense padded_dense_to_jagged""",
     Class.INDEXING: "masked_select masked_scatter nonzero one_hot take put bucketize searchsorted",
     Class.VIEW: """alias as_strided broadcast_tensors broadcast_to chunk conj detach diagonal empty
         empty_like empty_permuted empty_strided expand expand_as flatten is_pinned lift_fresh
@@ -113,7 +115,7 @@ _FUSED = _rules(
     (Class.REDUCTION, r"^triton_(red|per)_|^cpp_fused.*_(sum|mean|a?max|var|\w*norm|softmax)"),
     (Class.POINTWISE, r"^triton_|^cpp_fused|^fused_|^TensorExpr|^CudaCodeGen"),
 )
-_COLLECTIVE = r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"
+_COLLECTIVE = r"(?<!sm)all_?(reduce|gather)|reduce_?scatter|all_?(to|2)_?all"
 _OPERATORS = _rules(
     (Class.COMMUNICATION, _COLLECTIVE),
     (Class.OPTIMIZER, r"^fused_(adam|sgd|adagrad)"),
@@ -126,7 +128,12 @@ _OPERATORS = _rules(
     (Class.COPY, r"_pad\dd|_copy$"),
 )
 _COMMUNICATION_KERNEL = re.compile(
-    rf"(?i)^(void )?(nccl|rccl|msccl|hccl|oneccl)|{_COLLECTIVE}|cross_device_reduce|deep_ep::"
+    # Libraries of collectives, and of one-sided communication. In a mangled name a digit precedes each word.
+    r"(?i)(?<![a-z])((n|r|ms|h|one|x|u|m|cn)ccl|(nv|roc|i)shmem|k?userbuffers|symmetric_memory|multimem_)"
+    rf"|{_COLLECTIVE}|cross_device_reduce|quick_?reduce|send_?recv"
+    # Expert parallelism: DeepEP under its several namespaces, MoRI, and the exchanges of serving engines.
+    r"|(deep|hybrid)_?ep(?![a-z])|\bep::|\ddpsk2ep\d|(?<![a-z])(inter|intra)_?node|\bmori::|\bpplx"
+    r"|(?<![a-z])ep_?(dispatch|combine)|(?<![a-z0-9])(moe_?)?a2a_?(dispatch|combine|kernel)"
 )
 _KERNELS = _rules(
     (Class.ATTENTION, r"flash(?!infer)(?!_kernel)|fmha|attention|attn"),

@@ -16,7 +16,7 @@ from torchgauge.traces.model import Trace
 from torchgauge.traces.names import short_names
 from torchgauge.traces.noise import FOR_TOTAL, Samples, beyond_noise
 from torchgauge.traces.soundness import soundness
-from torchgauge.traces.steps import WHOLE_TRACE, find_steps
+from torchgauge.traces.steps import WHOLE_TRACE, find_steps, likeliest_marker, try_marker
 
 _UNDERMINING = ("truncated", "no_steps", "uneven_repeats", "unlike_captures")
 
@@ -37,6 +37,8 @@ class Digest:
     operators: dict[str, _Series]
     kernels: dict[str, _Series]
     findings: list[Finding]
+    marker: str | None
+    """If no steps were found, the annotation that may mark them."""
 
 
 def digest(trace: Trace, file: str, step: str | None = None) -> Digest:
@@ -73,6 +75,7 @@ def digest(trace: Trace, file: str, step: str | None = None) -> Digest:
         operators=by_name((Kind.OPERATOR,), trace.self_ns),
         kernels=by_name((Kind.KERNEL, Kind.ACCELERATOR), events.duration_ns),
         findings=findings,
+        marker=likeliest_marker(trace) if steps.source == WHOLE_TRACE else None,
     )
 
 
@@ -81,7 +84,7 @@ def compare(before: Digest, after: Digest, fail_above: float | None = None) -> D
     old, new = before.side, after.side
     percent = 100 * (new.step_us - old.step_us) / old.step_us
     noise = beyond_noise(np.array(old.steps_us), np.array(new.steps_us), FOR_TOTAL)
-    findings = before.findings + after.findings + _comparability(old, new)
+    findings = before.findings + after.findings + _comparability(old, new, before.marker or after.marker)
     unmarked = old.step_source == new.step_source == WHOLE_TRACE
     subject = "The trace" if unmarked else "A step"
     explanation = explain(before.atoms, after.atoms, subject)
@@ -172,7 +175,7 @@ def _uneven_repeats(before: Digest, after: Digest) -> Finding | None:
     )
 
 
-def _comparability(before: Side, after: Side) -> list[Finding]:
+def _comparability(before: Side, after: Side, marker: str | None) -> list[Finding]:
     findings = []
     if unmarked := [side.file for side in (before, after) if side.step_source == WHOLE_TRACE]:
         findings.append(
@@ -180,8 +183,10 @@ def _comparability(before: Side, after: Side) -> list[Finding]:
                 "no_steps",
                 "warning" if len(unmarked) == 1 else "info",
                 f"No steps are marked in {' or '.join(unmarked)}, so the whole trace counts as one step.",
-                "If it holds several, call the profiler's step() under a schedule, or name an annotation "
-                "with --step.",
+                try_marker(marker)
+                if marker
+                else "If it holds several, call the profiler's step() under a schedule, or name an "
+                "annotation with --step.",
                 {"files": unmarked},
             )
         )

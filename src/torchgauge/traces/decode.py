@@ -13,7 +13,7 @@ _RAW_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
 class Args(msgspec.Struct, frozen=True, gc=False):
-    """The arguments that link events or describe an allocation."""
+    """The arguments that link events or describe an allocation, and an operator's inputs as text."""
 
     external_id: int = field(default=NONE, name="External id")
     sequence: int = field(default=NONE, name="Sequence number")
@@ -25,11 +25,6 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     change: int = field(default=0, name="Bytes")
     device_id: int = field(default=NONE, name="Device Id")
     device_type: int = field(default=0, name="Device Type")
-
-
-class ArgsWithInputs(Args, frozen=True, gc=False):
-    """`Args` and the operator's inputs, left as text until they prove to be new."""
-
     concrete: Raw = field(default=_NULL, name="Concrete Inputs")
     types: Raw = field(default=_NULL, name="Input type")
     strides: Raw = field(default=_NULL, name="Input Strides")
@@ -50,25 +45,18 @@ class Event(msgspec.Struct, gc=False):
     args: Args = Args()
 
 
-class EventWithInputs(Event, gc=False):
-    """An `Event` whose arguments include its inputs."""
-
-    args: ArgsWithInputs = ArgsWithInputs()
-
-
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
 
 class Decoder:
     """Turns a JSON array into events. A field of the wrong type counts as absent."""
 
-    def __init__(self, inputs: bool) -> None:
-        self._type = EventWithInputs if inputs else Event
-        self._many = msgspec.json.Decoder(list[self._type], strict=False)  # type: ignore[name-defined]
-        self._one = msgspec.json.Decoder(self._type, strict=False)
+    def __init__(self) -> None:
+        self._many = msgspec.json.Decoder(list[Event], strict=False)
+        self._one = msgspec.json.Decoder(Event, strict=False)
         self._fields: dict[type, dict[str, msgspec.structs.FieldInfo]] = {
             struct: {each.encode_name: each for each in msgspec.structs.fields(struct)}
-            for struct in (Event, EventWithInputs, Args, ArgsWithInputs)
+            for struct in (Event, Args)
         }
 
     def __call__(self, text: bytes) -> list[Event]:
@@ -81,7 +69,7 @@ class Decoder:
         try:
             return self._one.decode(text)
         except msgspec.ValidationError:
-            return self._by_field(text, self._type)
+            return self._by_field(text, Event)
 
     def _by_field(self, text: Raw, struct: type[Struct]) -> Struct:
         try:

@@ -1,28 +1,25 @@
 """Findings about what the traced program does. Each states the time at stake in a step."""
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from torchgauge import units
-from torchgauge.records.base import Finding, Severity
+from torchgauge.records.base import Finding
 from torchgauge.traces.budget import Budget, Part, blocking_calls
 from torchgauge.traces.classes import FUSED_KERNEL, Class
 from torchgauge.traces.events import Ints, Kind, Mask, distinct
-from torchgauge.traces.intervals import Intervals, union
+from torchgauge.traces.evidence import NOTABLE, Evidence
+from torchgauge.traces.intervals import union
+from torchgauge.traces.layouts import layout_transposes, misaligned_matmuls
 from torchgauge.traces.model import Trace, among
 from torchgauge.traces.nesting import follow, nearest
-from torchgauge.traces.steps import WHOLE_TRACE
 
 # Shares of the step at which a finding fires.
 _TRACE_OF = 0.01
-_NOTABLE = 0.05
 _LARGE = 0.10
 _DOMINANT = 0.25
 
-_SHORT_GAP_NS = 200_000  # a longer pause is the host doing something else than launching
 _SHORT_KERNEL_NS = 50_000
 _SCALAR_NS = 20_000
 _MANY_KERNELS = 10
@@ -31,78 +28,9 @@ _FUSED = rf"{FUSED_KERNEL}|.*multi_tensor_apply|aten::_foreach"
 _HOST_PARTS = [Part.RUNTIME, Part.OPERATORS, Part.PYTHON]
 
 
-class _Evidence:
-    """What the checks share."""
-
-    def __init__(self, trace: Trace, budget: Budget) -> None:
-        self.trace, self.events, self.budget = trace, trace.events, budget
-        self.parts = budget.by_step.sum(axis=0)
-        self.total = int(self.parts.sum())
-        self.windows = Intervals(budget.steps.start_ns, budget.steps.end_ns)
-        self.on_device = len(trace.work) > 0
-        self.on_cpu = not self.on_device and not self.events.named(r"(cuda|cu|hip)\w*Launch").any()
-
-    @cached_property
-    def busy(self) -> Intervals:
-        return union(self.events, self.trace.work)
-
-    @cached_property
-    def spent(self) -> Ints:
-        """The time of the steps that went to each row."""
-        sums = np.zeros(len(self.events) + 1, np.int64)  # the spare entry takes NONE
-        np.add.at(sums, self.budget.row, self.budget.ns)
-        return sums[:-1]
-
-    @cached_property
-    def starved(self) -> tuple[int, Ints]:
-        """The time in short gaps that a late launch ended, and the kernels that ended them."""
-        events, work = self.events, self.trace.work
-        launch = self.trace.launch[work]
-        after = np.searchsorted(self.busy.start, events.start_ns[work], "right") - 1
-        start, end = self.busy.end[after - 1], self.busy.start[after]
-        late = (after > 0) & (events.start_ns[work] == end) & (end - start < _SHORT_GAP_NS)
-        late &= (launch >= 0) & (events.end_ns[launch] > start) & (events.kind[work] != Kind.MEMCPY)
-        gaps = np.flatnonzero(late)[np.unique(after[late], return_index=True)[1]]
-        return int(self.windows.within(start[gaps], end[gaps]).sum()), work[gaps]
-
-    def per_step(self, ns: float) -> float:
-        return float(ns) / 1000 / len(self.budget.steps)
-
-    def cost(self, ns: float) -> str:
-        """Such as `12.0 ms a step (8.5%)`."""
-        per = "" if self.budget.steps.source == WHOLE_TRACE else " a step"
-        return f"{units.microseconds(self.per_step(ns))}{per} ({units.share(ns / self.total)})"
-
-    def largest(self, rows: Ints, ns: Ints, by_operator: bool = True) -> dict[str, float]:
-        """The three names with the most time, per step. Calls and kernels may go by their operator."""
-        operator = self.trace.operator[rows]
-        sums = np.bincount(self.events.name[np.where(by_operator & (operator >= 0), operator, rows)], ns)
-        top = np.argsort(-sums, kind="stable")[:3]
-        return {self.events.names[name]: self.per_step(sums[name]) for name in top if sums[name]}
-
-    def largest_in(self, chosen: Mask) -> dict[str, float]:
-        """`largest` of some slices of the budget."""
-        chosen = chosen & (self.budget.row >= 0)
-        return self.largest(self.budget.row[chosen], self.budget.ns[chosen])
-
-    def mostly(self, largest: dict[str, float], ns: float) -> str:
-        """Such as `, 4.00 ms of it in aten::copy_`."""
-        if not largest:
-            return ""
-        name, micros = next(iter(largest.items()))
-        amount = "all" if micros >= 0.995 * self.per_step(ns) else units.microseconds(micros)
-        return f", {amount} of it in {name if len(name) <= 80 else name[:79] + '…'}"
-
-    def finding(
-        self, code: str, ns: float, message: str, advice: str, severity: Severity = "warning", **more: Any
-    ) -> Finding:
-        evidence = {"at_stake_us": self.per_step(ns), "share": float(ns) / self.total, **more}
-        return Finding(code, severity, message, advice, evidence)
-
-
 def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
     """Run every check; the finding with the most time at stake comes first."""
-    evidence = _Evidence(trace, budget)
+    evidence = Evidence(trace, budget)
     if not evidence.total:
         return []
     # With part of the device's events cut off, its missing work would pass for idle time.
@@ -112,9 +40,9 @@ def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
     return sorted(findings, key=lambda finding: -finding.evidence["at_stake_us"])
 
 
-def _input_wait(e: _Evidence) -> Finding | None:
+def _input_wait(e: Evidence) -> Finding | None:
     ns = e.parts[Part.INPUT]
-    if ns < _NOTABLE * e.total:
+    if ns < NOTABLE * e.total:
         return None
     in_process = bool(e.events.named(r".*_SingleProcessDataLoaderIter").any())
     advice = (
@@ -131,7 +59,7 @@ def _input_wait(e: _Evidence) -> Finding | None:
     )
 
 
-def _launch_bound(e: _Evidence) -> Finding | None:
+def _launch_bound(e: Evidence) -> Finding | None:
     if not e.on_device:
         return None
     ns, kernels = e.starved
@@ -152,7 +80,7 @@ def _launch_bound(e: _Evidence) -> Finding | None:
     )
 
 
-def _device_idle(e: _Evidence) -> Finding | None:
+def _device_idle(e: Evidence) -> Finding | None:
     """Idle time that the more specific checks leave unexplained."""
     if not e.on_device or not (e.trace.origin >= 0).any():
         return None
@@ -174,7 +102,7 @@ def _device_idle(e: _Evidence) -> Finding | None:
     )
 
 
-def _unrecorded_work(e: _Evidence) -> Finding | None:
+def _unrecorded_work(e: Evidence) -> Finding | None:
     ns = e.parts[Part.SYNCHRONISATION]
     if not e.on_device or ns < _DOMINANT * e.total:
         return None
@@ -187,9 +115,9 @@ def _unrecorded_work(e: _Evidence) -> Finding | None:
     )
 
 
-def _synchronisation(e: _Evidence) -> Finding | None:
+def _synchronisation(e: Evidence) -> Finding | None:
     events, trace = e.events, e.trace
-    calls = np.flatnonzero(blocking_calls(trace) & events.timed)
+    calls = np.flatnonzero(blocking_calls(trace, e.budget.steps) & events.timed)
     if not len(calls):
         return None
     # The profiler itself synchronises as it stops; a wait that nothing follows holds nothing up.
@@ -202,10 +130,10 @@ def _synchronisation(e: _Evidence) -> Finding | None:
     if e.on_device:
         # Unblocked, the host would have been ahead by at most the time that it waited.
         done = np.searchsorted(e.busy.start, events.end_ns[calls], "right") - 1
-        gaps = np.append(e.busy.start[1:] - e.busy.end[:-1], 0)
+        gaps = np.append(e.windows.within(e.busy.end[:-1], e.busy.start[1:]), 0)
         waited = np.bincount(np.maximum(done, 0), blocked * (done >= 0), len(gaps))
         ns = min(np.minimum(gaps, waited).sum(), e.parts[_HOST_PARTS].sum())
-    stalls = e.on_device and ns >= _NOTABLE * e.total
+    stalls = e.on_device and ns >= NOTABLE * e.total
     if not stalls and blocked.sum() < _LARGE * e.total:
         return None
     largest = e.largest(calls, blocked)
@@ -224,7 +152,7 @@ def _synchronisation(e: _Evidence) -> Finding | None:
     )
 
 
-def _copies(e: _Evidence) -> Finding | None:
+def _copies(e: Evidence) -> Finding | None:
     budget = e.budget
     if not (e.on_device or e.on_cpu):
         return None
@@ -232,7 +160,7 @@ def _copies(e: _Evidence) -> Finding | None:
     transfers = budget.part == int(Part.TRANSFER)
     copying = transfers | ((budget.part == int(working)) & _avoidable_copies(e.trace)[budget.row])
     ns, moved = budget.ns[copying].sum(), e.parts[Part.TRANSFER]
-    if moved < _NOTABLE * e.total and ns < 1.5 * _LARGE * e.total:
+    if moved < NOTABLE * e.total and ns < 1.5 * _LARGE * e.total:
         return None
     pageable = budget.ns[transfers & e.events.named(r"Memcpy.*Pageable")[budget.row]].sum()
     if 2 * moved < ns:
@@ -271,7 +199,7 @@ def _avoidable_copies(trace: Trace) -> Mask:
     return copies
 
 
-def _pointwise_chains(e: _Evidence) -> Finding | None:
+def _pointwise_chains(e: Evidence) -> Finding | None:
     events, trace = e.events, e.trace
     if e.on_device:
         rows = trace.work[np.lexsort((events.start_ns[trace.work], events.thread[trace.work]))]
@@ -290,7 +218,7 @@ def _pointwise_chains(e: _Evidence) -> Finding | None:
     length = np.bincount(chain)[chain]
     long = length >= _LONG_CHAIN
     ns = (spent[long] * (1 - 1 / length[long])).sum()
-    if ns < _NOTABLE * e.total:
+    if ns < NOTABLE * e.total:
         return None
     longest = rows[chain == chain[length.argmax()]][:8]
     operator = trace.operator[longest]
@@ -320,7 +248,7 @@ def _outermost_work(trace: Trace) -> Ints:
     return position[position >= np.append(0, reach[:-1])]
 
 
-def _compilation(e: _Evidence) -> Finding | None:
+def _compilation(e: Evidence) -> Finding | None:
     rows = np.flatnonzero((e.trace.own_class == int(Class.COMPILATION)) & e.events.timed)
     ns = e.windows.within(*union(e.events, rows)).sum()
     if ns < _TRACE_OF * e.total:
@@ -335,9 +263,9 @@ def _compilation(e: _Evidence) -> Finding | None:
     )
 
 
-def _exposed_communication(e: _Evidence) -> Finding | None:
+def _exposed_communication(e: Evidence) -> Finding | None:
     ns = e.parts[Part.COMMUNICATION]
-    if ns < _NOTABLE * e.total or not (e.on_device or e.on_cpu):
+    if ns < NOTABLE * e.total or not (e.on_device or e.on_cpu):
         return None
     return e.finding(
         "exposed_communication",
@@ -349,7 +277,7 @@ def _exposed_communication(e: _Evidence) -> Finding | None:
     )
 
 
-_CHECKS: tuple[Callable[[_Evidence], Finding | None], ...] = (
+_CHECKS: tuple[Callable[[Evidence], Finding | None], ...] = (
     _input_wait,
     _launch_bound,
     _device_idle,
@@ -359,4 +287,6 @@ _CHECKS: tuple[Callable[[_Evidence], Finding | None], ...] = (
     _pointwise_chains,
     _compilation,
     _exposed_communication,
+    misaligned_matmuls,
+    layout_transposes,
 )

@@ -107,7 +107,7 @@ class Events:
     forward_thread: Ints
     """Positive on the nodes of a backward pass."""
     inputs: Ints
-    """Index into `input_sets`; all `NONE` unless inputs were asked for."""
+    """Index into `input_sets`; unless inputs were asked for, only for matrix products and convolutions."""
 
     names: list[str]
     threads: list[tuple[str, str]]

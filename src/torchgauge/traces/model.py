@@ -12,10 +12,11 @@ from torchgauge.traces.nesting import Forest, follow, nearest, nest
 from torchgauge.traces.reader import read
 
 _SAYS_LITTLE = (Class.OTHER, Class.VIEW, Class.AUTOGRAD, Class.PYTHON, Class.RUNTIME)
+_ALSO_COMPUTES = r"(?i).{0,400}(matmul|gemm|linear|norm)"
 
 
 def load(path: Path | str, *, inputs: bool = False) -> "Trace":
-    """Read a trace. `inputs` keeps operators' shapes, types and values."""
+    """Read a trace. `inputs` keeps every operator's arguments, not only products'."""
     return Trace(read(path, inputs=inputs))
 
 
@@ -134,6 +135,7 @@ class Trace:
         vague = (context < 0) | among(context, *_SAYS_LITTLE, Class.COMMUNICATION)
         certain = (by_name == Class.COMMUNICATION) | (self.events.kind[self.work] == Kind.MEMCPY)
         classes[self.work] = np.where(vague | certain, by_name, context)
+        classes[self._unnamed_collectives()] = Class.COMMUNICATION
         return classes
 
     def enclosing(self, marked: Mask) -> Ints:
@@ -141,6 +143,15 @@ class Trace:
         found = nearest(self.parent, marked)
         found[self.work] = follow(found, self.origin)
         return found
+
+    def _unnamed_collectives(self) -> Ints:
+        """The kernels whose names say nothing, and that a collective launched itself."""
+        events, own = self.events, self.own_class
+        rows = self.work[(own[self.work] == Class.OTHER) & (events.kind[self.work] == Kind.KERNEL)]
+        launch = self.launch[rows]
+        caller = np.where(launch >= 0, follow(self.parent, launch), self.operator[rows])
+        collective = (own == int(Class.COMMUNICATION)) & ~events.named(_ALSO_COMPUTES)
+        return rows[(caller >= 0) & collective.take(caller)]
 
     def _release_closures(self, classes: Ints) -> None:
         """Lightning and L-BFGS run the model inside `Optimizer.step`: only what follows is the optimizer."""

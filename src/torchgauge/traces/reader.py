@@ -4,6 +4,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Hashable
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +12,9 @@ import msgspec
 import numpy as np
 
 from torchgauge.errors import InputError
+from torchgauge.traces.classes import Class, operator_class
 from torchgauge.traces.columns import NO_TIME, Durations, Integers, Timestamps
-from torchgauge.traces.decode import Decoder, Event
+from torchgauge.traces.decode import Args, Decoder, Event
 from torchgauge.traces.events import NONE, Allocations, Events, Inputs, Kind, kind_of
 from torchgauge.traces.scan import Scanner
 from torchgauge.traces.source import CHUNK_BYTES
@@ -20,15 +22,17 @@ from torchgauge.traces.source import CHUNK_BYTES
 Key = TypeVar("Key", bound=Hashable)
 Site = tuple[str, str, int | str, int | str, int | str | None]
 _ITEMS_TO_JUDGE_BY = 1000
+_MEMORY = "[memory]"
+_PRODUCTS = (Class.MATMUL, Class.CONVOLUTION)
 _FRAME = re.compile(r"[^\0]*?\.py(?=\(\d+\): )")
 _SEPARATORS = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 
 def read(path: Path | str, *, inputs: bool = False, chunk_bytes: int = CHUNK_BYTES) -> Events:
-    """Read a trace, plain or gzipped. `inputs` keeps operators' shapes, types and values."""
+    """Read a trace, plain or gzipped. `inputs` keeps every operator's arguments, not only products'."""
     scanner = Scanner(Path(path), chunk_bytes)
     builder = _Builder(scanner, inputs)
-    for batch in scanner.batches(Decoder(inputs)):
+    for batch in scanner.batches(Decoder()):
         builder.add(batch)
     return builder.finish()
 
@@ -44,8 +48,9 @@ class _Index(dict[Key, int]):
 class _Sites(dict[Site, int]):
     """Numbers each (category, name, pid, tid, device), so that one look-up per event finds them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, all_inputs: bool) -> None:
         super().__init__()
+        self.all_inputs, self.keeps_inputs = all_inputs, list[bool]()
         self.names: _Index[str] = _Index()
         self.threads: _Index[tuple[str, str]] = _Index()
         self.categories: _Index[str] = _Index()
@@ -60,6 +65,9 @@ class _Sites(dict[Site, int]):
             # An unescaped Windows path can be valid JSON: torch\nn\functional.py.
             name = frame[0].translate(_SEPARATORS) + name[frame.end() :]
         self.kind.append(kind)
+        self.keeps_inputs.append(
+            self.all_inputs or (kind == Kind.OPERATOR and operator_class(name) in _PRODUCTS)
+        )
         self.name.append(self.names[name])
         self.thread.append(self.threads[str(pid), str(tid)])
         self.category.append(self.categories[category])
@@ -77,8 +85,8 @@ class _Builder:
         self.scanner = scanner
         self.count = 0
         self.has_phases = False
-        self.sites = _Sites()
-        self.input_sets: _Index[bytes] | None = _Index() if inputs else None
+        self.sites = _Sites(inputs)
+        self.input_sets: _Index[bytes] = _Index()
         self.start, self.duration = Timestamps(), Durations()
         self.site, self.inputs, self.forward_thread = (Integers("i") for _ in range(3))
         self.correlation, self.external_id, self.sequence = (Integers("q") for _ in range(3))
@@ -90,18 +98,20 @@ class _Builder:
         if self.count >= _ITEMS_TO_JUDGE_BY:
             self.check_phases()
         complete = [event for event in batch if event.ph == "X"]
-        if len(complete) < len(batch):
-            self.add_allocations([event for event in batch if event.name == "[memory]"])
         sites, args = self.sites, [event.args for event in complete]
-        self.site.add([sites[e.cat, e.name, e.pid, e.tid, e.args.device] for e in complete])
+        found = [sites[e.cat, e.name, e.pid, e.tid, e.args.device] for e in complete]
+        self.site.add(found)
+        # Kineto writes allocations as instants, and torch's Python exporter as complete events.
+        if len(complete) < len(batch) or _MEMORY in sites.names:
+            self.add_allocations([event for event in batch if event.name == _MEMORY])
         self.start.add([event.ts for event in complete])
         self.duration.add([event.dur for event in complete])
         self.correlation.add([each.correlation for each in args])
         self.external_id.add([each.external_id for each in args])
         self.sequence.add([each.sequence for each in args])
         self.forward_thread.add([each.forward_thread for each in args])
-        if self.input_sets is not None:
-            self.inputs.add([self.input_sets[_inputs_text(each)] for each in args])
+        kept = compress(args, map(sites.keeps_inputs.__getitem__, found))
+        self.inputs.add([self.input_sets[_inputs_text(each)] for each in kept])
 
     def add_allocations(self, batch: list[Event]) -> None:
         self.memory_time.add([event.ts for event in batch])
@@ -122,6 +132,8 @@ class _Builder:
             self.start.column(),
             self.duration.column(),
         )
+        inputs = np.full(len(site), NONE, np.int32)
+        inputs[np.array(sites.keeps_inputs, bool).take(site)] = self.inputs.column()
         repairs = Counter(scanner.repairs)
         unusable = (start == NO_TIME) | (duration < 0)
         repairs["unusable time"] = int(np.count_nonzero(unusable))
@@ -145,11 +157,11 @@ class _Builder:
             external_id=self.external_id.column(),
             sequence=self.sequence.column(),
             forward_thread=self.forward_thread.column(),
-            inputs=np.full(len(site), NONE, np.int32) if self.input_sets is None else self.inputs.column(),
+            inputs=inputs,
             names=list(sites.names),
             threads=list(sites.threads),
             devices=list(sites.devices),
-            input_sets=[_parse_inputs(text) for text in self.input_sets or ()],
+            input_sets=[_parse_inputs(text) for text in self.input_sets],
             allocations=Allocations(memory_time[dated], *memory[dated].T),
             count=self.count,
             categories={name: int(n) for name, n in zip(sites.categories, categories, strict=True)},
@@ -179,7 +191,7 @@ def _member(scanner: Scanner, key: str, shape: Any) -> Any:
         return None
 
 
-def _inputs_text(args: Any) -> bytes:
+def _inputs_text(args: Args) -> bytes:
     return b",".join((args.dims, args.old_dims, args.types, args.concrete, args.strides))
 
 

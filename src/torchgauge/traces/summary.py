@@ -9,12 +9,12 @@ from torchgauge.traces.budget import make_budget
 from torchgauge.traces.classes import Class
 from torchgauge.traces.diagnosis import diagnose
 from torchgauge.traces.events import GPU_WORK, Kind
-from torchgauge.traces.intervals import Intervals, union
+from torchgauge.traces.intervals import union
 from torchgauge.traces.memory import memory_curves
 from torchgauge.traces.model import Trace
 from torchgauge.traces.modules import module_rows
 from torchgauge.traces.soundness import soundness
-from torchgauge.traces.steps import find_steps
+from torchgauge.traces.steps import find_steps, unmarked
 
 
 def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: bool = False) -> TraceResult:
@@ -24,16 +24,16 @@ def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: boo
     budget = make_budget(trace, steps)
     count = max(len(steps), 1)
     first, last = trace.span_ns
-    findings = soundness(trace) + diagnose(trace, budget)
+    findings = soundness(trace) + diagnose(trace, budget) + unmarked(trace, steps)
     if by_shape and not any(each.dims for each in events.input_sets):
         by_shape = False
         findings.append(
             Finding("no_shapes", "info", "The trace records no shapes.", "Profile with record_shapes=True.")
         )
-    collectives = np.flatnonzero((trace.own_class == int(Class.COMMUNICATION)) & events.timed)
-    if (on_device := events.device[collectives] >= 0).any():
-        collectives = collectives[on_device]
-    collective_ns = Intervals(steps.start_ns, steps.end_ns).within(*union(events, collectives)).sum()
+    collectives = trace.work[trace.op_class[trace.work] == Class.COMMUNICATION]
+    if not len(collectives):
+        collectives = np.flatnonzero((trace.own_class == int(Class.COMMUNICATION)) & events.timed)
+    collective_ns = union(events, collectives).within(steps.start_ns, steps.end_ns)
     return TraceResult(
         file=file,
         rank=events.rank,
@@ -47,13 +47,13 @@ def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: boo
         step_source=steps.source,
         step_us=int(budget.ns.sum()) / count / 1000,
         parts_us=tables.parts_by_label((budget.by_step.sum(axis=0) / count).tolist()),
-        collective_us=int(collective_ns) / count / 1000,
+        collective_us=int(collective_ns.sum()) / count / 1000,
         kernel_time_us=int(events.duration_ns[events.of_kind(Kind.KERNEL)].sum()) / 1000,
         unlinked_device_events=int(np.count_nonzero(trace.launch[trace.work] < 0)),
         devices=tables.device_rows(trace, *GPU_WORK),
         accelerators=tables.device_rows(trace, Kind.ACCELERATOR),
         findings=findings,
-        steps=tables.step_rows(budget, first),
+        steps=tables.step_rows(budget, first, collective_ns),
         classes=tables.class_rows(trace),
         operators=tables.operator_rows(trace),
         operator_shapes=tables.operator_rows(trace, by_shape=True) if by_shape else [],

@@ -128,17 +128,18 @@ def class_rows(trace: Trace) -> list[ClassRow]:
     return sorted(table, key=lambda row: (-row.device_us, -row.host_us))
 
 
-def step_rows(budget: Budget, origin_ns: int) -> list[StepRow]:
+def step_rows(budget: Budget, origin_ns: int, collective_ns: Ints) -> list[StepRow]:
     """Steps in order, with starts counted from `origin_ns`."""
     steps = budget.steps
     times = (
         steps.start_ns - origin_ns,
         steps.end_ns - steps.start_ns,
         steps.host_end_ns - steps.host_start_ns,
+        collective_ns,
     )
     return [
-        StepRow(name, start, duration, host, parts_by_label(parts))
-        for name, (start, duration, host), parts in zip(
+        StepRow(name, start, duration, host, parts_by_label(parts), collective)
+        for name, (start, duration, host, collective), parts in zip(
             steps.names, (np.column_stack(times) / 1000).tolist(), budget.by_step.tolist(), strict=True
         )
     ]

@@ -1,0 +1,87 @@
+"""What the checks of a trace share: its times by step, and the words for them."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from torchgauge import units
+from torchgauge.records.base import Finding, Severity
+from torchgauge.traces.budget import Budget
+from torchgauge.traces.events import Ints, Kind, Mask
+from torchgauge.traces.intervals import Intervals, union
+from torchgauge.traces.model import Trace
+from torchgauge.traces.steps import WHOLE_TRACE
+
+NOTABLE = 0.05
+"""The share of a step at which most findings fire."""
+_SHORT_GAP_NS = 200_000  # a longer pause is the host doing something else than launching
+
+
+class Evidence:
+    """A trace and its budget."""
+
+    def __init__(self, trace: Trace, budget: Budget) -> None:
+        self.trace, self.events, self.budget = trace, trace.events, budget
+        self.parts = budget.by_step.sum(axis=0)
+        self.total = int(self.parts.sum())
+        self.windows = Intervals(budget.steps.start_ns, budget.steps.end_ns)
+        self.on_device = len(trace.work) > 0
+        self.on_cpu = not self.on_device and not self.events.named(r"(cuda|cu|hip)\w*Launch").any()
+
+    @cached_property
+    def busy(self) -> Intervals:
+        return union(self.events, self.trace.work)
+
+    @cached_property
+    def spent(self) -> Ints:
+        """The time of the steps that went to each row."""
+        sums = np.zeros(len(self.events) + 1, np.int64)  # the spare entry takes NONE
+        np.add.at(sums, self.budget.row, self.budget.ns)
+        return sums[:-1]
+
+    @cached_property
+    def starved(self) -> tuple[int, Ints]:
+        """The time in short gaps that a late launch ended, and the kernels that ended them."""
+        events, work = self.events, self.trace.work
+        launch = self.trace.launch[work]
+        after = np.searchsorted(self.busy.start, events.start_ns[work], "right") - 1
+        start, end = self.busy.end[after - 1], self.busy.start[after]
+        late = (after > 0) & (events.start_ns[work] == end) & (end - start < _SHORT_GAP_NS)
+        late &= (launch >= 0) & (events.end_ns[launch] > start) & (events.kind[work] != Kind.MEMCPY)
+        gaps = np.flatnonzero(late)[np.unique(after[late], return_index=True)[1]]
+        return int(self.windows.within(start[gaps], end[gaps]).sum()), work[gaps]
+
+    def per_step(self, ns: float) -> float:
+        return float(ns) / 1000 / len(self.budget.steps)
+
+    def cost(self, ns: float) -> str:
+        """Such as `12.0 ms a step (8.5%)`."""
+        per = "" if self.budget.steps.source == WHOLE_TRACE else " a step"
+        return f"{units.microseconds(self.per_step(ns))}{per} ({units.share(ns / self.total)})"
+
+    def largest(self, rows: Ints, ns: Ints, by_operator: bool = True) -> dict[str, float]:
+        """The three names with the most time, per step. Calls and kernels may go by their operator."""
+        operator = self.trace.operator[rows]
+        sums = np.bincount(self.events.name[np.where(by_operator & (operator >= 0), operator, rows)], ns)
+        top = np.argsort(-sums, kind="stable")[:3]
+        return {self.events.names[name]: self.per_step(sums[name]) for name in top if sums[name]}
+
+    def largest_in(self, chosen: Mask) -> dict[str, float]:
+        """`largest` of some slices of the budget."""
+        chosen = chosen & (self.budget.row >= 0)
+        return self.largest(self.budget.row[chosen], self.budget.ns[chosen])
+
+    def mostly(self, largest: dict[str, float], ns: float) -> str:
+        """Such as `, 4.00 ms of it in aten::copy_`."""
+        if not largest:
+            return ""
+        name, micros = next(iter(largest.items()))
+        amount = "all" if micros >= 0.995 * self.per_step(ns) else units.microseconds(micros)
+        return f", {amount} of it in {name if len(name) <= 80 else name[:79] + '…'}"
+
+    def finding(
+        self, code: str, ns: float, message: str, advice: str, severity: Severity = "warning", **more: Any
+    ) -> Finding:
+        evidence = {"at_stake_us": self.per_step(ns), "share": float(ns) / self.total, **more}
+        return Finding(code, severity, message, advice, evidence)
