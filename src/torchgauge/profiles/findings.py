@@ -27,7 +27,7 @@ def about_result(result: ProfileResult) -> Iterator[Finding]:
         yield Finding("drifted", "warning", message, advice, {"paired_distortion": stretch})
     if stretch and stretch > _STRETCHED:
         message = (
-            f"The profiler stretched the step {stretch:.2f} times, "
+            f"The profiler stretched the step {stretch:.2f} times{_against(result, stretch)}, "
             f"with {result.events:,.0f} events a step. Small operators look dearer than they are."
         )
         advice = "Operator and module tables are as recorded. Explanations and rates allow for events' cost."
@@ -45,6 +45,13 @@ def about_result(result: ProfileResult) -> Iterator[Finding]:
         )
         advice = "The trace lacks an argument, or no formula knows the operator; tg.formula adds one."
         yield Finding("unpriced", "info", message, advice, {"operators": result.unpriced})
+
+
+def _against(result: ProfileResult, stretch: float) -> str:
+    """The overview shows `distortion`, so say why this figure is another."""
+    if result.distortion is None or f"{result.distortion:.2f}" == f"{stretch:.2f}":
+        return ""
+    return f" against the unprofiled steps beside it ({result.distortion:.2f} times against the whole run's)"
 
 
 def not_profiled(failure: Failure | None, reason: str) -> Finding:

@@ -46,6 +46,7 @@ class Grouping:
         self._overhead_left = 1.0
         self._take(self._overhead)
 
+        self._synchronisation()
         self._wholes()
         self._recomputation()
         self._compiled()
@@ -60,6 +61,20 @@ class Grouping:
         self._share_dispatch()
         if self._overhead_left > 0:
             self._add(*wording.overhead(pair, self._overhead, self._overhead_left), [], with_overhead=True)
+
+    def _synchronisation(self) -> None:
+        """A wait lets the device run dry, but for no longer than the host spends on the waiting calls."""
+        pair, entries = self.pair, self._of_role(Role.SYNCHRONISATION)
+        extra, idle, share = pair.extra_waits(), pair.delta(self._overhead), 0.0
+        if extra * idle > 0:
+            sign = 1 if extra > 0 else -1
+            calls = abs(extra) + max(0.0, sign * pair.extra_calls(pair.of_role(Role.VIEW)))
+            most = max(0.0, sign * (pair.after.waits_us - pair.before.waits_us)) + calls * _MOST_DISPATCH_US
+            share = min(1.0, most / abs(idle))
+        if entries or share:
+            self._add(*wording.synchronisation(pair, entries), entries)
+            self.groups[-1].weights |= dict.fromkeys(self._overhead, share)
+            self._overhead_left -= share
 
     def _wholes(self) -> None:
         for op_class, entries in _by_class(self._of_role(Role.WHOLE)).items():

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from torchgauge.profiles.roles import COMPILED_REGION, Role, Roles, child_counts
 from torchgauge.records.profile import EventCosts
-from torchgauge.traces.budget import Budget
+from torchgauge.traces.budget import Budget, blocking_calls
 from torchgauge.traces.classes import Class
 from torchgauge.traces.events import HOST, Ints, Kind
 from torchgauge.traces.model import Trace
 from torchgauge.traces.names import short_name
 from torchgauge.traces.nesting import follow
+from torchgauge.traces.tables import Groups
 
 Floats = NDArray[np.float64]
 # No system call that blocks returns sooner than this.
@@ -24,6 +25,13 @@ class Entry(NamedTuple):
     role: Role
     op_class: Class
     name: str
+
+
+class Waits(NamedTuple):
+    """The calls of one name that made the host wait for the device, and their whole length."""
+
+    calls: float
+    us: float
 
 
 @dataclass(eq=False)
@@ -44,6 +52,7 @@ class Ledger:
     events: float
     regions: float
     on_device: bool
+    waits: dict[str, Waits]
 
 
 def recording_cost_ns(trace: Trace, costs: EventCosts) -> Floats:
@@ -105,4 +114,13 @@ def make_ledger(trace: Trace, budget: Budget, roles: Roles, costs: EventCosts) -
         events=int((inside & events.of_kind(*HOST)).sum()) / steps,
         regions=int((inside & events.named(COMPILED_REGION)).sum()) / steps,
         on_device=on_device,
+        waits=_waits(trace, budget, roles) if on_device else {},
     )
+
+
+def _waits(trace: Trace, budget: Budget, roles: Roles) -> dict[str, Waits]:
+    events, steps = trace.events, len(budget.steps)
+    rows = np.unique(roles.owner[blocking_calls(trace, budget.steps) & (roles.role != Role.WHOLE)])
+    groups = Groups(rows, events.name[rows])
+    columns = zip(groups.keys.tolist(), groups.calls, groups.micros(events.duration_ns), strict=True)
+    return {events.names[name]: Waits(calls / steps, us / steps) for name, calls, us in columns}

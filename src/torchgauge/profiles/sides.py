@@ -1,6 +1,6 @@
 """Two variants side by side, turn by turn."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -36,6 +36,13 @@ class Side:
         for ledger in (each.ledger for each in self.captures):
             for entry, calls in zip(ledger.entries, ledger.calls.tolist(), strict=True):
                 self._calls[entry] = self._calls.get(entry, 0.0) + calls / len(self.captures)
+        self.waits: dict[str, float] = defaultdict(float)
+        """By name, the calls that make the host wait for the device."""
+        self.waits_us = 0.0
+        for each in self.captures:
+            for name, waits in each.ledger.waits.items():
+                self.waits[name] += waits.calls / len(self.captures)
+                self.waits_us += waits.us / len(self.captures)
         self.regions = fmean(each.ledger.regions for each in self.captures)
         self.on_device = any(each.ledger.on_device for each in self.captures)
         self.profiled_page_faults = fmean(turn.page_faults for each in self.captures for turn in each.turns)
@@ -81,6 +88,9 @@ class Pair:
     def extra_calls(self, entries: Iterable[Entry]) -> float:
         entries = list(entries)
         return self.after.calls(entries) - self.before.calls(entries)
+
+    def extra_waits(self) -> float:
+        return round(sum(self.after.waits.values()) - sum(self.before.waits.values()), 6)
 
     def us(self, side: Side, entries: Iterable[Entry]) -> float:
         turns = self._turns(side, dict.fromkeys(entries, 1.0))

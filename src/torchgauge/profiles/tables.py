@@ -36,6 +36,8 @@ _DIAGNOSES = (
     "compilation",
     "exposed_communication",
     "unrecorded_device_work",
+    "misaligned_matmul",
+    "layout_transposes",
 )
 
 
@@ -211,13 +213,15 @@ class Analysis:
         return list(highest.values())
 
     def _add_allocations(self, operators: list[Operator]) -> None:
-        """Charge each allocation to the call that was running, and not to the `aten::empty` inside it."""
-        events, made = self.trace.events, self.trace.events.allocations
+        """Charge each allocation to the innermost operator, but not to an `aten::empty` that one calls."""
+        trace, events, made = self.trace, self.trace.events, self.trace.events.allocations
+        asked = nearest(trace.parent, real_operators(trace) & (trace.own_class != int(Class.VIEW)))
+        asked = np.where(asked >= 0, asked, self.roles.owner)
         times, running = nest(events, events.of_kind(*HOST), by_thread=False).segments()
         grew = made.change_bytes > 0
         row = follow(running, np.searchsorted(times, made.time_ns[grew], "right") - 1)
         counted = (row >= 0) & self.inside.take(row)
-        name = follow(events.name, self.roles.owner[row[counted]])
+        name = follow(events.name, asked[row[counted]])
         sums = np.bincount(name + 1, made.change_bytes[grew][counted], len(events.names) + 1)[1:]
         by_name = dict(zip(events.names, sums.tolist(), strict=True))
         for operator in operators:

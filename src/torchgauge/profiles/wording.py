@@ -1,5 +1,7 @@
 """The kind, name and detail of each cause. A detail reads as the end of a sentence about the variant."""
 
+import math
+
 from torchgauge import units
 from torchgauge.profiles.ledger import Entry
 from torchgauge.profiles.roles import Role
@@ -36,7 +38,7 @@ def operators(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
     growth = new / old - 1 if old and new else 0.0
     if extra * delta > 0:
         change = "more" if extra > 0 else "fewer"
-    elif abs(growth) > _CHANGED and growth * delta > 0:
+    elif abs(growth) > _CHANGED and growth * delta > 0 and _accounts_for(pair, entries, growth):
         change = "larger" if growth > 0 else "smaller"
     else:
         change = "slower" if delta > 0 else "faster"
@@ -45,9 +47,21 @@ def operators(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
     detail = _calls(pair, entries, _NOUNS.get(op_class, "call"))
     if abs(growth) > _CHANGED:
         detail += f", with {units.number(1 + growth)}× the {'FLOPs' if what == 'flops' else 'bytes'}"
-    elif not extra:
+    if not extra and (abs(growth) <= _CHANGED or change in ("slower", "faster")):
         detail += f", {_times(pair, entries)}"
     return "copies" if op_class == Class.COPY else "operators", name, detail
+
+
+def synchronisation(pair: Pair, entries: list[Entry]) -> Words:
+    before, after, extra = pair.before.waits, pair.after.waits, pair.extra_waits()
+    moves = {name: after.get(name, 0.0) - before.get(name, 0.0) for name in before | after}
+    names = [name for name in sorted(moves, key=lambda name: -abs(moves[name])) if moves[name] * extra > 0]
+    subject = "host-device synchronisation"
+    if not extra:
+        return "synchronisation", f"{subject} ({_leaders(pair, entries)})", _times(pair, entries)
+    new, old = _count(sum(after.values()), "wait"), _count(sum(before.values()))
+    detail = f"{new} for the device where {pair.before.name} has {old}; with the idle time that follows"
+    return "synchronisation", f"{'less ' * (extra < 0)}{subject} ({', '.join(names[:2])})", detail
 
 
 def whole(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
@@ -159,6 +173,12 @@ def overhead(pair: Pair, entries: list[Entry], share: float) -> Words:
     if on_device:
         return "idle", f"{less}device idle time, waiting for Python and dispatch", detail
     return "python", f"{less}Python and dispatch overhead", detail
+
+
+def _accounts_for(pair: Pair, entries: list[Entry], growth: float) -> bool:
+    """Whether work explains the change in time. Caches allow for much: twice the work, in 8 times as long."""
+    old, new = (pair.us(side, entries) for side in (pair.before, pair.after))
+    return not (old and new) or abs(math.log(new / old)) <= 3 * abs(math.log1p(growth))
 
 
 def _leaders(pair: Pair, entries: list[Entry]) -> str:
