@@ -1,6 +1,7 @@
 import pytest
 
 import torchgauge as tg
+from torchgauge.reports import to_document
 
 MATMUL = ("aten::mm", "gemm", 500)
 
@@ -146,3 +147,15 @@ def test_unmarked_loops_of_different_lengths_are_not_passed_off_as_a_slowdown(lo
     assert record.findings[-1].evidence == pytest.approx({"ratio": 2, "change_percent": 0}, abs=0.1)
     assert "may not be comparable" in record.explanation.summary
     assert [each.code for each in tg.diff(traces[0], traces[0]).findings] == ["no_steps"]
+
+
+def test_the_mean_and_the_median_step_are_told_apart(sketch):
+    traces = [sketch(), sketch()]
+    for trace, lengths in zip(traces, ([100, 100, 100], [100, 100, 400]), strict=True):
+        for start in trace.steps(3, lengths):
+            trace.op("aten::mm", start, 50)
+    blocks = to_document(tg.diff(*traces)).blocks
+    table, chart = blocks[-2:]
+    assert [column.title for column in table.columns][2:4] == ["Mean", "Median"]
+    assert table.rows[1][2:4] == [200, 100]
+    assert "medians" in chart.note and "200 µs" in chart.note

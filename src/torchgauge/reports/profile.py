@@ -130,7 +130,9 @@ def _overview(point: Point) -> Table:
             each.profiled_step_us, each.distortion, each.events or None, each.steps or None, each.trace_file,
         ])  # fmt: skip
     title = ": ".join(filter(None, [point[0].workload, name_labels(point[0].point)]))
-    return without_empty_columns(Table(title, columns, rows))
+    both = any(each.step_us and each.profiled_step_us for each in point)
+    note = "Step is timed without the profiler. Distortion is the profiled step over it." if both else ""
+    return without_empty_columns(Table(title, columns, rows, note=note))
 
 
 def _findings(record: ProfileRecord) -> list[tuple[str, Finding]]:
@@ -208,6 +210,10 @@ def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> Iter
         for each in shown
     ]  # fmt: skip
     covered = f"Modules and the optimizer account for {units.share(result.coverage or 0)} of operator time."
+    if before and not on_device:
+        covered += (
+            " Change is between times scaled to the unprofiled steps, so it is not that of the columns."
+        )
     yield Icicle("Time by module", "us", [(each.name, time(each)) for each in shown])
     indents = [each.name.count(".") for each in shown]
     yield without_empty_columns(Table("Modules, as recorded", columns, rows, None, indents, covered))
@@ -226,7 +232,9 @@ def _operators(result: ProfileResult, view: View) -> Table:
         [each.name, each.calls, each.self_us, each.total_us, each.device_us, each.allocated_bytes]
         for each in sorted(result.operators, key=lambda each: -each.device_us)
     ]
-    return without_empty_columns(Table("Operators, as recorded", columns, rows, view.limit))
+    allocated = any(each.allocated_bytes for each in result.operators)
+    note = "Allocated bytes go to the innermost operator that asked for them." if allocated else ""
+    return without_empty_columns(Table("Operators, as recorded", columns, rows, view.limit, note=note))
 
 
 def _kernels(result: ProfileResult, view: View) -> Table:
@@ -280,7 +288,8 @@ def _work(result: ProfileResult, limits: Limits | None, view: View) -> Iterator[
         peak = peaks.get(precision_of(drawn[0].dtype), peaks.get("fp32"))
         yield Roofline("Roofline", points, peak, limits.bytes_per_s if limits else None)
     cached = any(w.bound == "memory" and (w.of_limit or 0) > 1 for w in result.work[: view.limit])
-    note = "The memory limit is main memory's; operands that stay in a cache beat it." if cached else ""
+    note = "Time is that of a call's kernels, or else its total as recorded less the profiler's cost."
+    note += " The memory limit is main memory's; operands that stay in a cache beat it." if cached else ""
     yield without_empty_columns(Table("Work by shape", columns, rows, view.limit, note=note))
 
 
