@@ -116,6 +116,23 @@ def test_a_sweep_that_outlives_its_workers_keeps_its_points(cluster, sweep, tmp_
     assert (record.passed(), [each.code for each in record.findings]) == (False, ["point_lost"])
 
 
+def test_a_worker_without_the_device_is_left_out(cluster, sweep, caplog):
+    from distributed import Client
+
+    def lose_the_device():
+        from torchgauge.launch.launcher import Launcher
+
+        describe = Launcher.environment
+        Launcher.environment = lambda launcher, _: describe(launcher, "cuda:99")
+
+    with Client(cluster[0], set_as_default=False) as client:
+        client.wait_for_workers(2, timeout=180)
+        client.run(lose_the_device, workers=[next(iter(client.nthreads()))])
+    record = tg.bench(sweep[0], cluster=cluster[0], set={"n": [1, 2]}, **QUICK)
+    assert record.passed() and len(record.results) == 4
+    assert caplog.text.count("is left out: device 'cuda:99' is not available") == 1
+
+
 def test_a_machine_without_the_device_refuses_its_point(sweep):
     with ThreadPoolExecutor(1) as executor, pytest.raises(MachineError, match="cuda:99"):
         tg.bench(sweep[0], executor=executor, device="cuda:99", set={"n": 1})

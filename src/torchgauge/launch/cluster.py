@@ -38,7 +38,8 @@ def distribute(executor: Executor, calls: list[tuple[Any, ...]]) -> Iterator[Fin
                 futures[executor.submit(run_point, *arguments)] = arguments
             for future in as_completed(futures):
                 try:
-                    finished = future.result()
+                    if isinstance(finished := future.result(), Exception):
+                        raise finished
                 except MachineError as error:
                     refused.append((futures[future], error))
                 except InputError:
@@ -59,8 +60,21 @@ def distribute(executor: Executor, calls: list[tuple[Any, ...]]) -> Iterator[Fin
         calls = [arguments for arguments, _ in refused]
 
 
-def run_point(cases: list[Case], bundle: Bundle, options: Options, timeout_s: float | None) -> Finished:
-    """What an executor runs: unpack the source, wait for this machine to be free, and measure."""
+def run_point(*arguments: Any) -> Finished | Exception:
+    """What an executor runs. An error is returned, and without its traceback.
+
+    When Dask cannot pickle a raised error's traceback, its client waits for the task for ever.
+    """
+    try:
+        return _measure(*arguments)
+    except InputError as error:
+        return type(error)(str(error))
+    except Exception as error:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _measure(cases: list[Case], bundle: Bundle, options: Options, timeout_s: float | None) -> Finished:
+    """Wait for this machine to be free, unpack the source, and measure."""
     with machine_to_ourselves(), Launcher(options.threads, timeout_s, _without_nanny_settings()) as launcher:
         source, folder = cases[0].source, launcher.scratch / "source"
         if source.path:

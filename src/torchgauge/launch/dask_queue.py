@@ -50,18 +50,23 @@ class _Task:
 
 
 class DaskQueue(Generic[Result]):
-    """Calls `function` with each of `calls`. A worker on which it raises `MachineError` is left out.
+    """Calls `function` with each of `calls`. It may return an error in place of raising it.
 
-    The first worker is awaited without limit, as a batch queue can take hours. After that, the queue
-    gives up when it has had no usable worker for `wait_s`.
+    A worker that gives a `MachineError` is left out. The first worker is awaited without limit, as a
+    batch queue can take hours. After that, the queue gives up when it has had no usable worker for
+    `wait_s`.
     """
 
     def __init__(
-        self, client: Any, function: Callable[..., Result], calls: list[tuple[Any, ...]], wait_s: float
+        self,
+        client: Any,
+        function: Callable[..., Result | Exception],
+        calls: list[tuple[Any, ...]],
+        wait_s: float,
     ) -> None:
         self._client, self._function, self._wait_s = client, function, wait_s
         self._waiting = [_Task(arguments) for arguments in calls]
-        self._running: dict[str, tuple[_Task, Future[Result]]] = {}
+        self._running: dict[str, tuple[_Task, Future[Result | Exception]]] = {}
         self._unfit: dict[str, MachineError] = {}
         self._last_used: dict[str, float] = {}
         self._placeholders: list[Any] = []
@@ -98,7 +103,7 @@ class DaskQueue(Generic[Result]):
                 succeeded |= not isinstance(outcome, BaseException)
                 yield outcome
 
-    def _futures(self) -> list[Future[Result]]:
+    def _futures(self) -> list[Future[Result | Exception]]:
         return [future for _, future in self._running.values()]
 
     def _hand_out(self, usable: list[str]) -> None:
@@ -117,7 +122,8 @@ class DaskQueue(Generic[Result]):
             del self._running[worker]
             future.cancel()
             try:
-                result = future.result()
+                if isinstance(result := future.result(), Exception):
+                    raise result
             except CancelledError:
                 task.deaths += 1
             except MachineError as error:
