@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchgauge.records.measurements import Snapshot
+from torchgauge.records.witnessed import Snapshot
 from torchgauge.runtime.snapshots import store
 from torchgauge.verdicts.outputs import Tolerance, agree
 
@@ -131,13 +131,17 @@ def test_a_changing_state_is_compared_at_equal_call_counts(pair):
     [
         ("F.dropout(x).sum()", "(x * (torch.rand(64, 64).t() < 0.5) * 2).sum()", "x = torch.randn(64, 64)"),
         ("x + 1", "x + 1", "x = torch.tensor(numpy.random.default_rng().random(99))"),
-        ("(torch.manual_seed(0), F.dropout(x))[1]", "F.dropout(x.flip(0)).flip(0)", "x = torch.randn(99)"),
+        (
+            "x + torch.randn(99, generator=torch.manual_seed(0))",
+            "x + torch.randn(99).flip(0)",
+            "x = torch.randn(99)",
+        ),
     ],
     ids=["other numbers", "unseeded setup", "a step that seeds itself"],
 )
-def test_random_variants_are_incomparable_and_not_wrong(pair, baseline, variant, setup):
+def test_draws_that_cannot_be_made_equal_leave_a_variant_unconfirmed(pair, baseline, variant, setup):
     _, result = pair(baseline, variant, setup)
-    assert (result.status, findings(result)["random"].severity) == ("ok", "warning")
+    assert (result.agreement, findings(result)["random"].severity) == ("unconfirmed", "warning")
 
 
 def test_setup_and_step_are_seeded_alike(pair):
@@ -163,7 +167,9 @@ def test_an_ill_conditioned_workload_is_a_finding_unless_the_user_set_the_tolera
     ],
 )
 def test_outputs_that_prove_nothing(pair, step, code):
-    for result in pair(step, step, "x = torch.rand(9) / 2"):
+    results = pair(step, step, "x = torch.rand(9) / 2")
+    assert results[1].agreement == ("confirmed" if step.startswith("x.") else "unconfirmed")
+    for result in results:
         assert (result.status, findings(result)[code].severity) == ("ok", "warning")
 
 
@@ -195,3 +201,43 @@ def test_a_yielded_context_stays_open_widens_the_tolerance_and_is_closed(run, tm
     """)
     assert (variant.status, variant.output_error > 1e-3) == ("ok", True)
     assert (tmp_path / "closed").exists()
+
+
+@settings(max_examples=30)
+@given(
+    fill=st.sampled_from([-1e9, -1e4, -100.0, 3e38, 65504.0]),
+    size=st.sampled_from([0.1, 1.0]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    seed=st.integers(0, 99),
+)
+def test_no_fill_value_hides_an_error(agrees, fill, size, dtype, seed):
+    x, mask = size * torch.randn(16, 16, generator=torch.manual_seed(seed)), torch.ones(16, 16).triu(1).bool()
+    ours = x.masked_fill(mask, fill)
+    assert agrees(ours, (ours * (1 + 1e-7)).to(dtype))
+    assert not agrees(ours, (x * 1.2).masked_fill(mask, fill).to(dtype))
+
+
+@pytest.mark.parametrize(
+    "arrange", [lambda x: x, lambda x: x.t(), lambda x: x.view(10, 10, 5), lambda x: x[0]]
+)
+def test_a_column_of_large_numbers_hides_no_error(agrees, arrange):
+    generator = torch.manual_seed(0)
+    boxes, scores = torch.rand(100, 4, generator=generator) * 640, torch.rand(100, 1, generator=generator)
+    ours, theirs = (arrange(torch.cat([boxes, each], 1)) for each in (scores, 1 - scores))
+    assert agrees(ours, ours.bfloat16()) and not agrees(ours, theirs.bfloat16())
+
+
+def test_a_model_output_is_its_tuple_and_caches_are_compared(agrees):
+    hf = pytest.importorskip("transformers")
+    config = hf.LlamaConfig(
+        vocab_size=20, hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2
+    )
+    model, tokens = hf.LlamaForCausalLM(config).eval(), torch.randint(20, (1, 5))
+    with torch.no_grad():
+        ours, theirs = model(tokens), model(tokens, return_dict=False)
+        static = model(tokens, past_key_values=hf.StaticCache(config=config, max_cache_len=9))
+    assert agrees(ours, theirs) and agrees(ours, static)
+    assert agrees(ours, (ours.logits, [(layer.keys, layer.values) for layer in theirs[1].layers]))
+    theirs[1].layers[1].values.neg_()
+    assert not agrees(ours, theirs)
+    assert not agrees({"mean": tokens}, {"variance": tokens})

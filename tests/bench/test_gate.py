@@ -9,8 +9,11 @@ import msgspec
 import pytest
 
 import torchgauge as tg
-from torchgauge.records.bench import BenchRecord, CaseResult
+from torchgauge.launch.points import measure_point
+from torchgauge.records.bench import BenchRecord, CaseResult, Options
 from torchgauge.records.environment import Environment
+from torchgauge.records.fingerprint import Fingerprint
+from torchgauge.workloads.sources import resolve
 
 ENVIRONMENT = Environment(
     torchgauge="0", torch="2.9", python="3", system="", cpu="", cores=2, memory_bytes=1, threads=2,
@@ -22,6 +25,7 @@ def case(name="a", work=1.0, machine=1.0, chance=None, status="ok"):
     chance = chance or random.Random(0)
     result = CaseResult(workload="w", point={}, variant={"v": name}, status=status)
     if status == "ok":
+        result.fingerprint = Fingerprint(rtol=1e-4)
         speeds = [machine * chance.lognormvariate(0, 0.1) for _ in range(10)]
         result.samples_s = [
             [work * speed * chance.lognormvariate(0, 0.02) for _ in range(5)] for speed in speeds
@@ -113,3 +117,55 @@ def test_bad_files(tmp_path, damage, message):
     (tmp_path / "bad.json").write_text(damage((tmp_path / "good.json").read_text()))
     with pytest.raises(tg.InputError, match=message):
         tg.diff(tmp_path / "good.json", tmp_path / "bad.json")
+
+
+COMMITS = """
+from torch import nn
+
+@tg.workload(sweep={{"commit": {commits}}})
+def work(commit):
+    net = nn.Sequential(nn.Linear(32, 64), nn.Dropout(0.1), nn.GELU(), nn.Linear(64, 8))
+    x = torch.randn(64, 32)
+    def step():
+        with torch.autocast("cpu", enabled=commit == "autocast"):
+            y = torch.cat([net(part) for part in x.chunk(2 if commit == "halves" else 1)]).float()
+        net.zero_grad()
+        if commit != "no_backward":
+            y.square().mean().backward()
+        y = y.detach() * {{"times_100": 100, "times_1.01": 1.01, "negated": -1}}.get(commit, 1)
+        y[-1] *= commit != "one_row"
+        return y.masked_fill(x[:, :8] > 1, -1e9)
+    return step
+"""
+
+
+@pytest.fixture(scope="module")
+def commits(launcher, tmp_path_factory):
+    path = tmp_path_factory.mktemp("commits") / "work.py"
+    names = ["first", "halves", "autocast", "times_100", "times_1.01", "negated", "one_row", "no_backward"]
+    path.write_text("import torch\nimport torchgauge as tg\n" + COMMITS.format(commits=names))
+    options = Options(rounds=2, budget_s=0.01, warmup_s=0.0, max_warmup_s=0.05)
+    results = [measure_point(launcher, cases, options)[0] for cases in launcher.plan(resolve(path)).points]
+    return {
+        each.point["commit"]: msgspec.structs.replace(case(), fingerprint=each.fingerprint)
+        for each in results
+    }
+
+
+def test_the_gate_fails_when_a_commit_changes_the_answer(commits):
+    records = {
+        name: tg.diff(run(commits["first"]), run(each), fail_above=5) for name, each in commits.items()
+    }
+    assert [name for name, each in records.items() if each.passed] == ["first", "halves", "autocast"]
+    assert codes(records["halves"]) == set() and codes(records["times_100"]) == {"answer_changed"}
+    assert "another answer" in str(records["times_100"]) and "longer" not in str(records["times_100"])
+    assert len(msgspec.json.encode(commits["first"].fingerprint)) < 1000
+
+
+def test_answers_that_cannot_be_compared_get_a_note(commits):
+    older = tg.diff(
+        run(msgspec.structs.replace(case(), fingerprint=None)), run(commits["times_100"]), fail_above=5
+    )
+    reseeded = tg.diff(run(commits["first"]), run(commits["negated"], options=Options(seed=1)), fail_above=5)
+    for record in (older, reseeded):
+        assert record.passed and codes(record) == {"answers_not_compared"}

@@ -11,7 +11,8 @@ from torchgauge.launch.warmup import pilot
 from torchgauge.launch.workers import WorkerError
 from torchgauge.records.base import Failure
 from torchgauge.records.bench import CaseResult, Interval, Options
-from torchgauge.records.measurements import Block, Measured, Snapshot, StepFacts
+from torchgauge.records.measurements import Block, Measured, StepFacts
+from torchgauge.records.witnessed import Snapshot
 from torchgauge.verdicts import sweeps
 from torchgauge.verdicts.results import point_results
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -58,6 +59,20 @@ def _compile_by_make_fx(function: Callable[..., Any], options: dict[str, Any]) -
             return graphs[key](*tensors)
 
     return compiled
+
+
+def is_loaded() -> bool:
+    """Whether anything in this process can have been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Run compiled code as it was written."""
+    return torch.compiler.set_stance("force_eager") if is_loaded() else nullcontext()
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function) if is_loaded() else function
 
 
 def frames_compiled() -> int:

@@ -1,12 +1,12 @@
-"""Running code with other random numbers, or other rounding, to see how much its outputs depend on them."""
+"""Running code with other rounding errors, to see how much its outputs depend on them."""
 
-import itertools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchgauge._torch import nests
+from torchgauge._torch.modes import OperatorMode
+from torchgauge._torch.settings import uses_tf32
 
 # The integer type of the same width, and how many units in the last place a value may move. Sums in
 # single and double precision collect several roundings; half precision accumulates in single.
@@ -17,23 +17,9 @@ _NUDGES = {
     torch.bfloat16: (torch.int16, 1),
 }
 _TF32_UNITS = 2**12
-_ON_TENSOR_CORES = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
 
 
-class OtherRandomNumbers(TorchDispatchMode):
-    """Reseeds before each random operator, which also reaches a step that seeds itself."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._seeds = itertools.count(seed * 1_000_003)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
-            torch.manual_seed(next(self._seeds))
-        return func(*args, **(kwargs or {}))
-
-
-class OtherRounding(TorchDispatchMode):
+class OtherRounding(OperatorMode):
     """Moves the inputs of each operator by about a rounding error (Monte Carlo arithmetic).
 
     Unlike a float64 rerun, this needs no change to the workload, follows autocast, and works on devices
@@ -45,16 +31,16 @@ class OtherRounding(TorchDispatchMode):
         super().__init__()
         self._salt = 2 * seed + 1
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         if func.is_view or "_scalar" in name or torch.Tag.inplace_view in func.tags:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         nudged = []
         for value, formal in zip(args, func._schema.arguments, strict=False):
             # Batch norm updates its running statistics without its schema saying so.
             written = formal.alias_info is not None or formal.name.startswith("running_")
             nudged.append(value if written else nests.map_tensors(lambda x: self._nudge(x, name), value))
-        return func(*nudged, **(kwargs or {}))
+        return func(*nudged, **kwargs)
 
     def _nudge(self, x: torch.Tensor, operator: str) -> torch.Tensor:
         plain = (
@@ -67,9 +53,7 @@ class OtherRounding(TorchDispatchMode):
         if x.dtype not in _NUDGES:
             return x
         integer, units = _NUDGES[x.dtype]
-        if x.is_cuda and x.dtype == torch.float32 and operator in _ON_TENSOR_CORES:
-            backend: Any = torch.backends.cudnn.conv if "conv" in operator else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-            units = _TF32_UNITS if backend.fp32_precision == "tf32" else units
+        units = _TF32_UNITS if uses_tf32(operator, x) else units
         bits = x.resolve_neg().view(integer)
         mixed = (bits.long() ^ (self._salt * 0x2545F491)) * 0x5851F42D4C957F2D
         moves = (((mixed ^ (mixed >> 29)) * 0x14057B7EF767814F >> 40) % (2 * units + 1) - units).to(integer)

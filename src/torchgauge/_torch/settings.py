@@ -1,6 +1,10 @@
 """The global switches that change speed or numerics, across torch's two generations of TF32 flags."""
 
+from typing import Any
+
 import torch
+
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "addbmm"}
 
 
 def numeric_settings() -> dict[str, str | int | float | bool | None]:
@@ -17,6 +21,16 @@ def numeric_settings() -> dict[str, str | int | float | bool | None]:
         "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "threads": torch.get_num_threads(),
     }
+
+
+def uses_tf32(operator: str, x: torch.Tensor) -> bool:
+    """Whether that ATen operator rounds `x` to TF32, as cuDNN's do by default."""
+    if not x.is_cuda or x.dtype != torch.float32:
+        return False
+    cudnn: Any = torch.backends.cudnn
+    if "convolution" in operator or "cudnn_rnn" in operator:
+        return cudnn.enabled and (cudnn.rnn if "rnn" in operator else cudnn.conv).fp32_precision == "tf32"
+    return operator in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def keep_autodiff_subgraphs() -> None:

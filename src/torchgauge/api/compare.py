@@ -16,9 +16,12 @@ from torchgauge.launch.points import measure
 from torchgauge.launch.workers import WorkerError
 from torchgauge.records.bench import BenchRecord, Options
 from torchgauge.records.failures import describe
+from torchgauge.records.witnessed import Conditions
 from torchgauge.runtime import machine
 from torchgauge.runtime.cases import as_step
+from torchgauge.runtime.rewinding import Start
 from torchgauge.runtime.timing import Timer
+from torchgauge.runtime.witness import Witness
 from torchgauge.verdicts.results import point_results
 from torchgauge.workloads import Skip, Step
 from torchgauge.workloads.stop import stop_if_importing
@@ -42,7 +45,8 @@ def compare(
     """Time callables in this process, with the statistics, checks and options of `bench`.
 
     The first is the baseline. Since nothing is isolated, the intervals cover this process only, a crash
-    takes the process with it, and there is no peak memory. Random states and threads are restored.
+    takes the process with it, and there is no peak memory. Random states, threads, parameters and optimizers
+    are restored.
     """
     stop_if_importing()
     if not isinstance(steps, Mapping) or not steps:
@@ -67,7 +71,9 @@ def compare(
     timers = [Timer(as_step(repr(name), step), chosen, seed, cold) for name, step in steps.items()]
     with tempfile.TemporaryDirectory(prefix="torchgauge-") as folder, _borrowed(chosen, threads):
         environment = machine.environment(options.device)
-        measured = measure(_InProcess(timers, folder), len(timers), options, lambda _: None)
+        stage = _InProcess(timers, folder)
+        measured = measure(stage, len(timers), options, lambda _: None)
+        stage.rewind()
     results = point_results("compare", {}, [{"variant": str(name)} for name in steps], measured, options)
     return BenchRecord(target="compare", environment=environment, options=options, results=results)
 
@@ -95,12 +101,12 @@ def _borrowed(device: torch.device, threads: int | None) -> Iterator[None]:
 class _Local:
     """A runner that is a direct call."""
 
-    def __init__(self, timer: Timer) -> None:
-        self._timer = timer
+    def __init__(self, timer: Timer, host: object = None) -> None:
+        self._timer, self._host = timer, host or timer
 
     def ask(self, method: str, *arguments: Any) -> Any:
         try:
-            value = getattr(self._timer, method)(*arguments)
+            value = getattr(self._host, method)(*arguments)
             self._timer.restore()  # the next callable may share this one's state
             return value
         except Skip:
@@ -124,9 +130,26 @@ class _InProcess:
 
     def __init__(self, timers: list[Timer], folder: str) -> None:
         self._timers, self.folder = timers, folder
+        self._start = Start()
 
     def open(self, variant: int, untouched: bool = False) -> _Local:
+        if untouched:
+            self._start.restore()
         return _Local(self._timers[variant])
+
+    def open_witness(
+        self, variant: int, conditions: Conditions, trains: bool, compiled_draws: bool
+    ) -> _Local:
+        """Compiled code keeps its own draws here, since it would stay compiled another way for the caller."""
+        if not self._start.kept:
+            raise Skip("there is no room for a copy of the parameters")
+        self._start.restore()
+        timed = self._timers[variant]
+        timer = Timer(timed.step, timed.device, timed.seed)
+        return _Local(timer, Witness(timer, conditions, trains))
+
+    def rewind(self) -> None:
+        self._start.restore()
 
     def open_reference(self) -> None:
         """Reference kernels would disturb the allocator that the steps share."""

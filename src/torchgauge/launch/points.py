@@ -21,6 +21,7 @@ from torchgauge.launch.workers import Worker, WorkerError
 from torchgauge.records.base import Finding
 from torchgauge.records.bench import CaseResult, Options
 from torchgauge.records.measurements import Measured, Pilot
+from torchgauge.records.witnessed import Conditions
 from torchgauge.verdicts import outputs
 from torchgauge.verdicts.results import point_results
 from torchgauge.workloads import Skip
@@ -42,15 +43,21 @@ def measure(
         with recording_faults(case):
             case.pilot = pilot(stage, index, options)
         progress(0.25 * (index + 1) / count)
+    keeps_answers = timing is None
     timing = timing or (lambda cases, report: Rounds(stage, cases, options, random.Random()).run(report))
     timing(cases, lambda done: progress(0.25 + 0.7 * done))
-    checker = Checker(stage, cases[0], options) if cases[0].running and count > 1 else None
+    checker = Checker(stage, cases, options)
     for index, case in enumerate(cases):
         if case.running and case.pilot:
-            if checker and index:
-                case.check = checker.check(case, index)
-            snapshots = [*case.pilot.snapshots, *filter(None, [case.last_snapshot])]
-            case.check.findings += outputs.weak_evidence(snapshots)
+            if index and cases[0].running:
+                case.check = checker.check(index)
+            weak = outputs.weak_evidence([*case.pilot.snapshots, *filter(None, [case.last_snapshot])])
+            case.check.findings += [
+                each for each in weak if each.code != "no_output" or not checker.trains(index)
+            ]
+    for index, case in enumerate(cases):
+        if keeps_answers and case.running and not case.check.mismatch:
+            case.fingerprint = checker.fingerprint(index)
     return cases
 
 
@@ -83,7 +90,9 @@ class WorkerStage:
     others_cpu_s = staticmethod(load.others_cpu_s)
 
     def __init__(self, launcher: Launcher, cases: list[Case], options: Options) -> None:
-        launcher.preload(["torchgauge.runtime.peak_memory", "torchgauge.runtime.reference"])
+        launcher.preload(
+            ["torchgauge.runtime.peak_memory", "torchgauge.runtime.reference", "torchgauge.runtime.witness"]
+        )
         self._launcher, self._cases, self._options = launcher, cases, options
         self.folder = tempfile.mkdtemp(dir=launcher.scratch)
 
@@ -92,6 +101,12 @@ class WorkerStage:
         return self.host(
             "timing:open_timer", case, options.device, options.cold, untouched or options.fresh_allocator
         )
+
+    def open_witness(
+        self, variant: int, conditions: Conditions, trains: bool, compiled_draws: bool
+    ) -> Worker:
+        case, device = self._cases[variant], self._options.device
+        return self.host("witness:open_witness", case, device, conditions, trains, compiled_draws)
 
     def open_reference(self) -> Worker | None:
         with suppress(WorkerError):

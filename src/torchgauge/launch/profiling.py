@@ -140,7 +140,7 @@ class _Variant:
             self.result = self._blank()
         result = self.result
         result.status, result.failure = timed.status, timed.failure
-        result.verdict, result.speedup = timed.verdict, timed.speedup
+        result.verdict, result.speedup, result.agreement = timed.verdict, timed.speedup, timed.agreement
         result.findings[:0] = [each for each in timed.findings if each.code not in _BENCH_ONLY]
         if timed.median_s is None:
             return result

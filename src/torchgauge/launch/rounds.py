@@ -83,6 +83,8 @@ class Rounds:
         for index in group:
             with recording_faults(self._cases[index]):
                 self._runners[index] = runner = self._stage.open(index)
+                if self._stage.restarts and not self._cases[index].first_snapshot:
+                    self._cases[index].first_snapshot = runner.ask("snapshot", self._stage.folder)
                 warm_up(runner, self._pilots[index], self._options)
                 runner.suspend()
                 self._cases[index].rounds.append([])

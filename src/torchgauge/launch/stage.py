@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torchgauge.launch.workers import WorkerError
 from torchgauge.records.measurements import Load, Measured
+from torchgauge.records.witnessed import Conditions
 from torchgauge.workloads import Skip
 
 
@@ -29,6 +30,12 @@ class Stage(Protocol):
         """`untouched` asks for a process whose allocator is as a plain script would find it."""
         ...
 
+    def open_witness(
+        self, variant: int, conditions: Conditions, trains: bool, compiled_draws: bool
+    ) -> Runner:
+        """Holds a `runtime.witness.Witness`."""
+        ...
+
     def open_reference(self) -> Runner | None: ...
     def learn_from(self, runner: Runner) -> None: ...
     def available_bytes(self) -> float: ...
@@ -37,8 +44,7 @@ class Stage(Protocol):
 
 
 @contextmanager
-def opened(stage: Stage, variant: int, untouched: bool = False) -> Iterator[Runner]:
-    runner = stage.open(variant, untouched)
+def ending(runner: Runner) -> Iterator[Runner]:
     try:
         yield runner
     except Exception:

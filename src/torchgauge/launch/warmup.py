@@ -3,9 +3,10 @@
 import math
 from statistics import median
 
-from torchgauge.launch.stage import Runner, Stage, opened
+from torchgauge.launch.stage import Runner, Stage, ending
 from torchgauge.records.bench import Options
-from torchgauge.records.measurements import Block, Pilot, Snapshot, kernel_share
+from torchgauge.records.measurements import Block, Pilot, kernel_share
+from torchgauge.records.witnessed import Snapshot
 
 BLOCK_S = 0.01
 _PILOT_S = 0.5
@@ -16,7 +17,7 @@ _ALWAYS_CALLS, _WANTED_CALLS, _WANTED_WITHIN_S = 3, 25, 2.0
 
 
 def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
-    with opened(stage, variant, untouched=True) as runner:
+    with ending(stage.open(variant, untouched=True)) as runner:
         snapshots: list[Snapshot] = [runner.ask("snapshot", stage.folder)]
         series: list[Block] = []
         calls, spent_s = 1, 0.0
@@ -39,7 +40,7 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
                 break
         if snapshots[-1].call < calls:
             snapshots.append(runner.ask("snapshot", stage.folder))
-        facts = runner.ask("facts")
+        facts, precisions = runner.ask("facts"), runner.ask("precisions")
         stage.learn_from(runner)
 
     recent = series[-_window(series) :]
@@ -54,6 +55,7 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
         kernel_share=kernel_share(recent),
         levelled=is_level,
         snapshots=snapshots,
+        precisions=precisions,
     )
 
 

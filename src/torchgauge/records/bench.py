@@ -9,6 +9,7 @@ import msgspec
 from torchgauge.errors import InputError
 from torchgauge.records.base import Failure, Finding, Label, Labels, Record, Row, case_row
 from torchgauge.records.environment import Environment, check_threads
+from torchgauge.records.fingerprint import Fingerprint
 
 Status = Literal["ok", "mismatch", "failed", "skipped"]
 Verdict = Literal["baseline", "faster", "slower", "same", "undecided"]
@@ -83,6 +84,7 @@ class CaseResult(msgspec.Struct, kw_only=True):
     items: float | None = None
     items_per_s: float | None = None
     output_error: float | None = None
+    fingerprint: Fingerprint | None = None
     differs: str | None = None
     notes: Labels = {}
     failure: Failure | None = None

@@ -41,6 +41,7 @@ class CaseChange(msgspec.Struct, kw_only=True):
         before_mean_s: The geometric mean, with stalls capped. So is `after_mean_s`. Their ratio times
             `drift` is the speed-up; where the environments differ, their ratio alone is.
         agreement: That of the later run's case with its baseline.
+        answer_change: How its answer differs from the earlier run's, if it does.
     """
 
     workload: str
@@ -58,6 +59,7 @@ class CaseChange(msgspec.Struct, kw_only=True):
     speedup: Interval | None = None
     verdict: Verdict | None = None
     agreement: Agreement | None = None
+    answer_change: str | None = None
     regressed: bool = False
 
     def row(self) -> Row:

@@ -3,6 +3,9 @@
 import msgspec
 
 from torchgauge.records.base import Failure, Finding, Labels
+from torchgauge.records.bench import Agreement
+from torchgauge.records.fingerprint import Fingerprint
+from torchgauge.records.witnessed import Snapshot
 
 
 class Block(msgspec.Struct):
@@ -23,29 +26,6 @@ def kernel_share(blocks: list[Block]) -> float:
     return min(1.0, sum(each.system_s for each in blocks) / sum(each.seconds * each.calls for each in blocks))
 
 
-class Output(msgspec.Struct):
-    """One tensor or number that a step returned, and where in a file its values are."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    stored_as: str
-    digest: str
-    file: str
-    offset: int
-
-
-class Snapshot(msgspec.Struct):
-    """What the step returned on its `call`-th call in a process, counting from 1."""
-
-    call: int
-    seconds: float
-    outputs: list[Output]
-    drew_random: bool = False
-    compiles: int = 0
-    unreadable: list[str] = []
-
-
 class StepFacts(msgspec.Struct, kw_only=True):
     """What a process knows about its step after warming it up."""
 
@@ -54,7 +34,7 @@ class StepFacts(msgspec.Struct, kw_only=True):
     notes: Labels = {}
     rtol: float | None = None
     atol: float | None = None
-    reduced_precision: str | None = None
+    trains: bool = False
     settings: Labels = {}
     devices: list[str] = []
     process_bytes: int = 0
@@ -68,7 +48,10 @@ class StepFacts(msgspec.Struct, kw_only=True):
 
 
 class Pilot(msgspec.Struct, kw_only=True):
-    """What a variant's first process found, which sets how later ones are warmed up and timed."""
+    """What a variant's first process found, which sets how later ones are warmed up and timed.
+
+    `precisions` are those that the outputs' dtypes may hide: autocast, TF32, and what `result` converts from.
+    """
 
     facts: StepFacts
     first_call_s: float
@@ -79,12 +62,14 @@ class Pilot(msgspec.Struct, kw_only=True):
     warmup_calls: int
     levelled: bool
     snapshots: list[Snapshot]
+    precisions: list[str] = []
 
 
 class Check(msgspec.Struct):
     """How a variant's outputs compare with the baseline's. `error` is relative to their scale."""
 
     mismatch: bool = False
+    agreement: Agreement | None = None
     error: float | None = None
     findings: list[Finding] = []
 
@@ -98,15 +83,20 @@ class Load(msgspec.Struct):
 
 
 class Measured(msgspec.Struct, kw_only=True):
-    """Everything observed of one case. `rounds[i][j]` was timed in the same turn for every variant."""
+    """Everything observed of one case. `rounds[i][j]` was timed in the same turn for every variant.
+
+    `first_snapshot` and `last_snapshot` are of the first and the last call of the timed processes.
+    """
 
     pilot: Pilot | None = None
     rounds: list[list[Block]] = []
     reference_s: list[dict[str, list[float]]] = []
+    first_snapshot: Snapshot | None = None
     last_snapshot: Snapshot | None = None
     last_facts: StepFacts | None = None
     peak_bytes: int | None = None
     check: Check = msgspec.field(default_factory=Check)
+    fingerprint: Fingerprint | None = None
     alternated: bool = False
     load: Load | None = None
     failure: Failure | None = None

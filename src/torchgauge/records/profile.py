@@ -8,7 +8,7 @@ import msgspec
 
 from torchgauge.errors import InputError
 from torchgauge.records.base import Explanation, Failure, Finding, Labels, Record, Row, case_row
-from torchgauge.records.bench import Interval, Status, Verdict
+from torchgauge.records.bench import Agreement, Interval, Status, Verdict
 from torchgauge.records.environment import Environment
 from torchgauge.records.trace import MemoryCurve
 
@@ -166,6 +166,7 @@ class ProfileResult(msgspec.Struct, kw_only=True):
     variant: Labels
     status: Status
     verdict: Verdict | None = None
+    agreement: Agreement | None = None
     speedup: Interval | None = None
     step_us: float | None = None
     profiled_step_us: float | None = None
@@ -228,7 +229,7 @@ class ProfileRecord(Record, tag="profile", kw_only=True):
         return [case_row(each.workload, each.point, each.variant, blank | values) for each, values in entries]
 
 
-_CASE_COLUMNS = ("status", "verdict", "step_us", "profiled_step_us", "distortion", "coverage")
+_CASE_COLUMNS = ("status", "verdict", "agreement", "step_us", "profiled_step_us", "distortion", "coverage")
 
 
 def _tables(result: ProfileResult) -> list[Row]:

@@ -118,6 +118,8 @@ def _speedup(change: CaseChange) -> Range | None:
 
 
 def _verdict(change: CaseChange) -> Marked:
+    if change.answer_change:
+        return Marked("another answer", "bad")
     if change.verdict:
         text, tone = marked_verdict(change.verdict, change.agreement)
         return Marked(text + ", past the gate" * change.regressed, tone)

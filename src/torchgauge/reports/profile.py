@@ -8,7 +8,7 @@ from torchgauge.records.bench import Interval
 from torchgauge.records.device import precision_of
 from torchgauge.records.profile import Limits, Module, ProfileRecord, ProfileResult
 from torchgauge.reports import explanation
-from torchgauge.reports.bench.cases import TONES
+from torchgauge.reports.bench.cases import TONES, marked_verdict
 from torchgauge.reports.document import (
     Areas,
     Block,
@@ -47,7 +47,7 @@ def document(record: ProfileRecord, view: View) -> Document:
         for result in point:
             if result.explanation:
                 if len(sentences) > _MOST_SENTENCES:
-                    blocks.append(Text(_about(record, result) + result.explanation.summary))
+                    blocks.append(Text(_about(record, result) + _sentence(result, point)))
                 title = f"{_about(record, result)}{_name(result)} against {_name(point[0])}"
                 blocks += explanation.blocks(result.explanation, view, f"{title}, without the profiler")
     for point in points:
@@ -90,7 +90,9 @@ def _counts(record: ProfileRecord) -> list[str]:
 def _sentence(result: ProfileResult, point: Point) -> str:
     """The explanation, or where the time goes if the point has none."""
     if result.explanation:
-        return result.explanation.summary
+        differs = any(each.code == "mismatch" for each in result.findings)
+        doubt = " Its answer is unconfirmed." * (result.agreement == "unconfirmed")
+        return result.explanation.summary + (" It gives another answer." if differs else doubt)
     if result.profiled_step_us is None or any(each.explanation for each in point):
         return ""
     step = f"{units.microseconds(result.step_us or result.profiled_step_us)} a step"
@@ -126,7 +128,7 @@ def _overview(point: Point) -> Table:
         shown = len(point) > 1 or each.status != "ok"
         rows.append([
             _name(each), each.step_us, None if each.verdict == "baseline" else _range(each.speedup),
-            Marked(word, TONES.get(word, "muted")) if shown else None,
+            marked_verdict(word, each.agreement) if shown else None,
             each.profiled_step_us, each.distortion, each.events or None, each.steps or None, each.trace_file,
         ])  # fmt: skip
     title = ": ".join(filter(None, [point[0].workload, name_labels(point[0].point)]))

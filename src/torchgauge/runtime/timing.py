@@ -1,22 +1,27 @@
 """Calling one step: timed in blocks, or once at a time with its outputs kept."""
 
+import hashlib
 import itertools
 import random
 import time
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import numpy
 import torch
 
-from torchgauge._torch import compiler, jitter, nests
+from torchgauge._torch import compiler, nests
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.records.base import Label
-from torchgauge.records.measurements import Block, Snapshot, StepFacts
-from torchgauge.runtime import machine, precision, resources, snapshots, steadying
+from torchgauge.records.measurements import Block, StepFacts
+from torchgauge.records.witnessed import Snapshot
+from torchgauge.runtime import machine, parameters, precision, resources, snapshots, steadying
 from torchgauge.runtime.cases import open_step, seed_everything
 from torchgauge.workloads import Step
 from torchgauge.workloads.sources import Case
+
+Around = Callable[[], AbstractContextManager[Any]]
 
 
 class Timer:
@@ -58,43 +63,43 @@ class Timer:
             calls, seconds / calls, wall_s / calls, faults, system_s, compiler.frames_compiled() - compiled
         )
 
-    def snapshot(self, folder: str, jitter: str | None = None, probe: int = 0) -> Snapshot:
+    def snapshot(self, folder: str, around: Around = nullcontext, seed: int = 0) -> Snapshot:
         """Make one call and keep its outputs. Every such call starts from the same random state."""
-        seed_everything(self.seed + (probe if jitter == "random" else 0))
+        seed_everything(self.seed + seed)
         self.restore()
-        devices = machine.devices_in_use(self.device)
-        state, compiled = _random_state(devices), compiler.frames_compiled()
-        with self._watch, _jitter(jitter, probe + self.calls * 101):
+        state, compiled = _random_state(self.device), compiler.frames_compiled()
+        with self._watch, around():
             self._synchronize()
             start = time.perf_counter()
             output = self.step.run()
             self._synchronize()
             seconds = time.perf_counter() - start
         self.calls += 1
-        drew, compiles = state != _random_state(devices), compiler.frames_compiled() - compiled
+        draws = "" if (after := _random_state(self.device)) == state else after
+        compiles = compiler.frames_compiled() - compiled
         outputs, unreadable = snapshots.store(
             self.step.result(output) if self.step.result else output, folder
         )
-        return Snapshot(self.calls, seconds, outputs, drew, compiles, unreadable)
+        return Snapshot(self.calls, seconds, outputs, draws, compiles, unreadable)
 
-    def advance(self, calls: int, jitter: str | None = None, probe: int = 0) -> None:
+    def advance(self, calls: int, around: Around = nullcontext) -> None:
         """Make calls only for their effect on the step's state."""
         for _ in range(calls):
             self.restore()
-            with _jitter(jitter, probe + self.calls * 101):
+            with around():
                 self.step.run()
             self.calls += 1
 
     def precisions(self) -> list[str]:
-        """Make one call, to see what its outputs' dtypes hide: autocast, and what `result` converts from."""
+        """Make one call, to see what its outputs' dtypes hide."""
         self.restore()
-        devices = machine.devices_in_use(self.device)
-        autocasts = precision.Autocasts(devices[0].type if devices else "cpu")
-        with torch.compiler.set_stance("force_eager"), autocasts:
+        devices, converted = machine.devices_in_use(self.device), []
+        # A step may object to being watched, and has still shown what it uses up to there.
+        with precision.hidden_precisions(devices[0].type if devices else "cpu") as found, suppress(Exception):
+            self.calls += 1
             output = self.step.run()
-        self.calls += 1
-        converted = nests.tensors(output) if self.step.result else []
-        return [*autocasts.dtypes, *(str(each.dtype).removeprefix("torch.") for each in converted)]
+            converted = nests.tensors(output) if self.step.result else []
+        return sorted(found | {precision.dtype_name(each.dtype) for each in converted})
 
     def restore(self) -> None:
         """Undo the last call, if the step says how."""
@@ -106,14 +111,13 @@ class Timer:
         step, activity, settings = self.step, self._watch.activity(), numeric_settings()
         devices = machine.devices_in_use(self.device)
         kind = devices[0].type if devices else "cpu"
-        tf32 = "tf32" if kind == "cuda" and settings["tf32_matmul"] else None
         return StepFacts(
             items=None if step.items is None else float(step.items),
             differs=step.differs,
             notes={str(name): _plain(value) for name, value in (step.notes or {}).items()},
             rtol=None if step.rtol is None else float(step.rtol),
             atol=None if step.atol is None else float(step.atol),
-            reduced_precision=precision.autocast_dtype(kind) or tf32,
+            trains=parameters.may_have_trained(),
             settings=settings,
             devices=list(map(str, devices)),
             process_bytes=resources.process_peak_bytes(),
@@ -172,19 +176,14 @@ def _wait_for(devices: list[torch.device]) -> None:
         torch.accelerator.synchronize(device)
 
 
-def _jitter(kind: str | None, seed: int) -> AbstractContextManager[Any]:
-    """`kind` is "random", "rounding", or the name of a precision whose rounding to imitate."""
-    if kind is None:
-        return nullcontext()
-    if kind == "random":
-        return jitter.OtherRandomNumbers(seed)
-    return jitter.OtherRounding(seed) if kind == "rounding" else precision.CoarserRounding(seed, kind)
-
-
-def _random_state(devices: list[torch.device]) -> list[Any]:
-    states = [torch.get_rng_state(), *(torch.get_device_module(each).get_rng_state(each) for each in devices)]
+def _random_state(device: torch.device) -> str:
+    """A digest of every global generator. A GPU counts as untouched until it has drawn."""
     _, key, position, *_ = numpy.random.get_state()
-    return [*(state.tolist() for state in states), random.getstate(), bytes(key), position]  # type: ignore[arg-type]
+    states: list[Any] = [torch.get_rng_state().tolist(), random.getstate(), bytes(key), position]  # type: ignore[arg-type]
+    for each in machine.devices_in_use(device):
+        state = torch.get_device_module(each).get_rng_state(each).tolist()
+        states += [state] if any(state[8:]) else []
+    return hashlib.sha1(repr(states).encode(), usedforsecurity=False).hexdigest()[:12]
 
 
 def _plain(value: Any) -> Label:

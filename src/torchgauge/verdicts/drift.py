@@ -54,6 +54,11 @@ def compare(before: CaseResult, after: CaseResult, comparisons: int, same_enviro
     return Corrected(stats.exponential(speedup), math.exp(min(centre - plain, 700.0)))
 
 
+def mean_s(result: CaseResult) -> float:
+    """The time that the correction starts from."""
+    return math.exp(_levels(result.samples_s).mean())
+
+
 def _levels(samples: list[list[float]]) -> numpy.ndarray:
     """Each process's mean log time, with stalls capped. Unlike medians, means mix as the kernels do."""
     levels = []

@@ -145,10 +145,8 @@ def about_device(facts: StepFacts, chosen: str) -> Iterator[Finding]:
 
 
 def random_step() -> Finding:
-    message = "The step draws random numbers. Every variant is seeded alike before a call that is compared."
-    return Finding(
-        "random", "info", message, "Compiled code draws its own numbers, and cannot match exactly."
-    )
+    message = "The step draws random numbers. They are made equal, or dropout's are left out, to check it."
+    return Finding("random", "info", message, "The timed calls draw them as usual.")
 
 
 def alternated() -> Finding:

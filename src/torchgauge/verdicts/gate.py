@@ -1,14 +1,16 @@
 """Two saved `bench` results: what became slower, and whether that fails a gate."""
 
-import math
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from torchgauge import stats
 from torchgauge.records.base import Finding, name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult
 from torchgauge.records.diff import CaseChange, DiffRecord
 from torchgauge.records.environment import Environment
-from torchgauge.verdicts import drift
+from torchgauge.records.fingerprint import Fingerprint
+from torchgauge.verdicts import drift, fingerprints
 
 # Options that change what a time means, rather than how exactly it is known.
 _CONDITIONS = ("cold", "fresh_allocator")
@@ -26,6 +28,10 @@ def compare(
         for name in _CONDITIONS
         if (was := getattr(before.options, name)) != (now := getattr(after.options, name))
     ]
+
+    def same_inputs(ours: CaseResult, theirs: CaseResult) -> bool:
+        devices = {_environment(*each).device.partition(":")[0] for each in ((before, ours), (after, theirs))}
+        return before.options.seed == after.options.seed and len(devices) == 1
 
     limit = 0.0 if fail_above is None else 1 / (1 + fail_above / 100)
     margin = after.options.margin_percent / 100
@@ -46,11 +52,13 @@ def compare(
             agreement=theirs.agreement,
         )
         if _timed(ours) and _timed(theirs):
-            change.before_mean_s, change.after_mean_s = _mean_s(ours), _mean_s(theirs)
+            change.before_mean_s, change.after_mean_s = drift.mean_s(ours), drift.mean_s(theirs)
             change.speedup, change.drift = drift.compare(ours, theirs, timed, same_environment=not moved)
             change.verdict = stats.verdict(change.speedup, margin)
             surely_slower = change.speedup.high < max(limit, 1 / (1 + margin))
-            change.regressed = surely_slower and change.speedup.value < limit
+            change.answer_change = _answer_change(ours, theirs, same_inputs(ours, theirs))
+            slower = surely_slower and change.speedup.value < limit
+            change.regressed = slower or change.answer_change is not None
         else:
             change.regressed = theirs.status != ours.status and theirs.status in ("failed", "mismatch")
         changes.append(change)
@@ -59,6 +67,7 @@ def compare(
     lost += [ours for ours, theirs in pairs if ours.status == "ok" and theirs.status == "skipped"]
     added = [new[key] for key in new if key not in old]
     findings = [*_about_runs(list(differences), added, lost), *_about_cases(changes, limit)]
+    findings += _about_answers([(*pair, same_inputs(*pair)) for pair in pairs if all(map(_timed, pair))])
     if not timed:
         message = "No case was timed in both results, so nothing could be compared."
         findings.append(
@@ -86,13 +95,49 @@ def _timed(result: CaseResult) -> bool:
     return result.status == "ok" and result.median_s is not None
 
 
-def _mean_s(result: CaseResult) -> float:
-    """The time that the correction for drift starts from."""
-    return math.exp(drift._levels(result.samples_s).mean())
-
-
 def _environment(record: BenchRecord, result: CaseResult) -> Environment:
     return record.machines.get(result.machine or "", record.environment)
+
+
+def _prints(
+    ours: CaseResult, theirs: CaseResult, same_inputs: bool
+) -> tuple[Fingerprint, Fingerprint] | None:
+    if not (ours.fingerprint and theirs.fingerprint):
+        return None
+    chaotic = any(
+        (each.code, each.severity) == ("ill_conditioned", "warning")
+        for each in ours.findings + theirs.findings
+    )
+    repeats = ours.fingerprint.repeats and same_inputs and not chaotic
+    return replace(ours.fingerprint, repeats=repeats), theirs.fingerprint
+
+
+def _answer_change(ours: CaseResult, theirs: CaseResult, same_inputs: bool) -> str | None:
+    prints = _prints(ours, theirs, same_inputs)
+    return fingerprints.change(*prints) if prints else None
+
+
+def _about_answers(pairs: list[tuple[CaseResult, CaseResult, bool]]) -> Iterator[Finding]:
+    """A variant that agrees with its baseline in both runs is covered by the baseline's fingerprint."""
+    checked = {each[1].key for each in pairs if (both := _prints(*each)) and fingerprints.comparable(*both)}
+    covered = {
+        theirs.point_key for _, theirs, _ in pairs if theirs.verdict == "baseline" and theirs.key in checked
+    }
+    unchecked = [
+        (ours, theirs)
+        for ours, theirs, _ in pairs
+        if theirs.key not in checked
+        and not (theirs.point_key in covered and ours.agreement == theirs.agreement == "confirmed")
+    ]
+    if old := [theirs for ours, theirs in unchecked if not (ours.fingerprint and theirs.fingerprint)]:
+        text, evidence = _listed(old)
+        message = f"Answers were not compared, since a result is older than fingerprints or has none: {text}."
+        yield Finding("answers_not_compared", "info", message, "Save a new baseline with bench.", evidence)
+    if loose := [theirs for ours, theirs in unchecked if ours.fingerprint and theirs.fingerprint]:
+        text, evidence = _listed(loose)
+        message = f"The runs differ in random numbers or rounding, so only a gross change would show: {text}."
+        advice = "Use the same --seed and kind of device, and seed every generator in setup."
+        yield Finding("answers_not_compared", "info", message, advice, evidence)
 
 
 def _listed(cases: list[CaseResult] | list[CaseChange]) -> tuple[str, dict[str, list[str]]]:
@@ -126,6 +171,11 @@ def _about_cases(changes: list[CaseChange], limit: float) -> Iterator[Finding]:
         text, evidence = _listed(broken)
         advice = "Open the later result with `torchgauge report` for the cause."
         yield Finding("broken", "error", f"Now failing, or giving another answer: {text}.", advice, evidence)
+    if changed := [each for each in changes if each.answer_change]:
+        text, evidence = _listed(changed)
+        message = f"Now giving another answer than before: {text}. In the first, {changed[0].answer_change}."
+        advice = "If that is intended, save the new result as the baseline."
+        yield Finding("answer_changed", "error", message, advice, evidence)
     if unknown := [each for each in changes if each.speedup and each.drift is None]:
         text, evidence = _listed(unknown)
         message = (

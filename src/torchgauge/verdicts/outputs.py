@@ -1,18 +1,20 @@
 """Comparing two calls' outputs.
 
-An element agrees if `|theirs - ours| <= atol + rtol * max(|ours|, scale)`, where `scale` is the root mean
-square of the baseline's output. A fixed `atol` would let zeros pass for a wide softmax, and a purely
+An element agrees if `|theirs - ours| <= atol + rtol * max(|ours|, scale)`, where `scale` is the typical
+size of the baseline's output. A fixed `atol` would let zeros pass for a wide softmax, and a purely
 relative bound would fail every element that happens to lie near zero.
 """
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy
 
 from torchgauge.records.base import Finding
-from torchgauge.records.measurements import Output, Snapshot
+from torchgauge.records.witnessed import Output, Snapshot
+from torchgauge.verdicts.scales import chunks, scale_of
 
 _RTOL = {
     "float64": 1e-9, "complex128": 1e-9,
@@ -22,8 +24,6 @@ _RTOL = {
 }  # fmt: skip
 _FLOAT8_RTOL = 0.3
 _IMITATED = ("float32", "tf32", "float16", "bfloat16")
-_FILL_VALUE = 1e4
-_CHUNK = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,42 +43,61 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Difference:
-    """One output against the baseline's. With a `problem`, there is no finite size to give."""
+    """One output, gradient or update against the baseline's. With a `problem`, there is no size to give.
+
+    Attributes:
+        error: The largest error of an element, as a share of its scale. `spread` is their root mean square.
+        largest: The largest absolute error past the tolerance.
+        local: It is wrong only by the scale of a small row or column.
+    """
 
     name: str
     elements: int = 0
     error: float = 0.0
     allowed: float = 0.0
     largest: float = 0.0
-    rms: float = 0.0
+    spread: float = 0.0
     wrong: int = 0
     problem: str = ""
-    scale: float = 0.0
+    kind: Literal["output", "integers", "gradient", "update", "norm"] = "output"
+    local: bool = False
 
     @property
     def agrees(self) -> bool:
         return not self.wrong and not self.problem
 
 
-def differences(ours: Snapshot, theirs: Snapshot, tolerance: Tolerance) -> dict[str, Difference]:
-    """By output name, for those outputs that are not identical."""
+def paired(ours: Snapshot, theirs: Snapshot) -> list[tuple[Output | None, Output | None]]:
+    """Outputs by name; or in order, where one side has a tuple for the other's mapping."""
     left, right = ({output.name: output for output in each.outputs} for each in (ours, theirs))
-    found = {}
-    for name in left | right:
-        if name not in right:
-            found[name] = _incomparable(name, "is missing")
-        elif name not in left:
-            found[name] = _incomparable(name, "is returned, and the baseline has no such output")
-        elif (left[name].dtype == "text") != (right[name].dtype == "text") or (
-            left[name].dtype == "text" and left[name].digest != right[name].digest
-        ):
-            found[name] = _incomparable(name, "is other text than the baseline's")
-        elif left[name].shape != right[name].shape:
-            shapes = f"has shape {list(right[name].shape)}, and the baseline's is {list(left[name].shape)}"
-            found[name] = _incomparable(name, shapes)
-        elif (left[name].digest, left[name].stored_as) != (right[name].digest, right[name].stored_as):
-            found[name] = _difference(left[name], right[name], tolerance)
-    return found
+    if left.keys() != right.keys() and len(left) == len(right):
+        keys = [(set(a.keys), set(b.keys)) for a, b in zip(ours.outputs, theirs.outputs, strict=True)]
+        if all(a <= b or b <= a for a, b in keys):
+            return list(zip(ours.outputs, theirs.outputs, strict=True))
+    return [(left.get(name), right.get(name)) for name in left | right]
+
+
+def differences(ours: Snapshot, theirs: Snapshot, tolerance: Tolerance) -> dict[str, Difference]:
+    """By the baseline's name for it, for each output that is not identical."""
+    found = (_compared(left, right, tolerance) for left, right in paired(ours, theirs))
+    return {each.name: each for each in found if each}
+
+
+def _compared(ours: Output | None, theirs: Output | None, tolerance: Tolerance) -> Difference | None:
+    if not ours:
+        assert theirs
+        return incomparable(theirs.name, "is returned, and the baseline has no such output")
+    if not theirs:
+        return incomparable(ours.name, "is missing")
+    if (ours.digest, ours.stored_as, ours.shape) == (theirs.digest, theirs.stored_as, theirs.shape):
+        return None
+    if "text" in (ours.dtype, theirs.dtype):
+        return incomparable(ours.name, "is other text than the baseline's")
+    if ours.shape != theirs.shape:
+        return incomparable(
+            ours.name, f"has shape {list(theirs.shape)}, and the baseline's is {list(ours.shape)}"
+        )
+    return _difference(ours, theirs, tolerance)
 
 
 def agree(ours: Snapshot, theirs: Snapshot, tolerance: Tolerance) -> bool:
@@ -112,7 +131,7 @@ def _weaknesses(snapshot: Snapshot) -> Iterator[Finding]:
     elif snapshot.unreadable:
         message = f"{_some(snapshot.unreadable)} could not be compared."
         yield Finding("unchecked_output", "warning", message, convert, {"outputs": snapshot.unreadable[:20]})
-    zeros = [each for each in outputs if not any(part.any() for part in _chunks(each))]
+    zeros = [each for each in outputs if not any(part.any() for part in chunks(each))]
     if outputs and len(zeros) == len(outputs):
         message = f"Every output is all zero{when}, so agreement proves little."
         advice = "Scale the inputs or weights, or give tg.Step a `reset`, so that values stay alive."
@@ -120,12 +139,16 @@ def _weaknesses(snapshot: Snapshot) -> Iterator[Finding]:
     elif zero := [each.name for each in zeros if math.prod(each.shape) > 1]:
         message = f"{_some(zero)} came back all zero{when}, and agreement there proves little."
         yield Finding("zero_output", "info", message, "Check that this is intended.", {"outputs": zero[:20]})
-    if bad := [
-        each.name for each in outputs if not all(numpy.isfinite(part).all() for part in _chunks(each))
-    ]:
+    if bad := [each.name for each in outputs if not all(numpy.isfinite(part).all() for part in chunks(each))]:
         message = f"{_some(bad)} came back with non-finite values{when}, and agreement there proves little."
         advice = "Scale the inputs or weights, or give tg.Step a `reset`. NaN can also change the speed."
         yield Finding("non_finite_output", "warning", message, advice, {"outputs": bad[:20]})
+
+
+def proves_nothing(snapshot: Snapshot) -> bool:
+    """Whether no output has a value that is finite and not zero."""
+    parts = (part for output in snapshot.outputs for part in chunks(output))
+    return not any((numpy.isfinite(part) & (part != 0)).any() for part in parts)
 
 
 def _some(names: list[str]) -> str:
@@ -136,54 +159,44 @@ def _default_rtol(dtype: str) -> float:
     return _FLOAT8_RTOL if dtype.startswith("float8") else _RTOL.get(dtype, 0.0)
 
 
-def _incomparable(name: str, problem: str) -> Difference:
-    return Difference(name, error=math.inf, largest=math.inf, rms=math.inf, problem=problem)
-
-
-def _chunks(output: Output) -> Iterator[numpy.ndarray]:
-    count, dtype = math.prod(output.shape), numpy.dtype(output.stored_as)
-    for start in range(0, count, _CHUNK):
-        offset = output.offset + start * dtype.itemsize
-        yield numpy.fromfile(output.file, dtype, min(_CHUNK, count - start), offset=offset)
-
-
-def _widened(ours: Output, theirs: Output) -> Iterator[tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]]:
-    """Both sides in double precision, and where they are the same before widening."""
-    for left, right in zip(_chunks(ours), _chunks(theirs), strict=True):
-        wide = numpy.result_type(left, right, numpy.float64)
-        yield left.astype(wide), right.astype(wide), (left == right) | ((left != left) & (right != right))
-
-
-def _norm(values: numpy.ndarray) -> float:
-    """The Euclidean norm of magnitudes, without overflow or underflow."""
-    top = float(values.max(initial=0.0))
-    return top * float(numpy.linalg.norm(values / top)) if 0 < top < math.inf else top
+def incomparable(name: str, problem: str) -> Difference:
+    return Difference(name, error=math.inf, largest=math.inf, spread=math.inf, problem=problem)
 
 
 @numpy.errstate(all="ignore")
 def _difference(ours: Output, theirs: Output, tolerance: Tolerance) -> Difference:
-    norm, counted = 0.0, 0
-    for left, right, same in _widened(ours, theirs):
-        if (~same & ~(numpy.isfinite(left) & numpy.isfinite(right))).any():
-            return _incomparable(ours.name, "has NaN or infinity in other places than the baseline's")
-        # A mask's fill value (-1e9) says nothing of the data's scale, and would hide every error.
-        size = numpy.abs(left)
-        size = size[numpy.isfinite(size) & ~(same & (size >= _FILL_VALUE))]
-        norm, counted = math.hypot(norm, _norm(size)), counted + size.size
-    scale = norm / math.sqrt(max(counted, 1))
-
+    scale = scale_of(ours)
     rtol, atol = tolerance.relative(ours.dtype, theirs.dtype), tolerance.atol or 0.0
     # Below the smallest normal number a format has no relative precision.
-    floor = max(numpy.finfo(each.stored_as).tiny if "f" in each.stored_as else 0.0 for each in (ours, theirs))
-    error, largest, norm, wrong = 0.0, 0.0, 0.0, 0
-    for left, right, same in _widened(ours, theirs):
-        gap = numpy.abs(left - right)[~same]
+    floor = max(
+        float(numpy.finfo(each.stored_as).tiny) if "f" in each.stored_as else 0.0 for each in (ours, theirs)
+    )
+    error, largest, squares, wrong, plainly_wrong, start = 0.0, 0.0, 0.0, 0, False, 0
+    for left, right in zip(chunks(ours), chunks(theirs), strict=True):
+        places = numpy.flatnonzero((left != right) & ((left == left) | (right == right)))
+        wide = numpy.result_type(left, right, numpy.float64)
+        expected, gap = left[places].astype(wide), right[places].astype(wide)
+        if not (numpy.isfinite(expected).all() and numpy.isfinite(gap).all()):
+            return incomparable(ours.name, "has NaN or infinity in other places than the baseline's")
+        gap = numpy.abs(gap - expected)
         gap[gap == 0] = 1  # integers too large for a double to tell apart
-        size = numpy.maximum(numpy.abs(left)[~same], max(scale, float(floor)))
-        error = max(error, float((gap / (size if scale else numpy.maximum(size, gap))).max(initial=0.0)))
-        largest, norm = max(largest, float(gap.max(initial=0.0))), math.hypot(norm, _norm(gap))
-        wrong += int((gap > atol + rtol * size).sum())
-    elements = math.prod(ours.shape)
-    rms = norm / math.sqrt(max(elements, 1))
-    error, largest = min(error, 1e300), min(largest, 1e300)
-    return Difference(ours.name, elements, error, rtol, largest, rms, wrong, scale=scale)
+        own = numpy.maximum(numpy.abs(expected), floor)
+        size = numpy.maximum(own, scale.at(start + places))
+        shares = numpy.minimum(gap / (size if scale.overall else numpy.maximum(size, gap)), 1e150)
+        beyond = gap > atol + rtol * size
+        error, largest = max(error, shares.max(initial=0.0)), max(largest, gap[beyond].max(initial=0.0))
+        squares += float(shares @ shares)
+        wrong += int(beyond.sum())
+        plainly_wrong |= bool((gap > atol + rtol * numpy.maximum(own, scale.overall)).any())
+        start += len(left)
+    return Difference(
+        ours.name,
+        elements=start,
+        error=float(error),
+        allowed=rtol,
+        largest=min(float(largest), 1e300),
+        spread=math.sqrt(squares / max(start, 1)),
+        wrong=wrong,
+        kind="output" if _default_rtol(ours.dtype) or _default_rtol(theirs.dtype) else "integers",
+        local=bool(wrong) and not plainly_wrong,
+    )

@@ -59,7 +59,8 @@ def _summarise(result: CaseResult, case: Measured, options: Options) -> None:
     result.peak_bytes, result.process_bytes = case.peak_bytes, facts.process_bytes
     result.items, result.items_per_s = facts.items, facts.items / time.value if facts.items else None
     result.differs, result.notes, result.settings = facts.differs, facts.notes, facts.settings
-    result.output_error = case.check.error
+    result.output_error, result.agreement = case.check.error, case.check.agreement
+    result.fingerprint = case.fingerprint
     if len(case.reference_s) == len(case.rounds):
         result.reference_s = {name: [each[name] for each in case.reference_s] for name in case.reference_s[0]}
 
@@ -72,7 +73,7 @@ def _summarise(result: CaseResult, case: Measured, options: Options) -> None:
         *findings.about_page_faults(case, result),
         *findings.about_device(facts, options.device),
     ]
-    if case.pilot.snapshots[-1].drew_random and all(each.code != "random" for each in result.findings):
+    if case.pilot.snapshots[-1].draws and all(each.code != "random" for each in result.findings):
         result.findings.append(findings.random_step())
     if case.alternated:
         result.findings.append(findings.alternated())

@@ -1,0 +1,60 @@
+"""Finding the tensors that a step could train, and the optimizers around them."""
+
+import gc
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchgauge._torch import backward
+
+
+def alive(kind: type) -> list[Any]:
+    # `isinstance` would ask proxies for their class, and some of those warn or raise.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether its values are ordinary floating-point numbers that can be read."""
+    ordinary = type(x) is torch.Tensor or (
+        issubclass(type(x), nn.Parameter) and not nn.parameter.is_lazy(x)  # type: ignore[attr-defined]
+    )
+    if not ordinary or x.layout != torch.strided or x.is_meta or x.is_nested:
+        return False
+    try:
+        return (x.is_floating_point() or x.is_complex()) and x.untyped_storage().nbytes() > 0
+    except (RuntimeError, NotImplementedError):  # inside a transform such as vmap, it has no storage
+        return False
+
+
+def trainable() -> list[torch.Tensor]:
+    """Parameters, frozen ones too, and any other leaf that wants a gradient."""
+    leaves = (x for x in alive(torch.Tensor) if is_plain(x) and x.is_leaf)
+    return [x for x in leaves if x.requires_grad or isinstance(x, nn.Parameter)]
+
+
+def may_have_trained() -> bool:
+    """Whether anything in this process has made a gradient, or could use one."""
+    return backward.passes() > 0 or bool(alive(torch.optim.Optimizer))
+
+
+def names() -> dict[int, str]:
+    """Each module's parameters by `id`, as a path from its outermost module."""
+    modules = [each for each in alive(nn.Module) if {"_modules", "_parameters"} <= vars(each).keys()]
+    modules = [
+        each for each in modules if not type(each).__module__.startswith(("torch._dynamo", "torch.fx"))
+    ]
+    inner = {id(child) for each in modules for child in each.children()}
+    found: dict[int, str] = {}
+    for root in sorted((each for each in modules if id(each) not in inner), key=_class_name):
+        for path, parameter in root.named_parameters():
+            found.setdefault(id(parameter), f"{_class_name(root)}.{path.replace('_orig_mod.', '')}")
+    return found
+
+
+def _class_name(module: Any) -> str:
+    return getattr(module, "original_name", None) or type(module).__name__
