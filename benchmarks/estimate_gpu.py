@@ -11,8 +11,8 @@ from estimate_spans import save_span
 from fit_gpus import HOST, Fit
 from msgspec.structs import replace
 
-from torchgauge.cost.steps import PricedStep
-from torchgauge.cost.timing import limits
+from torchgauge.estimates.steps import PricedStep
+from torchgauge.estimates.timing import limits
 
 FOLDS = 6
 GROUPS = {

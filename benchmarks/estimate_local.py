@@ -14,14 +14,14 @@ from pathlib import Path
 
 from estimate_spans import save_span
 
-from torchgauge.cost.memory import held_bytes
-from torchgauge.cost.steps import PricedStep
-from torchgauge.cost.timing import limits
-from torchgauge.launch.calibrating import calibrate
-from torchgauge.launch.estimating import measure_peak_bytes, measure_seconds
-from torchgauge.launch.launcher import Launcher
-from torchgauge.launch.operator_times import OperatorTimes
+from torchgauge.estimates.calibrating import calibrate
+from torchgauge.estimates.estimating import measure_peak_bytes, measure_seconds
+from torchgauge.estimates.memory import held_bytes
+from torchgauge.estimates.operator_times import OperatorTimes
+from torchgauge.estimates.steps import PricedStep
+from torchgauge.estimates.timing import limits
 from torchgauge.records.atomic import write_atomically
+from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
 
 TARGETS = {"roofline": None, "model": 0.15, "operators": 0.10, "peak": 0.03}
@@ -33,7 +33,7 @@ class Experiment:
         self.launcher, self.device_name, self.folder = launcher, device_name, folder
         self.environment = launcher.environment(device_name)
         self.cases = launcher.plan(resolve(Path(__file__).with_name("estimate_models.py"))).cases
-        launcher.preload(["torchgauge.runtime.capture.session", "torch._dynamo", *LIBRARIES])
+        launcher.preload(["torchgauge.estimates.capture.session", "torch._dynamo", *LIBRARIES])
 
     def kept(self, name, measure):
         path = self.folder / f"{name}.pickle"
@@ -48,7 +48,7 @@ class Experiment:
 
     def in_capture(self, method, *arguments):
         with self.launcher.worker() as worker:
-            worker.host("torchgauge.runtime.capture.session:Captures", self.device(0))
+            worker.host("torchgauge.estimates.capture.session:Captures", self.device(0))
             return worker.ask(method, *arguments)
 
     def log(self, case):

@@ -11,9 +11,9 @@ import torch
 import transformers
 from torch.nn import functional
 
+from torchgauge.estimates import capture
+from torchgauge.estimates.capture.session import Capture
 from torchgauge.records.files import home
-from torchgauge.runtime import capture
-from torchgauge.runtime.capture.session import Capture
 from torchgauge.workloads import Step
 
 DATA = Path(os.environ.get("TORCHGAUGE_DATA") or Path(__file__).parents[2] / "shared") / "gpu_latencies"

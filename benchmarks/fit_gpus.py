@@ -1,4 +1,4 @@
-"""Fit the built-in GPUs' coefficients to the public measurements, and write `cost/data/gpus.json`.
+"""Fit the built-in GPUs' coefficients to the public measurements, and write `estimates/data/gpus.json`.
 
 Coefficients belong to classes of operator and to devices. No model's name reaches the fit.
 """
@@ -12,11 +12,11 @@ from estimate_published import runs
 from fit_tables import TABLES, gpus, operator_observations
 from msgspec.structs import replace
 
-from torchgauge import cost
-from torchgauge.cost.fitting import Observation, fit_overlapped
-from torchgauge.cost.formulas import by_bytes, work_of
-from torchgauge.cost.terms import prefixes
-from torchgauge.cost.timing import terms_of
+from torchgauge import estimates
+from torchgauge.estimates.fitting import Observation, fit_overlapped
+from torchgauge.estimates.terms import prefixes
+from torchgauge.estimates.timing import terms_of
+from torchgauge.operators.formulas import by_bytes, work_of
 
 # What we expect before any measurement, by longest prefix: slowdowns against the nominal rate, instruction
 # slots per element for `issue`, and microseconds for `fixed` and `clock`.
@@ -157,7 +157,7 @@ def main():
     found = fit.coefficients()
     devices = [replace(fit.with_evidence(each), coefficients=found[key]) for key, each in fit.devices.items()]
     lines = b",\n".join(map(msgspec.json.encode, devices))
-    path = Path(cost.__file__).parent / "data" / "gpus.json"
+    path = Path(estimates.__file__).parent / "data" / "gpus.json"
     path.write_bytes(
         b'{"typical":%s,\n"devices":[\n%s\n]}\n' % (msgspec.json.encode(found["typical"]), lines)
     )

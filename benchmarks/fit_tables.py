@@ -5,9 +5,9 @@ from collections import defaultdict
 
 from estimate_published import table
 
-from torchgauge.cost.fitting import Observation
-from torchgauge.cost.formulas import work_of
-from torchgauge.cost.timing import terms_of
+from torchgauge.estimates.fitting import Observation
+from torchgauge.estimates.timing import terms_of
+from torchgauge.operators.formulas import work_of
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call, TensorSpec
 

@@ -214,10 +214,10 @@ def extra_optimizer_work(fault):
 
 
 def main():
-    from torchgauge.launch.launcher import Launcher
-    from torchgauge.launch.profiling import profile_point
+    from torchgauge.explain.profiling import profile_point
     from torchgauge.records.bench import Options
     from torchgauge.records.profile import ProfileOptions
+    from torchgauge.workers.launcher import Launcher
     from torchgauge.workloads.sources import resolve
 
     missed = 0

@@ -15,8 +15,8 @@ import torchvision
 from torch import nn
 
 import torchgauge as tg
+from torchgauge.explain.recording.capture import Capture
 from torchgauge.records.profile import Detail
-from torchgauge.runtime.profiling.capture import Capture
 from torchgauge.studies import gpt
 from torchgauge.traces.model import load
 from torchgauge.traces.tables import operator_rows

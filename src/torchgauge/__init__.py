@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from torchgauge.api.profiling import profiling as profiling
     from torchgauge.api.report import report as report
     from torchgauge.api.trace import trace as trace
-    from torchgauge.cost.declared import formula as formula
     from torchgauge.errors import InputError as InputError
     from torchgauge.modes import compile as compile
     from torchgauge.modes import eager as eager
     from torchgauge.modes import jit_script as jit_script
     from torchgauge.modes import jit_trace as jit_trace
+    from torchgauge.operators.declared import formula as formula
     from torchgauge.records.files import load as load
     from torchgauge.workloads import Skip as Skip
     from torchgauge.workloads import Step as Step

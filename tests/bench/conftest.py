@@ -1,8 +1,8 @@
 import pytest
 
-from torchgauge.launch.launcher import Launcher
-from torchgauge.launch.points import measure_point
+from torchgauge.measure.points import measure_point
 from torchgauge.records.bench import Options
+from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
 
 QUICK = {"rounds": 2, "budget_s": 0.02, "warmup_s": 0.0, "max_warmup_s": 0.1}

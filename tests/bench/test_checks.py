@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchgauge.records.witnessed import Snapshot
-from torchgauge.runtime.snapshots import store
-from torchgauge.verdicts.outputs import Tolerance, agree
+from torchgauge.measure.checks.outputs import Tolerance, agree
+from torchgauge.measure.checks.snapshots import store
+from torchgauge.measure.checks.witnessed import Snapshot
 
 CHAOS = "x = torch.rand(500); go = lambda f: __import__('functools').reduce(lambda x, _: f(x), range(80), x)"
 

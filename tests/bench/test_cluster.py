@@ -14,7 +14,7 @@ import pytest
 
 import torchgauge as tg
 from torchgauge.errors import MachineError
-from torchgauge.launch import cluster as remote
+from torchgauge.measure import cluster as remote
 
 QUICK = {"rounds": 2, "budget": 0.02, "warmup": 0, "max_warmup": 0.1}
 SWEEP = """
@@ -120,7 +120,7 @@ def test_a_worker_without_the_device_is_left_out(cluster, sweep, caplog):
     from distributed import Client
 
     def lose_the_device():
-        from torchgauge.launch.launcher import Launcher
+        from torchgauge.workers.launcher import Launcher
 
         describe = Launcher.environment
         Launcher.environment = lambda launcher, _: describe(launcher, "cuda:99")

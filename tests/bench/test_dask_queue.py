@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from torchgauge.errors import InputError, MachineError
-from torchgauge.launch.dask_queue import DaskQueue, connect
+from torchgauge.workers.dask_queue import DaskQueue, connect
 
 distributed = pytest.importorskip("distributed")
 
@@ -42,7 +42,7 @@ def start(scheduler):
 @pytest.fixture
 def outcomes(scheduler, monkeypatch):
     """`outcomes(task, count)` queues `task(worker, number)`, which shares the test's variables."""
-    monkeypatch.setattr("torchgauge.launch.dask_queue._POLL_S", 0.02)
+    monkeypatch.setattr("torchgauge.workers.dask_queue._POLL_S", 0.02)
     monkeypatch.setattr(distributed, "test_task", None, raising=False)
 
     def call(number):
@@ -73,7 +73,7 @@ def test_a_machine_has_one_task_at_once_and_its_workers_take_turns(start, outcom
 
 
 def test_machines_work_side_by_side_whatever_their_threads(start, outcomes, monkeypatch):
-    monkeypatch.setattr("torchgauge.launch.dask_queue._host", lambda worker: worker)
+    monkeypatch.setattr("torchgauge.workers.dask_queue._host", lambda worker: worker)
     start("wide", threads=16), start("narrow")
     both = threading.Barrier(2, timeout=120)
     names = outcomes(lambda worker, _: (both.wait(), worker.name)[1], 4)

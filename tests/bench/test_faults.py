@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import torchgauge as tg
-from torchgauge.launch.launcher import Launcher
-from torchgauge.launch.workers import Worker
+from torchgauge.workers.handle import Worker
+from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
 
 FAULTY = """
@@ -55,7 +55,7 @@ def test_a_fault_is_a_row(run, monkeypatch, fault, cause, words):
     assert words in bad.failure.message and other.speedup
     if "os._exit" not in fault and "SIGKILL" not in fault:
         assert "work.py" in bad.failure.traceback and fault in bad.failure.traceback
-        assert "runtime" not in bad.failure.traceback
+        assert "torchgauge/" not in bad.failure.traceback
 
 
 def test_a_crash_in_the_middle_of_timing(run, monkeypatch):
@@ -164,7 +164,7 @@ def test_what_workers_inherit_never_changes_what_they_run(tmp_path, monkeypatch,
         source = f"import os\n{imports}\n@tg.workload\ndef w(): return {step}"
         (case,) = launcher.plan(resolve(write_workload(source))).cases
         with launcher.worker() as worker:
-            worker.host("torchgauge.runtime.timing:open_timer", case, "cpu")
+            worker.host("torchgauge.measure.timing:open_timer", case, "cpu")
             return worker.ask("facts").notes["seen"]
 
     with Launcher() as launcher:

@@ -11,7 +11,7 @@ import pytest
 
 import torchgauge as tg
 from torchgauge.errors import MachineError
-from torchgauge.launch.scratch import make_scratch
+from torchgauge.workers.scratch import make_scratch
 
 TESTS = Path(__file__).parents[1]
 SAVED, TRACE = TESTS / "fixtures/results/schema-1/bench.json", TESTS / "traces/quirks/baseline.json"

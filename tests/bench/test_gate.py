@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 import torchgauge as tg
-from torchgauge.launch.points import measure_point
+from torchgauge.measure.points import measure_point
 from torchgauge.records.bench import BenchRecord, CaseResult, Options
 from torchgauge.records.environment import Environment
 from torchgauge.records.fingerprint import Fingerprint

@@ -11,8 +11,8 @@ import torch
 
 import torchgauge as tg
 from torchgauge._torch import compiler
-from torchgauge.launch import load
-from torchgauge.runtime.timing import Timer
+from torchgauge.measure.timing import Timer
+from torchgauge.workers import load
 
 MIB = 2**20
 QUICK = {"rounds": 2, "budget": 0.02, "warmup": 0, "max_warmup": 0.1}

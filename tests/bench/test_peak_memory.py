@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchgauge._torch.allocations import peak_bytes
-from torchgauge.runtime import machine
-from torchgauge.runtime.peak_memory import accelerator_peak
+from torchgauge.measure.peak_memory import accelerator_peak
+from torchgauge.workers import machine
 
 MIB = 2**20
 # Every way of loading leaves 8 MiB in tensors.

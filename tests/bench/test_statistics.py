@@ -5,16 +5,15 @@ import random
 
 import pytest
 
-from torchgauge import stats
-from torchgauge.launch.rounds import Rounds
-from torchgauge.launch.warmup import pilot
-from torchgauge.launch.workers import WorkerError
+from torchgauge.measure import stats, sweeps
+from torchgauge.measure.checks.witnessed import Snapshot
+from torchgauge.measure.measurements import Block, Measured, StepFacts
+from torchgauge.measure.results import point_results
+from torchgauge.measure.rounds import Rounds
+from torchgauge.measure.warmup import pilot
 from torchgauge.records.base import Failure
 from torchgauge.records.bench import CaseResult, Interval, Options
-from torchgauge.records.measurements import Block, Measured, StepFacts
-from torchgauge.records.witnessed import Snapshot
-from torchgauge.verdicts import sweeps
-from torchgauge.verdicts.results import point_results
+from torchgauge.workers.handle import WorkerError
 
 
 class Machine:
@@ -181,7 +180,7 @@ def test_calls_to_repay_a_slow_first_call():
     ("cpus", "others", "warned"), [(1, 0.1, False), (1, 0.5, True), (4, 3, False), (4, 3.5, True)]
 )
 def test_other_programs_are_reported_once_they_leave_the_step_no_cpu(monkeypatch, cpus, others, warned):
-    monkeypatch.setattr("torchgauge.launch.rounds.usable_cpus", lambda: range(cpus))
+    monkeypatch.setattr("torchgauge.measure.rounds.usable_cpus", lambda: range(cpus))
     machine = Machine([0.003, 0.003])
     machine.others = others
     assert ("busy_machine" in codes(simulate(machine)[0])) == warned

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from torchgauge.cost import devices
+from torchgauge.estimates import devices
 from torchgauge.records.device import Device
 
 
@@ -35,7 +35,7 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def calibrated(home, toy_cpu):
     """The toy CPU, saved as this machine's calibration for one thread."""
-    from torchgauge.runtime.machine import environment
+    from torchgauge.workers.machine import environment
 
     machine = replace(devices.machine_of(environment("cpu")), threads=1)
     return devices.save(replace(toy_cpu, key="cpu-1t", machine=machine))
@@ -44,7 +44,7 @@ def calibrated(home, toy_cpu):
 @pytest.fixture(scope="session")
 def capture(toy_cpu):
     """`capture(setup)` logs the step that `setup()` returns, for a GPU unless `on="cpu"`."""
-    from torchgauge.runtime.capture.session import Capture
+    from torchgauge.estimates.capture.session import Capture
     from torchgauge.workloads import Step
 
     def run(setup, on="a100-sxm-80"):

@@ -10,11 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from torchgauge._torch.allocations import Allocations
 from torchgauge._torch.fakes import TorchDispatchMode
-from torchgauge.cost.memory import held_bytes
-from torchgauge.cost.steps import works_of
+from torchgauge.estimates.capture.calls import describe
+from torchgauge.estimates.capture.reads import CannotCapture
+from torchgauge.estimates.memory import held_bytes
+from torchgauge.estimates.steps import works_of
 from torchgauge.records.oplog import ROLES
-from torchgauge.runtime.capture.calls import describe
-from torchgauge.runtime.capture.reads import CannotCapture
 
 
 class Block(nn.Module):

@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchgauge.cost import devices
-from torchgauge.cost.steps import PricedStep
-from torchgauge.cost.summary import summarize
+from torchgauge.estimates import devices
+from torchgauge.estimates.capture.autocast import POLICIES
+from torchgauge.estimates.steps import PricedStep
+from torchgauge.estimates.summary import summarize
 from torchgauge.records.estimate import Estimate
-from torchgauge.runtime.capture.autocast import POLICIES
 
 BLANK = Estimate(workload="w", point={}, variant={}, device="d", status="ok")
 

@@ -9,20 +9,20 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from torch.nn import functional
 
-from torchgauge.cost import devices
-from torchgauge.cost.declared import declared_cost, formula
-from torchgauge.cost.fitting import Observation, fit_additive, fit_overlapped
-from torchgauge.cost.formulas import FORMULAS, work_of
-from torchgauge.cost.memory import fresh_bytes
-from torchgauge.cost.search import largest_that_fits
-from torchgauge.cost.steps import PricedStep
-from torchgauge.cost.summary import summarize
-from torchgauge.cost.terms import Terms
-from torchgauge.cost.timing import kernel_seconds, limits
 from torchgauge.errors import InputError
+from torchgauge.estimates import devices
+from torchgauge.estimates.calibration_probes import probe_calls
+from torchgauge.estimates.fitting import Observation, fit_additive, fit_overlapped
+from torchgauge.estimates.memory import fresh_bytes
+from torchgauge.estimates.search import largest_that_fits
+from torchgauge.estimates.steps import PricedStep
+from torchgauge.estimates.summary import summarize
+from torchgauge.estimates.terms import Terms
+from torchgauge.estimates.timing import kernel_seconds, limits
+from torchgauge.operators.declared import declared_cost, formula
+from torchgauge.operators.formulas import FORMULAS, work_of
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.oplog import Allocation, Call, Event, ModuleOrder, OpLog, TensorSpec
-from torchgauge.runtime.calibration_probes import probe_calls
 
 BLANK = Estimate(workload="w", point={}, variant={}, device="d", status="ok")
 H100 = devices.find("h100-sxm")

@@ -10,12 +10,11 @@ import torch
 from msgspec.structs import replace
 
 import torchgauge as tg
-from torchgauge.cost import devices
-from torchgauge.cost.formulas import work_of
-from torchgauge.cost.timing import kernel_seconds
-from torchgauge.launch import calibrating
-from torchgauge.launch.launcher import Launcher
+from torchgauge.estimates import calibrating, devices
+from torchgauge.estimates.timing import kernel_seconds
+from torchgauge.operators.formulas import work_of
 from torchgauge.records.oplog import Call, TensorSpec
+from torchgauge.workers.launcher import Launcher
 
 SHEET = 'name = "Mine"\nmemory_gb = 24\nmem_bw_gbs = 1000\nfp32_tflops = 40\nfp16_tflops = 160\n'
 

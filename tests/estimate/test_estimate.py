@@ -5,7 +5,7 @@ import json
 import pytest
 
 import torchgauge as tg
-from torchgauge.launch.estimating import Estimator
+from torchgauge.estimates.estimating import Estimator
 
 CUDA_FILE = """
     NET = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384) for _ in range(8))).cuda()  # 8 GiB, at import
@@ -113,7 +113,7 @@ def test_operators_are_timed_once_and_check_runs_the_step(write_workload, calibr
 
 
 def test_check_leaves_a_step_alone_that_would_exhaust_the_machine(write_workload, calibrated, monkeypatch):
-    monkeypatch.setattr("torchgauge.launch.estimating._CHECK_SHARE", 0.0)
+    monkeypatch.setattr("torchgauge.estimates.estimating._CHECK_SHARE", 0.0)
     (result,) = tg.estimate(write_workload(MLP_FILE), set={"batch": 512}, threads=1, check=True).results
     assert result.fits and result.check is None and result.findings[-1].code == "not-checked"
 

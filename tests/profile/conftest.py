@@ -3,16 +3,16 @@ import pytest
 
 import torchgauge as tg
 from torchgauge._torch.profiler import argument_count
-from torchgauge.cost.declared import declared_cost
-from torchgauge.launch.launcher import Launcher
-from torchgauge.launch.profiling import profile_point, trace_paths
-from torchgauge.profiles.captures import Captured, Turn
-from torchgauge.profiles.sides import Side
-from torchgauge.profiles.tables import Analysis, Pricing
+from torchgauge.explain.captures import Captured, Turn
+from torchgauge.explain.profiling import profile_point, trace_paths
+from torchgauge.explain.sides import Side
+from torchgauge.explain.tables import Analysis, Pricing
+from torchgauge.operators.declared import declared_cost
 from torchgauge.records.bench import Options
 from torchgauge.records.profile import Detail, EventCosts, ProfileOptions, ProfileResult
 from torchgauge.traces.model import load
 from torchgauge.traces.steps import find_steps
+from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
 
 

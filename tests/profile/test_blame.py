@@ -8,11 +8,11 @@ import torch
 from torch.nn import functional
 
 import torchgauge as tg
-from torchgauge.profiles.explaining import explain
-from torchgauge.profiles.grouping import Grouping
-from torchgauge.profiles.roles import Role
-from torchgauge.profiles.sides import Pair
-from torchgauge.traces.classes import Class
+from torchgauge.explain.explaining import explain
+from torchgauge.explain.grouping import Grouping
+from torchgauge.explain.roles import Role
+from torchgauge.explain.sides import Pair
+from torchgauge.operators.classes import Class
 
 
 def test_bytes_go_to_the_operator_that_asked_for_them(profile_loop):

@@ -9,13 +9,13 @@ from torch.nn import functional
 
 import torchgauge as tg
 from torchgauge._torch.profiler import argument_count
-from torchgauge.cost import devices
-from torchgauge.profiles.pricing import as_call, price, work_rows
-from torchgauge.profiles.tables import Analysis, replaced_operators
+from torchgauge.estimates import devices
+from torchgauge.explain.pricing import as_call, price, work_rows
+from torchgauge.explain.recording.capture import Capture
+from torchgauge.explain.tables import Analysis, replaced_operators
 from torchgauge.records.oplog import Constant, TensorSpec
 from torchgauge.records.profile import Detail, EventCosts
 from torchgauge.reports import to_document
-from torchgauge.runtime.profiling.capture import Capture
 from torchgauge.traces.events import Inputs
 from torchgauge.traces.model import load
 from torchgauge.traces.steps import find_steps

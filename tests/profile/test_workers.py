@@ -5,9 +5,9 @@ import json
 import pytest
 
 import torchgauge as tg
-from torchgauge.launch.profiling import trace_paths
-from torchgauge.profiles.findings import about_result
-from torchgauge.profiles.overhead import OPTIONS, Trial, option_cost
+from torchgauge.explain.findings import about_result
+from torchgauge.explain.overhead import OPTIONS, Trial, option_cost
+from torchgauge.explain.profiling import trace_paths
 from torchgauge.records.profile import Detail, ProfileResult
 from torchgauge.workloads.sources import Case, Source
 

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 import torchgauge as tg
-from torchgauge import stats
+from torchgauge.measure import stats, sweeps
 from torchgauge.records.bench import CaseResult, Interval
-from torchgauge.verdicts import sweeps
 
 RESULTS = Path(__file__).parents[1] / "fixtures" / "results"
 SAVED = sorted(RESULTS.glob("schema-*/*.json"))

@@ -6,12 +6,12 @@ import random
 import pytest
 
 import torchgauge as tg
+from torchgauge.measure import findings as about
+from torchgauge.measure import sweeps
 from torchgauge.records.base import Failure
 from torchgauge.records.estimate import Fit
 from torchgauge.reports import document as d
 from torchgauge.reports import encode, to_document
-from torchgauge.verdicts import findings as about
-from torchgauge.verdicts import sweeps
 
 NOISY = [0.02, 2.0, 0.03, 1.5]
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchgauge as tg
+from torchgauge.operators.classes import kernel_class, operator_class
 from torchgauge.traces import budget, nesting
-from torchgauge.traces.classes import kernel_class, operator_class
 from torchgauge.traces.model import load
 from torchgauge.traces.names import short_name, short_names
 

@@ -9,16 +9,16 @@ from itertools import pairwise
 from typing import Any
 
 from torchgauge.errors import InputError
-from torchgauge.launch import cluster as remote
-from torchgauge.launch import dask_queue, resuming
-from torchgauge.launch.launcher import DEFAULT_TIMEOUT_S, Launcher
-from torchgauge.launch.points import measure_point
+from torchgauge.measure import cluster as remote
+from torchgauge.measure import findings, resuming, sweeps
+from torchgauge.measure.points import measure_point
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.base import Finding, name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Options, point_key
 from torchgauge.records.environment import Environment
 from torchgauge.records.failures import shareable
-from torchgauge.verdicts import findings, sweeps
+from torchgauge.workers import dask_queue
+from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads.bundles import bundle
 from torchgauge.workloads.sources import Case, Target, resolve
 

@@ -11,19 +11,18 @@ import numpy
 import torch
 
 from torchgauge.errors import InputError
-from torchgauge.launch import load
-from torchgauge.launch.points import measure
-from torchgauge.launch.workers import WorkerError
+from torchgauge.measure.checks.rewinding import Start
+from torchgauge.measure.checks.witness import Witness
+from torchgauge.measure.checks.witnessed import Conditions
+from torchgauge.measure.points import measure
+from torchgauge.measure.results import point_results
+from torchgauge.measure.timing import Timer
 from torchgauge.records.bench import BenchRecord, Options
 from torchgauge.records.failures import describe
-from torchgauge.records.witnessed import Conditions
-from torchgauge.runtime import machine
-from torchgauge.runtime.cases import as_step
-from torchgauge.runtime.rewinding import Start
-from torchgauge.runtime.timing import Timer
-from torchgauge.runtime.witness import Witness
-from torchgauge.verdicts.results import point_results
+from torchgauge.workers import load, machine
+from torchgauge.workers.handle import WorkerError
 from torchgauge.workloads import Skip, Step
+from torchgauge.workloads.cases import as_step
 from torchgauge.workloads.stop import stop_if_importing
 
 

@@ -1,9 +1,9 @@
 """`tg.devices` and `tg.calibrate`."""
 
-from torchgauge.cost.devices import everything, find
-from torchgauge.launch import calibrating
-from torchgauge.launch.launcher import Launcher
+from torchgauge.estimates import calibrating
+from torchgauge.estimates.devices import everything, find
 from torchgauge.records.device import CalibrationRecord, DevicesRecord
+from torchgauge.workers.launcher import Launcher
 
 
 def devices(*names: str) -> DevicesRecord:

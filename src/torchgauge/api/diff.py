@@ -6,12 +6,12 @@ from pathlib import Path
 
 from torchgauge.api.trace import PathLike, file_labels, files_in
 from torchgauge.errors import InputError
+from torchgauge.explain.compare import compare, digest
+from torchgauge.measure import gate
 from torchgauge.records import files as saved
 from torchgauge.records.bench import BenchRecord
 from torchgauge.records.diff import DiffRecord
-from torchgauge.traces.compare import compare, digest
 from torchgauge.traces.model import load
-from torchgauge.verdicts import gate
 
 _SAVED_RESULT = re.compile(rb'"schema"\s*:\s*\d|"kind"\s*:\s*"bench"')
 _PEEK_BYTES = 4096

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torchgauge.cost import devices
 from torchgauge.errors import InputError, unknown
-from torchgauge.launch.calibrating import Progress, local_device
-from torchgauge.launch.estimating import Estimator, Target
-from torchgauge.launch.launcher import DEFAULT_TIMEOUT_S, Launcher
+from torchgauge.estimates import devices
+from torchgauge.estimates.calibrating import Progress, local_device
+from torchgauge.estimates.estimating import Estimator, Target
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.base import name_labels
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.estimate import EstimateRecord, Method
+from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads import sources
 
 
@@ -55,7 +55,7 @@ def estimate(
     source, report = sources.resolve(target), progress or (lambda *_: None)
     named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
     with Launcher(threads, timeout) as launcher:
-        launcher.preload(["torchgauge.runtime.capture.session", "torch._dynamo"])
+        launcher.preload(["torchgauge.estimates.capture.session", "torch._dynamo"])
         here = {
             name: _environment(launcher, name, each, check or method == "operators")
             for name, each in named.items()
@@ -68,7 +68,7 @@ def estimate(
             raise InputError(
                 f"--check runs the step, and this machine has no {' or '.join(named)}; add cpu to --device"
             )
-        cases = launcher.plan(source, set, preset, planner="torchgauge.runtime.capture.session:plan").cases
+        cases = launcher.plan(source, set, preset, planner="torchgauge.estimates.capture.session:plan").cases
         cases = cases if fit is None else _one_per_search(cases, fit)
         environment = next(filter(None, here.values()), None) or launcher.environment("cpu")
         record, targets = EstimateRecord(target=source.label, method=method, environment=environment), []

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from torchgauge.errors import InputError
-from torchgauge.launch.launcher import DEFAULT_TIMEOUT_S, Launcher
-from torchgauge.launch.profiling import profile_point, trace_paths
-from torchgauge.profiles.findings import find_limits, limits_of
+from torchgauge.explain.findings import find_limits, limits_of
+from torchgauge.explain.profiling import profile_point, trace_paths
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.base import name_labels
 from torchgauge.records.bench import Options
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord
+from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads.sources import Target, resolve
 
 

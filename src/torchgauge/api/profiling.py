@@ -12,20 +12,20 @@ from msgspec.structs import replace
 
 from torchgauge._torch.profiler import argument_count
 from torchgauge._torch.settings import numeric_settings
-from torchgauge.cost.declared import declared_cost
 from torchgauge.errors import InputError
-from torchgauge.profiles import findings
-from torchgauge.profiles.captures import cost_factor
-from torchgauge.profiles.tables import Analysis, Pricing, ran_nothing
+from torchgauge.explain import findings
+from torchgauge.explain.captures import cost_factor
+from torchgauge.explain.recording.capture import Capture, event_costs, refuse_second_profiler
+from torchgauge.explain.recording.heap import holes_for_records
+from torchgauge.explain.recording.marks import ModuleMarks, living_models
+from torchgauge.explain.tables import Analysis, Pricing, ran_nothing
+from torchgauge.operators.declared import declared_cost
 from torchgauge.records.atomic import check_writable, write_atomically
 from torchgauge.records.base import Finding
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord, ProfileResult, check_count
-from torchgauge.runtime import machine
-from torchgauge.runtime.profiling.capture import Capture, event_costs, refuse_second_profiler
-from torchgauge.runtime.profiling.heap import holes_for_records
-from torchgauge.runtime.profiling.marks import ModuleMarks, living_models
 from torchgauge.traces.model import Trace, load
 from torchgauge.traces.steps import Steps, find_steps
+from torchgauge.workers import machine
 
 
 class Profiling:

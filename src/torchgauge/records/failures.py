@@ -7,7 +7,10 @@ from pathlib import Path
 
 from torchgauge.records.base import Failure
 
-_HARNESS = tuple(str(Path(__file__).parents[1] / name) + os.sep for name in ("runtime", "launch", "api"))
+_HARNESS = tuple(
+    str(Path(__file__).parents[1] / name) + os.sep
+    for name in ("api", "estimates", "explain", "measure", "workers", "workloads")
+)
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|can't allocate memory|out of memory|bad_alloc")
 _LONGEST_MESSAGE = 400

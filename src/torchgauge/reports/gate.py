@@ -3,6 +3,7 @@
 import math
 
 from torchgauge import units
+from torchgauge.measure.gate import case_name
 from torchgauge.records.diff import CaseChange, DiffRecord
 from torchgauge.reports.bench.cases import marked_verdict
 from torchgauge.reports.document import (
@@ -16,7 +17,6 @@ from torchgauge.reports.document import (
     Range,
     Table,
 )
-from torchgauge.verdicts.gate import case_name
 
 _MOST_CHARTED = 40
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgauge.traces.classes import Class
+from torchgauge.operators.classes import Class
 from torchgauge.traces.events import HOST, NONE, Ints, Kind, Mask
 from torchgauge.traces.model import Trace, among
 from torchgauge.traces.nesting import BLOCK, Forest, follow, nest

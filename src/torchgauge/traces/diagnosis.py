@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from torchgauge import units
+from torchgauge.operators.classes import FUSED_KERNEL, Class
 from torchgauge.records.base import Finding
 from torchgauge.traces.budget import Budget, Part, blocking_calls
-from torchgauge.traces.classes import FUSED_KERNEL, Class
 from torchgauge.traces.events import Ints, Kind, Mask, distinct
 from torchgauge.traces.evidence import NOTABLE, Evidence
 from torchgauge.traces.intervals import union

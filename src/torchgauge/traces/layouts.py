@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from torchgauge import units
+from torchgauge.operators.classes import Class
 from torchgauge.records.base import Finding
-from torchgauge.traces.classes import Class
 from torchgauge.traces.events import Inputs, Ints, Kind, distinct
 from torchgauge.traces.evidence import NOTABLE, Evidence
 from torchgauge.traces.names import short_name

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from torchgauge.operators.classes import ENCLOSING, Class, annotation_class, kernel_class, operator_class
 from torchgauge.traces import links
-from torchgauge.traces.classes import ENCLOSING, Class, annotation_class, kernel_class, operator_class
 from torchgauge.traces.events import DEVICE_WORK, HOST, NONE, Events, Ints, Kind, Mask
 from torchgauge.traces.nesting import Forest, follow, nearest, nest
 from torchgauge.traces.reader import read

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchgauge.operators.classes import Class
 from torchgauge.records.trace import ModuleRow
-from torchgauge.traces.classes import Class
 from torchgauge.traces.events import HOST, NONE, Events, Ints, Kind, Mask
 from torchgauge.traces.model import Trace
 from torchgauge.traces.nesting import follow, nearest, nest

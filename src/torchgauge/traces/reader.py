@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from torchgauge.errors import InputError
-from torchgauge.traces.classes import Class, operator_class
+from torchgauge.operators.classes import Class, operator_class
 from torchgauge.traces.columns import NO_TIME, Durations, Integers, Timestamps
 from torchgauge.traces.decode import Args, Decoder, Event
 from torchgauge.traces.events import NONE, Allocations, Events, Inputs, Kind, kind_of

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchgauge.errors import InputError
+from torchgauge.operators.classes import STEP_MARK, Class
 from torchgauge.records.base import Finding
-from torchgauge.traces.classes import STEP_MARK, Class
 from torchgauge.traces.events import NONE, Events, Ints, Kind, Mask, distinct
 from torchgauge.traces.intervals import union
 from torchgauge.traces.model import Trace, among

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from torchgauge.operators.classes import Class
 from torchgauge.records.base import Finding
 from torchgauge.records.trace import TraceResult
 from torchgauge.traces import tables
 from torchgauge.traces.budget import make_budget
-from torchgauge.traces.classes import Class
 from torchgauge.traces.diagnosis import diagnose
 from torchgauge.traces.events import GPU_WORK, Kind
 from torchgauge.traces.intervals import union

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 
+from torchgauge.operators.classes import Class
 from torchgauge.records.trace import ClassRow, DeviceRow, KernelRow, OperatorRow, RangeRow, StepRow
 from torchgauge.traces.budget import Budget, Part, device_parts
-from torchgauge.traces.classes import Class
 from torchgauge.traces.events import DEVICE_WORK, HOST, Ints, Kind, Mask
 from torchgauge.traces.intervals import union
 from torchgauge.traces.model import Trace

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from torchgauge.measure import sweeps
 from torchgauge.records.base import Labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Crossover
 from torchgauge.reports.bench.cases import (
@@ -15,7 +16,6 @@ from torchgauge.reports.bench.cases import (
     winners_of,
 )
 from torchgauge.reports.document import Block, Curves, Distributions, Intervals, Range
-from torchgauge.verdicts import sweeps
 
 MOST_CHARTS = 12
 

@@ -1,6 +1,7 @@
 """What a `bench` record shows, in sentences."""
 
 from torchgauge import units
+from torchgauge.measure import sweeps
 from torchgauge.records.bench import BenchRecord, CaseResult, Crossover
 from torchgauge.reports.bench.cases import (
     MOST_POINTS,
@@ -13,7 +14,6 @@ from torchgauge.reports.bench.cases import (
     winners_of,
 )
 from torchgauge.reports.cells import cell_text, interval_text
-from torchgauge.verdicts import sweeps
 
 
 def sentences(record: BenchRecord, points: list[Point], names: PointNames) -> list[str]:

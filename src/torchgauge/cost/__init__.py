@@ -1,1 +1,0 @@
-"""What operators and steps cost on a device: pure functions of records, with no torch."""

@@ -1,0 +1,174 @@
+"""The choices that torch makes differently for CUDA tensors, made again for tensors on the pretended GPU.
+
+Each function stands for a composite operator, and returns `NotImplemented` to leave the call to torch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgauge._torch.fakes import Operator, composite_kernel
+from torchgauge._torch.overrides import below_autograd
+from torchgauge.estimates.capture.storages import Ledger
+
+aten = torch.ops.aten
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    """What an Ampere GPU would pick. Pricing decides again for newer and older ones."""
+    operands, width, switches = (query, key, value), query.shape[-1], torch.backends.cuda
+    fusable = all(each.dim() == 4 and each.numel() and each.stride(-1) == 1 for each in operands)
+    fusable = fusable and query.shape[0] == key.shape[0] and query.dtype == key.dtype == value.dtype
+    same_heads = fusable and query.shape[1] == key.shape[1]
+    if (
+        fusable
+        and (
+            switches.flash_sdp_enabled() or (switches.cudnn_sdp_enabled() and not switches.math_sdp_enabled())
+        )
+        and query.dtype in _HALVES
+        and attn_mask is None
+        and width == value.shape[-1] <= 256
+        and (same_heads or enable_gqa)
+        and not (is_causal and query.shape[2] != key.shape[2])
+    ):
+        return aten._scaled_dot_product_flash_attention(*operands, dropout_p, is_causal, scale=scale)[0]
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
+    aligned = all(each.shape[-1] * each.element_size() % 16 == 0 for each in operands)
+    if same_heads and aligned and switches.mem_efficient_sdp_enabled() and query.dtype != torch.float64:
+        if attn_mask is not None:
+            keys = key.shape[2]
+            if any(step % 8 for step in attn_mask.stride()[:-1]):
+                attn_mask = aten.constant_pad_nd(attn_mask, [0, 8 - keys % 8])[..., :keys]
+            attn_mask = attn_mask.expand(*query.shape[:3], keys)
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+        return aten._scaled_dot_product_efficient_attention(
+            *operands, attn_mask, trains, dropout_p, is_causal, scale=scale
+        )[0]
+    return aten._scaled_dot_product_attention_math(
+        *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Any:
+    return aten.native_dropout(x, p, train)[0] if train and 0 < p < 1 and x.numel() else NotImplemented
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any) -> Any:
+    momentum, eps, cudnn = rest
+    if not cudnn or weight is None or bias is None or weight.dtype != torch.float32 or x.dim() < 3:
+        return NotImplemented
+    if x.dtype == torch.bfloat16 or not x.numel() or x.shape[0] > (880_801 if training else 65_535):
+        return NotImplemented
+    last = x.dim() == 4 and x.stride(1) == 1 and x.shape[1] > 1
+    x = x.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+    return aten.cudnn_batch_norm(x, weight, bias, mean, var, training, momentum, eps)[0]
+
+
+def _softmax(kernel: Any) -> Callable[..., Any]:
+    def run(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+        return kernel(x, dim, True) if x.dtype == torch.float16 and dtype == torch.float32 else NotImplemented
+
+    return run
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
+        with below_autograd():
+            result, scale = aten._fused_rms_norm(x, shape, weight, eps)
+        ctx.save_for_backward(x, scale, weight)
+        ctx.shape, ctx.eps = shape, eps
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        x, scale, weight = ctx.saved_tensors
+        wanted = [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
+        if torch.is_grad_enabled():  # The fused kernel has no derivative, so CUDA too spells this out.
+            dims = list(range(-len(ctx.shape), 0))
+            scale = (x.square().mean(dims, keepdim=True) + (ctx.eps or 0.0)).rsqrt()
+            normal, pulled = x * scale, grads[0] if weight is None else grads[0] * weight
+            for_x = (pulled - normal * (pulled * normal).mean(dims, keepdim=True)) * scale
+            return for_x, None, (grads[0] * normal).sum_to_size(ctx.shape) if wanted[1] else None, None
+        for_x, for_weight = aten._fused_rms_norm_backward(grads[0], x, ctx.shape, scale, weight, wanted)
+        return for_x, None, for_weight, None
+
+
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
+    if weight is not None and weight.dtype != x.dtype:
+        return NotImplemented
+    return _FusedRmsNorm.apply(x.contiguous(), shape, weight, eps)
+
+
+def _recurrent(mode: int, packed: bool) -> Callable[..., Any]:
+    def run(x: Tensor, *args: Any) -> Any:
+        if not torch.backends.cudnn.enabled:
+            return NotImplemented
+        sizes, batch_first = (args[0].tolist(), False) if packed else ([], args[-1])
+        states, weights, _, layers, dropout, train, both_ways = args[packed : packed + 7]
+        state, cell = states if mode == 2 else (states, None)
+        hidden = (state if cell is None else cell).shape[-1]
+        results = aten._cudnn_rnn(
+            x,
+            weights,
+            len(weights) // state.shape[0],
+            None,
+            state,
+            cell,
+            mode,
+            hidden,
+            state.shape[-1] * (state.shape[-1] != hidden),
+            layers,
+            batch_first,
+            dropout,
+            train,
+            both_ways,
+            sizes,
+            None,
+        )
+        return results[: 3 if mode == 2 else 2]
+
+    return run
+
+
+def _cell(kernel: Any) -> Callable[..., Any]:
+    def run(x: Tensor, states: Any, for_x: Tensor, for_state: Tensor, *biases: Any) -> Any:
+        if isinstance(states, Tensor):
+            return kernel(x @ for_x.t(), states @ for_state.t(), states, *biases)[0]
+        return kernel(x @ for_x.t(), states[0] @ for_state.t(), states[1], *biases)[:2]
+
+    return run
+
+
+def cuda_routes(ledger: Ledger) -> dict[Operator, Callable[..., Any]]:
+    choices: dict[Operator, Callable[..., Any]] = {
+        aten.scaled_dot_product_attention.default: _attention,
+        aten.dropout.default: _dropout,
+        aten.batch_norm.default: _batch_norm,
+        aten.lstm_cell.default: _cell(aten._thnn_fused_lstm_cell),
+        aten.gru_cell.default: _cell(aten._thnn_fused_gru_cell),
+        aten.softmax.int: _softmax(aten._softmax),
+        aten.log_softmax.int: _softmax(aten._log_softmax),
+    }
+    if hasattr(aten, "_fused_rms_norm_backward"):
+        choices[aten.rms_norm.default] = _rms_norm
+    for mode, packet in enumerate((aten.rnn_relu, aten.rnn_tanh, aten.lstm, aten.gru)):
+        choices |= {packet.input: _recurrent(mode, False), packet.data: _recurrent(mode, True)}
+
+    def route(operator: Operator, choose: Callable[..., Any]) -> Callable[..., Any]:
+        otherwise: Any = composite_kernel(operator)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = choose(*args, **kwargs) if ledger.on_gpu(args[0]) else NotImplemented
+            return otherwise(*args, **kwargs) if result is NotImplemented else result
+
+        return run
+
+    return {operator: route(operator, choose) for operator, choose in choices.items()}

@@ -1,0 +1,147 @@
+"""The dispatch mode that stands in for every kernel, and logs the calls."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from torchgauge._torch.fakes import Operator, TorchDispatchMode, unwatched
+from torchgauge._torch.settings import numeric_settings
+from torchgauge.estimates.capture.calls import Facts, facts_of, in_order, spec_of, tensors_in, without_values
+from torchgauge.estimates.capture.position import Position
+from torchgauge.estimates.capture.reads import CannotCapture, Reads, user_line
+from torchgauge.estimates.capture.storages import Ledger, Note
+from torchgauge.estimates.capture.values import Evaluator
+from torchgauge.records.oplog import Call, Event
+
+_COPIES = ("aten::_to_copy", "aten::copy_")
+_TF32_SETTINGS = {
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation"), "tf32_matmul"),
+    **dict.fromkeys(
+        ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward"), "tf32_convolution"
+    ),
+}
+# Autograd does these in place when it can, but never while a dispatch mode is watching.
+_IN_PLACE_IN_BACKWARD = frozenset(
+    f"aten::{name}" for name in ("add", "index_put", "index_add", "scatter", "scatter_add")
+)
+_NOT_DENSE = (
+    "aten::_nested_tensor_from",
+    "aten::_sparse",
+    "aten::_to_sparse",
+    "aten::quantize_per",
+    "quantized::",
+)
+_SMALLEST_TRACKED_READ = 16384
+
+
+class Operators(TorchDispatchMode):
+    """`routes` holds Python definitions of operators in terms of others, which the log then shows."""
+
+    supports_higher_order_operators = True  # in order to refuse them in plain words
+
+    def __init__(self, ledger: Ledger, reads: Reads) -> None:
+        super().__init__()
+        self.routes: Mapping[Operator, Callable[..., Any]] = {}
+        self.position: Position | None = None
+        self.calls: dict[Call, int] = {}
+        self.events: list[Event] = []
+        self.mixed_at: str | None = None  # the first line that multiplies a GPU tensor with a CPU one
+        self._ledger, self._evaluator, self._touched = ledger, Evaluator(ledger, reads), 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # The subclass unwraps itself, and its inner operators come back here.
+        if not isinstance(func, Operator):
+            raise CannotCapture(
+                f"{user_line()[0]} uses {func.name()}, which needs a compiler, and an estimate has none; "
+                "estimate an eager equivalent, or measure this step with `bench`"
+            )
+        facts, kwargs = facts_of(func), kwargs or {}
+        with unwatched():
+            if route := self.routes.get(func) or facts.composite:
+                with self:
+                    return route(*args, **kwargs)
+            if facts.name.startswith(("c10d::", "_c10d_functional::")):
+                raise CannotCapture(
+                    f"{user_line()[0]} communicates with other processes ({facts.name}), and an estimate "
+                    "covers one device; leave out the distributed wrapper to estimate one rank's work"
+                )
+            if facts.name.startswith(("profiler::", "prim::")):
+                return func(*args, **kwargs)
+            return self._run(func, facts, args, kwargs)
+
+    def _run(self, func: Operator, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        ledger = self._ledger
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        ordered = in_order(facts, args, kwargs)
+        tensors = tensors_in(ordered)
+        device = kwargs.get("device") or (tensors[0].device if tensors else None)
+        if device is not None and device.type == "meta":
+            return func(*args, **kwargs)
+        if any(each.layout != torch.strided or each.is_nested or each.is_quantized for each in tensors) or (
+            kwargs.get("layout") not in (None, torch.strided) or facts.name.startswith(_NOT_DENSE)
+        ):
+            raise CannotCapture(
+                f"{user_line()[0]} uses sparse, quantized or strided nested tensors ({facts.name}), which an "
+                "estimate cannot follow; measure this step with `bench`"
+            )
+        notes = [ledger.note(tensor, ledger.ambient) for tensor in tensors if not tensor.is_meta]
+        from_gpu = any(note.on_gpu for note in notes)
+        on_gpu = ledger.requested if ledger.requested is not None else from_gpu if notes else ledger.ambient
+        specs = without_values(ordered)
+        result, waits = self._evaluator.run(func, args, kwargs, specs, notes, on_gpu)
+        if self.position is not None:
+            outputs = tensors_in(result)
+            made = [ledger.note(tensor, on_gpu) for tensor in outputs]
+            place = self._place(facts, notes, made)
+            if place == "transfer":
+                waits = not ordered[2 if facts.name == "aten::copy_" else 5]
+            setting = _TF32_SETTINGS.get(facts.name.removeprefix("aten::")) if ledger.gpu else None
+            if setting and from_gpu and not self.mixed_at and not all(note.on_gpu for note in notes):
+                self.mixed_at = user_line()[0]
+            call = Call(
+                facts.name, specs, tuple(map(spec_of, outputs)), facts.overload, facts.tag,
+                bool(setting and numeric_settings()[setting]), place, waits and place != "host",
+            )  # fmt: skip
+            self._log(self.position, call, facts, tensors, notes, made)
+        return result
+
+    def _place(
+        self, facts: Facts, notes: list[Note], made: list[Note]
+    ) -> Literal["device", "host", "transfer"]:
+        sides = {note.on_gpu for note in notes + made}
+        if facts.name in _COPIES and len(sides) == 2:
+            return "transfer"
+        return "host" if self._ledger.gpu and True not in sides else "device"
+
+    def _log(
+        self, position: Position, call: Call, facts: Facts, tensors: list[torch.Tensor], notes: list[Note],
+        made: list[Note],
+    ) -> None:  # fmt: skip
+        for tensor, note in zip(tensors, notes, strict=False):
+            if isinstance(tensor, torch.nn.Parameter):
+                note.role = "parameters"
+            if tensor.requires_grad and tensor.is_leaf:
+                position.leaves[id(tensor)] = tensor
+        updates = bool(facts.mutated and notes) and notes[0].role in ("parameters", "gradients")
+        event = position.event(self.calls.setdefault(call, len(self.calls)), updates)
+        if facts.tag != "view":
+            sizes = [] if facts.shapes_only else [spec.nbytes for spec in call.inputs]
+            event.reads = self._touch(sizes, notes)
+            self._touch([spec.nbytes for spec in call.outputs or ()], made)
+        if event.phase == "backward" and facts.name in _IN_PLACE_IN_BACKWARD and not torch.is_grad_enabled():
+            made[0].replaces = notes[0] if made[0].nbytes == notes[0].nbytes else None
+        self.events.append(event)
+        self._ledger.clock += 1
+
+    def _touch(self, sizes: list[int], notes: list[Note]) -> tuple[tuple[int, int], ...]:
+        pairs = list(zip(sizes, notes, strict=False))
+        ages = tuple(
+            (size, self._touched - note.last_touch) for size, note in pairs if size >= _SMALLEST_TRACKED_READ
+        )
+        for size, note in pairs:
+            self._touched += size
+            note.last_touch = self._touched
+        return ages

@@ -1,0 +1,220 @@
+"""A capture from start to end: the pretence around a workload, and the log of its second step."""
+
+import contextlib
+import gc
+import importlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+from unittest import mock
+
+import torch
+
+from torchgauge._torch import overrides
+from torchgauge._torch.fakes import unwatched
+from torchgauge.estimates.capture.autocast import cuda_autocast
+from torchgauge.estimates.capture.compilers import without_compilers
+from torchgauge.estimates.capture.cuda_api import pretend_cuda
+from torchgauge.estimates.capture.cuda_kernels import cuda_routes
+from torchgauge.estimates.capture.fast_paths import fast_path_routes
+from torchgauge.estimates.capture.operators import Operators
+from torchgauge.estimates.capture.placement import Placement
+from torchgauge.estimates.capture.position import Position
+from torchgauge.estimates.capture.reads import CannotCapture, Reads
+from torchgauge.estimates.capture.storages import Ledger
+from torchgauge.estimates.devices import built_in
+from torchgauge.estimates.replay import time_calls
+from torchgauge.operators.declared import declared_cost
+from torchgauge.records.base import Finding, Label
+from torchgauge.records.device import Device
+from torchgauge.records.oplog import Call, OpLog
+from torchgauge.workloads import Skip, Step, cases
+from torchgauge.workloads.loading import load
+from torchgauge.workloads.sources import Case, Plan, Source
+
+
+class Capture:
+    """While this is open, tensors are fake and the machine appears to have `device`.
+
+    It changes torch for the whole process, so it belongs in a worker.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._ledger, self._reads = device, Ledger(device.backend == "gpu"), Reads()
+        self._placement = Placement(self._ledger, self._reads)
+        self._operators = Operators(self._ledger, self._reads)
+        self._stack = contextlib.ExitStack()
+        self._compilers: set[str] = set()
+        self._questions: list[str] = []
+
+    def __enter__(self) -> Self:
+        # Optimizers import it on first use, and it keeps whatever it then finds in `torch`.
+        importlib.import_module("torch._dynamo")
+        gc.freeze()  # The collection before each step then skips the libraries' objects.
+        self._stack.callback(gc.unfreeze)
+        ledger, enter = self._ledger, self._stack.enter_context
+        self._operators.routes = fast_path_routes(ledger.gpu)
+        if ledger.gpu:
+            routes = cuda_routes(ledger)
+            self._operators.routes |= routes  # for inference mode, which skips autograd's kernels
+            enter(overrides.kernels("AutogradCPU", routes))
+            enter(cuda_autocast(ledger))
+            enter(overrides.around_saving_hooks(self._placement.resumed))
+            enter(overrides.devices_as_python_sees_them())
+        self._questions = enter(pretend_cuda(self._device, ledger))
+        self._compilers = enter(without_compilers())
+        enter(mock.patch.object(torch.overrides, "has_torch_function", _overridden_by_subclass))
+        enter(overrides.no_nested_fast_path())
+        # Modes belong to one thread, and transformers would load a checkpoint, for real, in others.
+        enter(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+        enter(overrides.around_backward(self._backward))
+        enter(self._placement)
+        enter(self._operators)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def case(self, case: Case) -> OpLog:
+        device = torch.device("cuda" if self._ledger.gpu else "cpu")
+        load(case.source)
+        self._questions.clear()  # Libraries ask about the GPU as they are imported, whatever the model.
+        with self._explaining_guesses(), cases.open_step(case, device) as step:
+            return self.step(step)
+
+    def step(self, step: Step, warm_up: bool = True) -> OpLog:
+        """Run a step whose setup ran in this capture: once to warm up, and once for the log."""
+        ledger, operators = self._ledger, self._operators
+        if ledger.gpu and not self._placement.named_gpus:
+            ledger.move_everything()
+        self._reads.forget_setup()
+        if warm_up:
+            self._follow(step.run, Position(ledger))
+            if step.reset:
+                step.reset()
+        gc.collect()
+        operators.calls, operators.events = {}, []
+        ledger.begin_step()
+        position = Position(ledger)
+        self._follow(step.run, position)
+        events, calls = operators.events, list(operators.calls)
+        optimizing = {at for at, event in enumerate(events) if event.phase == "optimizer"}
+        return OpLog(
+            self._device.backend,
+            calls,
+            events,
+            ledger.end_step(position.backward_starts, optimizing),
+            position.order(),
+            {at: cost for at, call in enumerate(calls) if (cost := declared_cost(call))},
+            self._reads.findings() + list(self._findings()),
+            step.items,
+            position.classes,
+        )
+
+    def _follow(self, run: Callable[[], Any], position: Position) -> None:
+        self._operators.position = position
+        try:
+            with position.following():
+                run()
+        finally:
+            self._operators.position = None
+
+    @contextlib.contextmanager
+    def _backward(self) -> Iterator[None]:
+        """`backward()` is itself a torch function, so the mode is off in it; recomputation needs it on."""
+        position = self._operators.position
+        with contextlib.ExitStack() as stack:
+            if position is not None:
+                with unwatched():
+                    stack.enter_context(position.in_backward())
+            stack.enter_context(self._placement.resumed())
+            yield
+
+    @contextlib.contextmanager
+    def _explaining_guesses(self) -> Iterator[None]:
+        try:
+            yield
+        except (CannotCapture, Skip):
+            raise
+        except Exception as error:
+            if guessed := [place for place, _, use in self._reads.lines if use != "number"]:
+                error.add_note(
+                    f"An estimate has no activations, and guessed a value at {guessed[-1]} before this."
+                )
+            raise
+
+    def _findings(self) -> Iterator[Finding]:
+        if self._compilers:
+            yield Finding(
+                "priced-as-eager",
+                "warning",
+                f"This variant is compiled ({', '.join(sorted(self._compilers))}), and was priced "
+                "as eager code.",
+                "Fusion usually saves memory traffic and host time; measure it with `bench`.",
+            )
+        if self._questions and self._ledger.gpu:
+            yield Finding(
+                "asked-about-gpu", "info",
+                f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
+                "If the answer changes what it runs, estimate each GPU by itself.",
+            )  # fmt: skip
+        if (place := self._operators.mixed_at) and not self._ledger.everywhere:
+            yield Finding(
+                "mixed-devices",
+                "warning",
+                f"{place} multiplies a tensor on the GPU with one on the CPU, which a real run would refuse.",
+                "Move the model and its inputs to the device; what stays behind is missing from the peak.",
+                {"line": place},
+            )
+        gpus = self._placement.named_gpus
+        if self._ledger.everywhere:
+            yield Finding(
+                "assumed-on-device",
+                "info",
+                "The setup puts nothing on a GPU, so all its tensors were taken to be there.",
+                "Give the workload a `device` parameter to choose what goes where.",
+            )
+        if gpus and not self._ledger.gpu:
+            yield Finding(
+                "cuda-on-cpu",
+                "warning",
+                "The workload asks for CUDA, and was priced as if it all ran on the CPU.",
+                "Name a GPU with --device; `torchgauge devices` lists them.",
+            )
+        elif len(gpus) > 1:
+            yield Finding(
+                "several-gpus",
+                "warning",
+                f"The workload uses {len(gpus)} GPUs, and was priced as if on one.",
+                "Estimate each GPU's share as a workload of its own.",
+            )
+
+
+def _overridden_by_subclass(values: Any) -> bool:
+    """`has_torch_function` without our mode, which would otherwise turn off the attention fast paths."""
+    return any(
+        isinstance(each, torch.Tensor) and type(each) not in (torch.Tensor, torch.nn.Parameter)
+        for each in values
+    )
+
+
+def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | None, seed: int) -> Plan:
+    """`cases.plan` for a file that may use CUDA, or build a large model, as it is imported."""
+    with Capture(built_in()["a100-sxm-80"]):
+        return cases.plan(source, select, preset, seed)
+
+
+class Captures:
+    """The object that a worker hosts. Its capture opens before the workload's file is imported."""
+
+    def __init__(self, device: Device) -> None:
+        self._capture = Capture(device).__enter__()
+
+    def log(self, case: Case) -> OpLog:
+        return self._capture.case(case)
+
+    def time(self, source: Source, calls: list[Call], device_name: str) -> list[float | str]:
+        """End the capture and time calls for real, after an import that defines the user's own operators."""
+        load(source)
+        self._capture.__exit__()
+        return time_calls(calls, device_name)

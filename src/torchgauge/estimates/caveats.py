@@ -1,0 +1,121 @@
+"""What a reader should know about an estimate before trusting it."""
+
+from collections.abc import Callable, Iterator
+
+from torchgauge import units
+from torchgauge.estimates.intervals import evidence_for
+from torchgauge.estimates.steps import PricedStep, Timeline
+from torchgauge.records.base import Finding
+from torchgauge.records.estimate import Estimate
+
+_TIGHT, _HOST_BOUND, _NOTABLE = 0.9, 0.3, 0.25
+
+
+def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator[Finding]:
+    log, device = step.log, step.device
+
+    def share(chosen: Callable[[int], bool]) -> float:
+        calls = set(filter(chosen, range(len(log.calls))))
+        seconds = sum(
+            each for event, each in zip(log.events, timeline.seconds, strict=True) if event.call in calls
+        )
+        return seconds / (result.step_s or 1)
+
+    yield from _memory(result)
+    if not any(work.bytes or work.flops for work in step.works):
+        yield Finding(
+            "no-operators", "warning", "The step runs no tensor operation, so there was nothing to price.",
+            "An estimate sees torch's operators only; measure other code with `bench`.",
+        )  # fmt: skip
+    if unmeasured := {
+        log.calls[at].name
+        for at, work in enumerate(step.works)
+        if work.kind == "unknown" and at not in step.measured
+    }:
+        part = share(lambda at: log.calls[at].name in unmeasured)
+        yield Finding(
+            "unpriced",
+            "warning",
+            f"No formula for {', '.join(sorted(unmeasured))}: priced by bytes alone "
+            f"({units.share(part)} of the step), "
+            "which is too little for heavy arithmetic.",
+            "Register one with @tg.formula, or time it with --method operators.",
+            {"operators": sorted(unmeasured), "share": part},
+        )
+    if device.backend != "gpu":
+        return
+    on_device = [work for call, work in zip(log.calls, step.works, strict=True) if call.place == "device"]
+    for dtype in sorted({work.dtype for work in on_device if work.matrix_flops}):
+        if device.peak_flops_per_s(dtype) is None:
+            yield Finding(
+                "unsupported-dtype",
+                "warning",
+                f"{device.name} has no {dtype} matrix support: the step may be emulated or fail "
+                "there, and was "
+                "priced at the float32 rate.",
+                "Use a dtype that it has (see `torchgauge devices`), or another device.",
+                {"dtype": dtype},
+            )
+    if (waiting := (result.host_s or 0) / (result.step_s or 1)) > _HOST_BOUND:
+        source = (
+            "measured by calibration"
+            if device.origin == "calibration"
+            else "assumed, and vary twofold between hosts"
+        )
+        yield Finding(
+            "host-bound",
+            "info",
+            f"The GPU waits for the host for {units.share(waiting)} of the step. Launch and Python "
+            f"costs are {source}.",
+            "A larger batch, torch.compile or CUDA graphs would use the GPU better.",
+            {"share": waiting},
+        )
+    if (
+        left := share(lambda at: log.calls[at].place == "host" and step.works[at].bytes > 4096)
+    ) > _NOTABLE / 2:
+        yield Finding(
+            "work-on-host",
+            "warning",
+            f"{units.share(left)} of the step is work on CPU tensors, priced roughly for an "
+            "unknown processor.",
+            "Check that the model and its inputs are moved to the device.",
+            {"share": left},
+        )
+    guessed = share(
+        lambda at: at not in step.measured and bool(step.kernel_s[at])
+        and evidence_for(log.calls[at], step.works[at], device) == "gpu.none"
+    )  # fmt: skip
+    if guessed > _NOTABLE and waiting < 1 - _NOTABLE:
+        yield Finding(
+            "little-evidence",
+            "info",
+            f"No measurement of {device.name} covers {units.share(guessed)} of this step; that part "
+            "follows other GPUs.",
+            "The interval allows for this. `torchgauge calibrate --device cuda` on such a GPU "
+            "would do better.",
+            {"share": guessed},
+        )
+
+
+def _memory(result: Estimate) -> Iterator[Finding]:
+    peak, capacity = result.peak_bytes or 0, result.capacity_bytes or 0
+    evidence = {"peak_bytes": peak, "capacity_bytes": capacity}
+    sizes = (
+        f"The step peaks at {units.size(peak)}, and {result.device_name} has about "
+        f"{units.size(capacity)} for tensors"
+    )
+    if peak > capacity:
+        passing = result.memory["activations"] + result.memory["temporaries"] + result.memory["inputs"]
+        advice = "Use a smaller batch (--fit finds the largest), checkpointing or lower precision."
+        if peak - passing > capacity:
+            advice = (
+                "Parameters, gradients and optimizer state alone are too large: shard them, or use "
+                "lower precision."
+            )
+        yield Finding("does-not-fit", "warning", f"{sizes}.", advice, evidence)
+    elif peak > _TIGHT * capacity:
+        advice = (
+            "Fragmentation can take the rest; leave some room, or set "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )
+        yield Finding("tight-fit", "info", f"{sizes}, which is close.", advice, evidence)

@@ -1,0 +1,189 @@
+"""Estimating a target's cases: a capture per back end, priced for each device."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+from msgspec.structs import replace
+
+from torchgauge.estimates.memory import capacity_bytes, held_bytes
+from torchgauge.estimates.operator_times import OperatorTimes
+from torchgauge.estimates.search import largest_that_fits
+from torchgauge.estimates.steps import PricedStep, works_of
+from torchgauge.estimates.summary import summarize
+from torchgauge.records.base import Finding
+from torchgauge.records.device import Device
+from torchgauge.records.environment import Environment
+from torchgauge.records.estimate import Check, Estimate, Fit, Method
+from torchgauge.records.oplog import Backend, Call, OpLog
+from torchgauge.workers.handle import Worker, WorkerError
+from torchgauge.workers.launcher import Launcher
+from torchgauge.workloads import Skip
+from torchgauge.workloads.sources import Case
+
+_CAPTURES = "torchgauge.estimates.capture.session:Captures"
+_CHECK_S, _CHECK_BLOCK_S, _CHECK_BLOCKS = 2.0, 0.1, 3
+# Of a host's free memory. A process needs more than its tensors, and running out harms other programs.
+_CHECK_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device to price for, by the name that the user gave. `local` describes it if it is here."""
+
+    label: str
+    device: Device
+    local: Environment | None = None
+
+
+class Estimator:
+    """Works on one case at a time, and keeps that case's logs for all the devices that ask."""
+
+    def __init__(self, launcher: Launcher, targets: Sequence[Target], method: Method, check: bool) -> None:
+        self._launcher, self._targets, self._method, self._checks = launcher, targets, method, check
+        self._pretended = {target.device.backend: target.device for target in reversed(targets)}
+        self._logs: dict[tuple[Backend, str], OpLog | Skip | WorkerError] = {}
+
+    def estimate(self, case: Case, fit: str | None = None) -> list[Estimate]:
+        self._logs.clear()
+        return [self._fitted(case, each, fit) if fit else self._result(case, each) for each in self._targets]
+
+    def _result(self, case: Case, target: Target) -> Estimate:
+        blank = Estimate(
+            workload=case.workload, point=case.point, variant=case.variant, device=target.label, status="ok"
+        )
+        try:
+            log, measured = self._log(case, target.device.backend), None
+            if self._method == "operators":
+                assert target.local
+                timer = functools.partial(self._time, case, target.device.backend, target.local.device)
+                measured, blank.findings = OperatorTimes(target.local, target.device).measure(log, timer)
+        except Skip as skip:
+            return replace(blank, status="skipped", findings=[Finding("skipped", "info", str(skip), "")])
+        except WorkerError as error:
+            return replace(blank, status="failed", findings=[error.failure.finding()])
+        result = summarize(PricedStep(log, target.device, measured), blank)
+        if target.device is self._pretended[target.device.backend]:
+            result.findings = [each for each in result.findings if each.code != "asked-about-gpu"]
+        if self._checks and target.local:
+            self._check(case, target.local.device, result)
+        return result
+
+    def _capturing(self, backend: Backend) -> Worker:
+        worker = self._launcher.worker()
+        try:
+            worker.host(_CAPTURES, self._pretended[backend])
+        except Exception:
+            worker.close()
+            raise
+        return worker
+
+    def _time(self, case: Case, backend: Backend, device_name: str, calls: list[Call]) -> list[float | str]:
+        with self._capturing(backend) as worker:
+            return worker.ask("time", case.source, calls, device_name)
+
+    def _log(self, case: Case, backend: Backend) -> OpLog:
+        key = backend, repr((case.point, case.variant))
+        if key not in self._logs:
+            try:
+                with self._capturing(backend) as worker:
+                    self._logs[key] = worker.ask("log", case)
+                    self._launcher.learn_imports(worker)
+            except (Skip, WorkerError) as error:
+                self._logs[key] = error
+        if isinstance(log := self._logs[key], Exception):
+            raise log
+        return log
+
+    def _fitted(self, case: Case, target: Target, axis: str) -> Estimate:
+        """The estimate at the largest value of `axis` that fits."""
+        device, labels = target.device, case.point | case.variant
+        if axis not in labels:
+            return self._result(case, target)
+        faults: dict[int, str] = {}
+
+        def sized(size: int) -> Case:
+            side = "point" if axis in case.point else "variant"
+            return replace(case, **{side: getattr(case, side) | {axis: size}})
+
+        def peak_at(size: int) -> float:
+            try:
+                log = self._log(sized(size), device.backend)
+            except (Skip, WorkerError) as error:
+                faults[size] = (
+                    error.failure.message if isinstance(error, WorkerError) else f"skipped: {error}"
+                )
+                return math.inf
+            return held_bytes(log, works_of(log), device).sum(0).max()
+
+        start: Any = labels[axis]
+        if peak_at(start) == math.inf:
+            return self._result(case, target)
+        largest = largest_that_fits(peak_at, capacity_bytes(device), start)
+        result = self._result(sized(largest or start), target)
+        beyond = peak_at(largest + 1) if largest else math.inf
+        result.fit = Fit(axis, largest or None, int(beyond) if beyond < math.inf else None)
+        if not largest:
+            message = (
+                f"Peak memory does not grow with {axis}." if largest is None else f"No value of {axis} fits."
+            )
+            result.findings.insert(
+                0, Finding("no-largest", "warning", message, "Try another axis or device.")
+            )
+        elif largest + 1 in faults:
+            message = (
+                f"The search ended at an error, not for lack of memory: {axis}={largest + 1} gives "
+                f"{faults[largest + 1]}"
+            )
+            advice = "A larger value may fit if the workload accepts only some, such as multiples of 8."
+            result.findings.insert(0, Finding("fit-cut-short", "warning", message, advice))
+        return result
+
+    def _check(self, case: Case, device_name: str, result: Estimate) -> None:
+        free = _CHECK_SHARE * psutil.virtual_memory().available if device_name == "cpu" else math.inf
+        if not result.fits or (result.peak_bytes or 0) > free:
+            reason = "it would take nearly all the memory that is free" if result.fits else "it does not fit"
+            result.findings.append(
+                Finding(
+                    "not-checked", "warning", f"The step was not run, as {reason}.", "Check a smaller size."
+                )
+            )
+            return
+        try:
+            seconds = measure_seconds(self._launcher, case, device_name)
+            result.check = Check(seconds, (result.step_s or 0) / seconds - 1)
+            if peak := measure_peak_bytes(self._launcher, case, device_name):
+                result.check.measured_peak_bytes, result.check.peak_error = (
+                    peak,
+                    (result.peak_bytes or 0) / peak - 1,
+                )
+        except (Skip, WorkerError) as error:
+            reason = error.failure.message if isinstance(error, WorkerError) else str(error)
+            evidence = {"traceback": error.failure.traceback} if isinstance(error, WorkerError) else {}
+            advice = "`torchgauge bench` shows the same failure in full."
+            result.findings.append(
+                Finding("not-checked", "warning", f"The real run failed: {reason}", advice, evidence)
+            )
+
+
+def measure_seconds(launcher: Launcher, case: Case, device_name: str, budget_s: float = _CHECK_S) -> float:
+    """The median time of a real step, after three calls to warm up."""
+    with launcher.worker() as worker:
+        worker.host("torchgauge.measure.timing:open_timer", case, device_name)
+        calls = math.ceil(_CHECK_BLOCK_S / max(worker.ask("block", 1, 2).seconds, 1e-7))
+        samples, end = list[float](), time.monotonic() + budget_s
+        while len(samples) < _CHECK_BLOCKS or time.monotonic() < end:
+            samples.append(worker.ask("block", calls).seconds)
+    return statistics.median(samples)
+
+
+def measure_peak_bytes(launcher: Launcher, case: Case, device_name: str) -> int | None:
+    with launcher.worker() as worker:
+        worker.host("torchgauge.measure.peak_memory:PeakMeter", case, device_name, device_name != "cpu")
+        worker.ask("warm")
+        return worker.ask("measure")

@@ -1,0 +1,1 @@
+"""The breakdown of a step, and why one step takes another time than another."""

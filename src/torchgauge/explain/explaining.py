@@ -1,0 +1,79 @@
+"""Why a variant takes another time than the baseline, in causes that add up to the unprofiled gap."""
+
+from torchgauge import units
+from torchgauge.explain.grouping import Grouping
+from torchgauge.explain.sides import Pair, Side
+from torchgauge.records.base import Cause, Explanation
+from torchgauge.records.bench import Verdict
+
+UNEXPLAINED = "unexplained"
+_SECOND_CAUSE = 0.25
+# About what a fault and its zeroed page cost; it only decides whether faults are worth a mention.
+_FAULT_US = 0.5
+
+
+def explain(before: Side, after: Side, verdict: Verdict | None = None) -> Explanation:
+    """Causes are differences between the captures, never fitted to the gap: the rest is `unexplained`."""
+    pair, gap = Pair(before, after), after.step_us - before.step_us
+    causes = []
+    for group in Grouping(pair).groups:
+        delta_us, beyond_noise = pair.change(group.weights)
+        if delta_us:
+            causes.append(Cause(group.kind, group.name, delta_us, group.detail, beyond_noise))
+    rest = gap - sum(cause.delta_us for cause in causes)
+    causes.append(Cause(UNEXPLAINED, UNEXPLAINED, rest, _remainder(before, after, rest)))
+    causes.sort(key=lambda cause: -abs(cause.delta_us))
+    return Explanation(gap, causes, _summary(before, after, verdict, causes))
+
+
+def _remainder(before: Side, after: Side, rest: float) -> str:
+    hidden = after.page_faults - after.profiled_page_faults - before.page_faults + before.profiled_page_faults
+    if rest and hidden * _FAULT_US / rest > 0.25 and abs(hidden) > 10:
+        return (
+            f"without the profiler, the difference in page faults is {hidden:+,.0f} a step from that with it"
+        )
+    return "noise, and error in the profiler's cost"
+
+
+def _summary(before: Side, after: Side, verdict: Verdict | None, causes: list[Cause]) -> str:
+    gap, ratio = after.step_us - before.step_us, after.step_us / before.step_us
+    times = f"{units.microseconds(after.step_us)} against {units.microseconds(before.step_us)}"
+    if verdict == "same" or not gap:
+        return f"{after.name} is as fast as {before.name} ({times})."
+    if verdict == "undecided":
+        text = (
+            f"{after.name} is not clearly {'slower' if gap > 0 else 'faster'} than {before.name} ({times})."
+        )
+    elif gap > 0:
+        text = f"{after.name} takes {units.number(ratio)}× as long as {before.name} ({times})."
+    else:
+        text = f"{after.name} is {units.number(1 / ratio)}× as fast as {before.name} ({times})."
+
+    along = [cause for cause in causes if cause.delta_us * gap > 0]
+    first = along[0]
+    if verdict == "undecided" and not first.beyond_noise:
+        clear = next((each for each in along if each.beyond_noise), None)
+        if clear is None or abs(clear.delta_us) < _SECOND_CAUSE * abs(gap):
+            return text
+        return f"{text} The clearest difference is {clear.name}: {clear.detail.partition('; ')[0]}."
+    if first.kind == UNEXPLAINED:
+        return f"{text} The captures do not show why: {_size(first, gap)}, is unexplained."
+    # What follows a semicolon in a detail is for the table.
+    text += f" The main cause, {_size(first, gap)}, is {first.name}: {first.detail.partition('; ')[0]}"
+    others = [
+        cause for cause in causes if cause is not first and abs(cause.delta_us) >= _SECOND_CAUSE * abs(gap)
+    ]
+    if others:
+        second = others[0]
+        amount = units.microseconds(abs(second.delta_us))
+        if second.kind == UNEXPLAINED:
+            text += f"; {'another' if second.delta_us * gap > 0 else 'an offsetting'} {amount} is unexplained"
+        elif second.delta_us * gap > 0:
+            text += f"; another {amount} is {second.name}"
+        else:
+            text += f"; {amount} of that is {'won back by' if gap > 0 else 'lost to'} {second.name}"
+    return f"{text}."
+
+
+def _size(cause: Cause, gap: float) -> str:
+    return f"{units.microseconds(abs(cause.delta_us))} or {abs(cause.delta_us / gap):.0%} of the gap"

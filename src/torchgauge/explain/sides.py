@@ -1,0 +1,141 @@
+"""Two variants side by side, turn by turn."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import numpy as np
+
+from torchgauge.explain.captures import WAITING, Captured
+from torchgauge.explain.ledger import Entry, Floats
+from torchgauge.explain.pricing import Amount
+from torchgauge.explain.roles import Role
+from torchgauge.measure import stats
+
+Weights = dict[Entry, float]
+_NO_AMOUNT = Amount()
+_MOST_STRETCH = 2.0
+
+
+@dataclass(eq=False)
+class Side:
+    """A variant's captures, one per round, and what else is known of it."""
+
+    name: str
+    step_us: float
+    captures: list[Captured]
+    amounts: dict[Entry, Amount] = field(default_factory=dict)
+    compiled: bool = False
+    graph_breaks: list[str] = field(default_factory=list)
+    page_faults: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.times = [each.corrected() for each in self.captures]
+        self._calls: dict[Entry, float] = {}
+        for ledger in (each.ledger for each in self.captures):
+            for entry, calls in zip(ledger.entries, ledger.calls.tolist(), strict=True):
+                self._calls[entry] = self._calls.get(entry, 0.0) + calls / len(self.captures)
+        self.waits: dict[str, float] = defaultdict(float)
+        """By name, the calls that make the host wait for the device."""
+        self.waits_us = 0.0
+        for each in self.captures:
+            for name, waits in each.ledger.waits.items():
+                self.waits[name] += waits.calls / len(self.captures)
+                self.waits_us += waits.us / len(self.captures)
+        self.regions = fmean(each.ledger.regions for each in self.captures)
+        self.on_device = any(each.ledger.on_device for each in self.captures)
+        self.profiled_page_faults = fmean(turn.page_faults for each in self.captures for turn in each.turns)
+
+    def calls(self, entries: Iterable[Entry]) -> float:
+        return round(sum(self._calls.get(entry, 0.0) for entry in entries), 6)
+
+    def total(self, entries: Iterable[Entry], what: str) -> float:
+        """The sum of a field of the entries' `Amount`s."""
+        return sum(getattr(self.amounts.get(entry, _NO_AMOUNT), what) for entry in entries)
+
+    def dtype(self, entries: Iterable[Entry]) -> str | None:
+        """The type in which most of the entries' work was done."""
+        sizes = sum((self.amounts.get(entry, _NO_AMOUNT).dtypes for entry in entries), Counter[str]())
+        return sizes.most_common(1)[0][0] if sizes else None
+
+    def signatures(self, entries: Iterable[Entry]) -> set[tuple[str, str]]:
+        """The operators and shapes that the entries ran; only their names where shapes were not recorded."""
+        found: set[tuple[str, str]] = set()
+        for entry in entries:
+            if self.calls([entry]):
+                found.update(self.amounts.get(entry, _NO_AMOUNT).calls or [(entry.name, "")])
+        return found
+
+
+class Pair:
+    """Differences between two sides, by the estimator that gives their unprofiled gap.
+
+    Within a turn the machine runs at one speed, which the baseline's unprofiled time gives. Each round
+    is reduced to its median turn, and rounds are averaged without the highest and the lowest.
+    """
+
+    def __init__(self, before: Side, after: Side) -> None:
+        self.before, self.after = before, after
+        self._scales = [before.step_us / each.unprofiled_us for each in before.captures]
+        rounds = range(len(before.captures))
+        self._stretches = [1.0 if after.on_device else self._stretch(number) for number in rounds]
+        self.entries = list(dict.fromkeys(e for side in (before, after) for each in side.times for e in each))
+
+    def of_role(self, *roles: Role) -> list[Entry]:
+        return [entry for entry in self.entries if entry.role in roles]
+
+    def extra_calls(self, entries: Iterable[Entry]) -> float:
+        entries = list(entries)
+        return self.after.calls(entries) - self.before.calls(entries)
+
+    def extra_waits(self) -> float:
+        return round(sum(self.after.waits.values()) - sum(self.before.waits.values()), 6)
+
+    def us(self, side: Side, entries: Iterable[Entry]) -> float:
+        turns = self._turns(side, dict.fromkeys(entries, 1.0))
+        return max(0.0, _trimmed_mean([float(np.median(each)) for each in turns]))
+
+    def delta(self, entries: Iterable[Entry]) -> float:
+        return _trimmed_mean(self._rounds(dict.fromkeys(entries, 1.0)))
+
+    def change(self, weights: Weights) -> tuple[float, bool | None]:
+        """The difference, and whether the rounds agree that there is one."""
+        rounds = self._rounds(weights)
+        interval = stats.mean_interval(rounds) if len(rounds) > 1 else None
+        return _trimmed_mean(rounds), None if interval is None else not interval.low <= 0 <= interval.high
+
+    def _stretch(self, number: int) -> float:
+        """How much slower than unprofiled both sides of a round still work once events are paid for.
+
+        The profiler also evicts their data from caches. One factor serves both sides, so it cannot turn
+        a difference that the captures missed into one that they show.
+        """
+        profiled = unprofiled = 0.0
+        for side in (self.before, self.after):
+            times = side.times[number]
+            waiting = times.get(WAITING, 0.0)
+            profiled += float(np.median(sum(times.values()) - waiting))
+            unprofiled += float(np.median(side.captures[number].unprofiled_us - waiting))
+        return (
+            float(np.clip(profiled / unprofiled, 1 / _MOST_STRETCH, _MOST_STRETCH)) if unprofiled > 0 else 1.0
+        )
+
+    def _rounds(self, weights: Weights) -> list[float]:
+        pairs = zip(self._turns(self.before, weights), self._turns(self.after, weights), strict=True)
+        return [float(np.median(new - old)) for old, new in pairs]
+
+    def _turns(self, side: Side, weights: Weights) -> list[Floats]:
+        found = []
+        for times, scale, stretch in zip(side.times, self._scales, self._stretches, strict=True):
+            parts = (
+                times[entry] * (weight if entry == WAITING else weight / stretch)
+                for entry, weight in weights.items()
+                if entry in times
+            )
+            found.append(scale * sum(parts))
+        return found
+
+
+def _trimmed_mean(values: list[float]) -> float:
+    return fmean(sorted(values)[1:-1] or values)

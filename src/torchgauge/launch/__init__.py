@@ -1,1 +1,0 @@
-"""Cases to worker processes, here or on a cluster. Nothing in this package imports torch."""

@@ -1,0 +1,1 @@
+"""Timing the variants of a point, and what the times mean."""

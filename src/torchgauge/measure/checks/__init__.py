@@ -1,0 +1,1 @@
+"""Whether a variant gives the baseline's answer."""

@@ -1,0 +1,108 @@
+"""A variant's first process: its first call, its outputs, and how long it takes to reach full speed."""
+
+import math
+from statistics import median
+
+from torchgauge.measure.checks.witnessed import Snapshot
+from torchgauge.measure.measurements import Block, Pilot, kernel_share
+from torchgauge.measure.stage import Runner, Stage, ending
+from torchgauge.records.bench import Options
+
+BLOCK_S = 0.01
+_PILOT_S = 0.5
+_SLOW_STEP_S = 0.5
+# TorchScript optimises over its first 20 calls, and wrong gradients have appeared from the third on.
+_CHECKED_CALLS = (2, 3, 10, 25, 100)
+_ALWAYS_CALLS, _WANTED_CALLS, _WANTED_WITHIN_S = 3, 25, 2.0
+
+
+def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
+    with ending(stage.open(variant, untouched=True)) as runner:
+        snapshots: list[Snapshot] = [runner.ask("snapshot", stage.folder)]
+        series: list[Block] = []
+        calls, spent_s = 1, 0.0
+        least_s = _PILOT_S if options.warmup_s is None else options.warmup_s
+        while True:
+            if calls + 1 in _CHECKED_CALLS:
+                snapshots.append(last := runner.ask("snapshot", stage.folder))
+                series.append(Block(1, last.seconds, last.seconds, compiles=last.compiles))
+            else:
+                room = min((call - calls - 1 for call in _CHECKED_CALLS if call > calls), default=math.inf)
+                series.append(runner.ask("block", int(min(_next_size(series[-1]), room))))
+            calls += series[-1].calls
+            spent_s += series[-1].calls * series[-1].wall_s
+            if calls < _ALWAYS_CALLS:
+                continue
+            enough = spent_s >= least_s and (calls >= _WANTED_CALLS or spent_s >= _WANTED_WITHIN_S)
+            # A slow step gets a few more calls than the limit in seconds would allow.
+            out_of_time = spent_s >= max(least_s, options.max_warmup_s) and calls > _ALWAYS_CALLS
+            if (enough and levelled(series)) or out_of_time:
+                break
+        if snapshots[-1].call < calls:
+            snapshots.append(runner.ask("snapshot", stage.folder))
+        facts, precisions = runner.ask("facts"), runner.ask("precisions")
+        stage.learn_from(runner)
+
+    recent = series[-_window(series) :]
+    step_s, is_level = median(block.seconds for block in recent), levelled(series)
+    return Pilot(
+        facts=facts,
+        first_call_s=snapshots[0].seconds,
+        step_s=step_s,
+        wall_s=median(block.wall_s for block in recent),
+        warmup_calls=max(_settling_calls(series, step_s) if is_level else 0, _fewest_calls(step_s)),
+        page_faults=median(block.page_faults / block.calls for block in recent),
+        kernel_share=kernel_share(recent),
+        levelled=is_level,
+        snapshots=snapshots,
+        precisions=precisions,
+    )
+
+
+def warm_up(runner: Runner, known: Pilot, options: Options) -> None:
+    """Bring a later process to where the pilot levelled off. Each request stays short of any timeout.
+
+    A slow start that this process does not repeat was the machine's doing, and `known` forgets it.
+    """
+    left = max(known.warmup_calls, math.ceil((options.warmup_s or 0.0) / known.wall_s))
+    size, series = 1, []
+    while left > 0:
+        series.append(block := runner.ask("block", min(size, left)))
+        left, size = left - block.calls, _next_size(block)
+    level_s = min(known.step_s, median(block.seconds for block in series[-_window(series) :]))
+    needed = max(_settling_calls(series, level_s), _fewest_calls(known.step_s))
+    known.warmup_calls = min(known.warmup_calls, needed)
+
+
+def levelled(series: list[Block]) -> bool:
+    """Whether the last quarter of the warm-up matches the quarter before it, with no compiling in either.
+
+    A rise is given more room than a fall: it is mostly the machine's, and waiting does not cure it.
+    """
+    size = _window(series)
+    earlier, later = series[-2 * size : -size], series[-size:]
+    if len(earlier) < size or any(block.compiles for block in earlier + later):
+        return False
+    change = median(block.seconds for block in later) / median(block.seconds for block in earlier)
+    return (-0.04 if size >= 3 else -0.1) < math.log(change) < 0.1
+
+
+def _window(series: list[Block]) -> int:
+    return max(1, len(series) // 4)
+
+
+def _next_size(last: Block) -> int:
+    return max(1, min(10 * last.calls, round(BLOCK_S / last.wall_s)))
+
+
+def _fewest_calls(step_s: float) -> int:
+    usual = min(_WANTED_CALLS, math.ceil(0.05 / step_s)) if step_s < _SLOW_STEP_S else 0
+    return max(usual, 1 if step_s > 5 else 3)
+
+
+def _settling_calls(series: list[Block], step_s: float) -> int:
+    """Twice the calls before times came near their final level: noise hides the rest of the way."""
+    near = (at for at in range(len(series)) if median(b.seconds for b in series[at : at + 3]) < 1.4 * step_s)
+    settled = max([next(near, len(series)), *(at + 1 for at, block in enumerate(series) if block.compiles)])
+    slow_calls = sum(block.calls for block in series[:settled])
+    return 1 + min(2 * slow_calls, sum(block.calls for block in series))

@@ -1,0 +1,152 @@
+"""Operators that only move data, and those that do not even do that."""
+
+import math
+
+from torchgauge.operators.formulas.table import in_place, prices, short_name, total_bytes, written
+from torchgauge.operators.work import NO_WORK, Work
+from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
+
+
+@prices(
+    "view _unsafe_view _reshape_alias view_as t transpose permute expand expand_as squeeze unsqueeze select \
+    slice narrow split split_with_sizes unsafe_split unsafe_split_with_sizes chunk unbind as_strided alias \
+    detach unfold diagonal view_as_real view_as_complex _conj _neg_view lift_fresh set resize resize_as \
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided _efficientzerotensor \
+    _local_scalar_dense is_same_size record_stream is_pinned _assert_async _assert_tensor_metadata \
+    resolve_conj resolve_neg _has_compatible_shallow_copy_type _has_same_storage_numel _linalg_check_errors"
+)
+def nothing(call: Call) -> Work:
+    return NO_WORK
+
+
+@prices("cat stack")
+def concatenate(call: Call) -> Work:
+    parts = specs_in(call.args[0])
+    size, elements = total_bytes(parts), sum(part.numel for part in parts)
+    whole = all(part.channels_last or part.steps == TensorSpec(part.shape, "").steps for part in parts)
+    return Work(
+        "copy",
+        0.0,
+        size,
+        written(call, size),
+        parts[0].dtype,
+        elements,
+        "join",
+        "dense" if whole else "strided",
+    )
+
+
+def _placed(call: Call) -> int:
+    """The elements of the tensor that a padding or the backward pass of a view returns."""
+    x, sizes = call.args[0], call.arg(1)
+    if call.outputs:
+        return call.outputs[0].numel
+    if "pad" in call.name and "backward" not in call.name:
+        added = [sum(sizes[at : at + 2]) for at in range(0, len(sizes), 2)] + [0] * len(x.shape)
+        return math.prod(side + extra for side, extra in zip(reversed(x.shape), added, strict=False))
+    if short_name(call) == "repeat":
+        return x.numel * math.prod(sizes)
+    return math.prod(sizes) if "backward" in call.name and isinstance(sizes, tuple) else x.numel
+
+
+@prices(
+    "constant_pad_nd slice_backward select_backward diagonal_backward unfold_backward diag_embed \
+    slice_scatter select_scatter as_strided_scatter"
+)
+def fill_then_copy(call: Call) -> Work:
+    x = call.args[0]
+    output = _placed(call) * item_bytes(x.dtype) + x.nbytes
+    return Work(
+        "copy", 0.0, x.nbytes, output, x.dtype, x.numel, "", "strided", x.shape[-1] if x.shape else 1, 2
+    )
+
+
+@prices(
+    "repeat roll flip pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im _pack_padded_sequence \
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d \
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward \
+    replication_pad2d_backward replication_pad3d_backward _transform_bias_rescale_qkv"
+)
+def rearrange(call: Call) -> Work:
+    x = call.args[0]
+    elements = max(_placed(call), x.numel)
+    output = written(call, elements * item_bytes(x.dtype))
+    return Work(
+        "copy", 0.0, x.nbytes, output, x.dtype, elements, "", "strided", x.shape[-1] if x.shape else 1
+    )
+
+
+def _gathered(call: Call) -> int:
+    table, name = call.args[0], short_name(call)
+    if call.outputs:
+        return call.outputs[0].numel
+    if name in ("index", "_unsafe_index"):
+        indices = [index for index in call.args[1] if index is not None]
+        used = (size for size, index in zip(table.shape, call.args[1], strict=False) if index is not None)
+        return table.numel // math.prod(used) * max(index.numel for index in indices)
+    index = call.inputs[1]
+    if name in ("embedding", "index_select"):
+        return index.numel * table.numel // table.shape[0 if name == "embedding" else call.args[1]]
+    return index.numel
+
+
+@prices("embedding index_select index _unsafe_index gather take masked_select repeat_interleave")
+def gather(call: Call) -> Work:
+    """Reads only the entries that it returns."""
+    table, elements = call.args[0], _gathered(call)
+    size = elements * item_bytes(table.dtype)
+    style = "rows" if short_name(call) in ("embedding", "index_select") else ""
+    return Work("index", 0.0, size + total_bytes(call.inputs[1:]), size, table.dtype, elements, style)
+
+
+@prices("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(call: Call) -> Work:
+    table, index, offsets = call.args[:3]
+    row = table.shape[1] * item_bytes(table.dtype)
+    elements = index.numel * table.shape[1]
+    read = index.numel * row + index.nbytes
+    return Work("index", float(elements), read, offsets.numel * row, table.dtype, elements, "rows")
+
+
+@prices("embedding_dense_backward _embedding_bag_dense_backward _embedding_bag_backward")
+def embedding_backward(call: Call) -> Work:
+    """Clears a gradient as large as the table, then adds a row per index."""
+    grad, index = call.args[:2]
+    row = grad.shape[-1] * item_bytes(grad.dtype)
+    table = row * next(arg for arg in call.args if type(arg) is int)
+    moved, elements = index.numel * row, index.numel * grad.shape[-1]
+    return Work("index", float(elements), 2 * moved, table + moved, grad.dtype, elements, "rows", kernels=6)
+
+
+@prices(
+    "index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill index_reduce scatter \
+    scatter_add scatter_reduce masked_scatter put"
+)
+def scatter(call: Call) -> Work:
+    target, others = call.args[0], call.inputs[1:]
+    elements = max(spec.numel for spec in others)
+    copied = 0 if in_place(call) else target.nbytes
+    output = copied + elements * item_bytes(target.dtype)
+    return Work(
+        "index", float(elements), copied + total_bytes(others), output, target.dtype, elements, "scatter",
+        kernels=1 + bool(copied),
+    )  # fmt: skip
+
+
+@prices("nonzero bincount histc isin")
+def search(call: Call) -> Work:
+    x = call.args[0]
+    return Work("index", 0.0, total_bytes(call.inputs), written(call, 0), x.dtype, x.numel, kernels=2)
+
+
+@prices("nll_loss_forward nll_loss2d_forward")
+def pick_targets(call: Call) -> Work:
+    scores, targets = call.args[:2]
+    read = targets.nbytes + targets.numel * item_bytes(scores.dtype)
+    return Work("index", float(targets.numel), read, written(call, 0), scores.dtype, targets.numel)
+
+
+@prices("nll_loss_backward nll_loss2d_backward")
+def pick_targets_backward(call: Call) -> Work:
+    scores, targets = call.args[1:3]
+    return Work("copy", 0.0, targets.nbytes, scores.nbytes, scores.dtype, scores.numel, "fill", kernels=2)

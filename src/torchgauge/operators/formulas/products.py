@@ -1,0 +1,244 @@
+"""Matrix products, convolutions, attention and recurrent layers."""
+
+import math
+from typing import Any
+
+from torchgauge.operators.formulas.table import image_access, prices, short_name, spread, total_bytes, written
+from torchgauge.operators.work import Attention, Convolution, Product, Work
+from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
+
+
+def _leading(matrix: TensorSpec) -> int:
+    """The distance between a matrix's rows, or between its columns if it is stored transposed."""
+    return max(matrix.steps[-2:]) if len(matrix.shape) > 1 else matrix.numel
+
+
+def _product(call: Call, left: TensorSpec, right: TensorSpec, batch: int, m: int, n: int, k: int) -> Work:
+    shape = Product(batch, m, n, k, leading=(_leading(left), _leading(right), n))
+    output = written(call, batch * m * n * item_bytes(left.dtype))
+    return Work(
+        "matmul", shape.flops, total_bytes(call.inputs), output, left.dtype, batch * m * n, geometry=shape
+    )
+
+
+def _multiply(call: Call, left: TensorSpec, right: TensorSpec) -> Work:
+    m, k = (1, *left.shape)[-2:]
+    n = right.shape[-1] if len(right.shape) > 1 else 1
+    if len(right.shape) <= 2:
+        return _product(call, left, right, 1, m * math.prod(left.shape[:-2]), n, k)
+    pairs = zip(
+        (1,) * len(right.shape) + left.shape[:-2], (1,) * len(left.shape) + right.shape[:-2], strict=True
+    )
+    return _product(call, left, right, math.prod(map(max, pairs)), m, n, k)
+
+
+@prices("mm bmm mv dot vdot matmul _int_mm _scaled_mm")
+def matmul(call: Call) -> Work:
+    return _multiply(call, call.args[0], call.args[1])
+
+
+@prices("addmm baddbmm addbmm addmv _addmm_activation")
+def matmul_and_add(call: Call) -> Work:
+    return _multiply(call, call.args[1], call.args[2])
+
+
+@prices("linear")
+def linear(call: Call) -> Work:
+    rows, weight = call.args[:2]
+    k = weight.shape[-1]
+    return _product(call, rows, weight, 1, rows.numel // k, weight.numel // k, k)
+
+
+@prices("_grouped_mm _scaled_grouped_mm")
+def grouped_matmul(call: Call) -> Work:
+    """The groups share out a dimension of a two-dimensional operand; they are taken to be equal."""
+    left, right = call.args[:2]
+    (m, k), n = left.shape[-2:], right.shape[-1]
+    if len(left.shape) == len(right.shape) == 3:
+        return _product(call, left, right, left.shape[0], m, n, k)
+    if len(right.shape) == 3:
+        return _product(call, left, right, right.shape[0], math.ceil(m / right.shape[0]), n, k)
+    if len(left.shape) == 3:
+        return _product(call, left, right, left.shape[0], m, math.ceil(n / left.shape[0]), k)
+    groups = next(spec for spec in call.inputs[2:] if spec.dtype == "int32").numel
+    return _product(call, left, right, groups, m, n, math.ceil(k / groups))
+
+
+@prices("_euclidean_dist _cdist_forward")
+def distances(call: Call) -> Work:
+    left, right = call.args[:2]
+    return _product(call, left, right, math.prod(left.shape[:-2]), left.shape[-2], *right.shape[-2:])
+
+
+def _convolution(
+    image: TensorSpec,
+    weight: TensorSpec,
+    result: tuple[int, ...],
+    stride: tuple[int, ...],
+    transposed: bool,
+    bias: bool,
+    passes: tuple[str, ...],
+) -> Work:
+    wide, narrow = (result, image.shape) if transposed else (image.shape, result)
+    if transposed:
+        passes = tuple({"forward": "input", "input": "forward"}.get(name, name) for name in passes)
+    shape = Convolution(
+        batch=wide[0],
+        in_channels=wide[1],
+        out_channels=narrow[1],
+        groups=wide[1] // weight.shape[1],
+        taps=math.prod(weight.shape[2:]),
+        in_pixels=wide[0] * math.prod(wide[2:]),
+        out_pixels=narrow[0] * math.prod(narrow[2:]),
+        width=narrow[-1],
+        strided=math.prod(stride) > 1,
+        bias=bias,
+        passes=passes,  # type: ignore[arg-type]
+    )
+    # Every pass reads two of the three tensors and writes the third.
+    size = item_bytes(image.dtype)
+    results = {"forward": math.prod(narrow), "input": math.prod(wide), "weight": weight.numel}
+    output = size * sum(results[name] for name in passes)
+    return Work(
+        "convolution",
+        shape.pass_flops * len(passes),
+        size * sum(results.values()) * len(passes) - output,
+        output,
+        image.dtype,
+        math.prod(result),
+        access=image_access(image, weight),
+        kernels=len(passes) + bias,
+        geometry=shape,
+    )
+
+
+# name -> where its schema has the bias, stride, padding, dilation and the flag for transposition
+_CONVOLUTION_ARGS = {
+    "convolution": (2, 3, 4, 5, 6),
+    "_convolution": (2, 3, 4, 5, 6),
+    "convolution_overrideable": (2, 3, 4, 5, 6),
+    "conv1d": (2, 3, 4, 5, None),
+    "conv2d": (2, 3, 4, 5, None),
+    "conv3d": (2, 3, 4, 5, None),
+    "mkldnn_convolution": (2, 4, 3, 5, None),
+    "miopen_convolution": (2, 4, 3, 5, None),
+    "cudnn_convolution": (None, 3, 2, 4, None),
+    "_conv_depthwise2d": (3, 4, 5, 6, None),
+}
+
+
+@prices(" ".join(_CONVOLUTION_ARGS))
+def convolution(call: Call) -> Work:
+    image, weight = call.args[:2]
+    given: list[Any] = [None if at is None else call.args[at] for at in _CONVOLUTION_ARGS[short_name(call)]]
+    bias, stride, padding, dilation, transposed = given
+    dims = len(weight.shape) - 2
+    stride = spread(stride, dims)
+    if call.outputs:
+        result = call.outputs[0].shape
+    else:
+        spans = [
+            gap * (taps - 1) + 1 - 2 * pad
+            for taps, gap, pad in zip(
+                weight.shape[2:], spread(dilation, dims), spread(padding, dims), strict=True
+            )
+        ]
+        sides = zip(image.shape[2:], spans, stride, strict=True)
+        if transposed:
+            grown = zip(sides, spread(call.args[7], dims), strict=True)
+            sizes = [(side - 1) * step + span + extra for (side, span, step), extra in grown]
+            result = (image.shape[0], weight.shape[1] * call.args[8], *sizes)
+        else:
+            result = (
+                image.shape[0],
+                weight.shape[0],
+                *((side - span) // step + 1 for side, span, step in sides),
+            )
+    has_bias = isinstance(bias, TensorSpec) and bool(bias.shape)
+    return _convolution(image, weight, result, stride, bool(transposed), has_bias, ("forward",))
+
+
+@prices("convolution_backward")
+def convolution_backward(call: Call) -> Work:
+    grad, image, weight = call.args[:3]
+    wanted = call.arg(10, (True, True, False))
+    passes = tuple(name for name, want in zip(("input", "weight"), wanted, strict=False) if want)
+    stride = spread(call.arg(4, 1), len(weight.shape) - 2)
+    return _convolution(image, weight, grad.shape, stride, bool(call.arg(7)), bool(wanted[2]), passes)
+
+
+# name -> where its schema has the query, the mask, the dropout rate and the causal flag
+_ATTENTION_ARGS = {
+    "scaled_dot_product_attention": (0, 3, 4, 5),
+    "_scaled_dot_product_flash_attention": (0, None, 3, 4),
+    "_scaled_dot_product_flash_attention_backward": (1, None, 10, 11),
+    "_scaled_dot_product_flash_attention_for_cpu": (0, 5, 3, 4),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (1, 8, 6, 7),
+    "_scaled_dot_product_efficient_attention": (0, 3, 5, 6),
+    "_scaled_dot_product_efficient_attention_backward": (1, 4, 9, 11),
+    "_scaled_dot_product_cudnn_attention": (0, 3, 5, 6),
+    "_scaled_dot_product_cudnn_attention_backward": (1, 8, 13, 14),
+}
+
+
+@prices(" ".join(_ATTENTION_ARGS))
+def attention(call: Call) -> Work:
+    """FLOPs as torch's own counter has them: a causal mask saves none, and backward recomputes the scores."""
+    first, mask_at, dropout_at, causal_at = _ATTENTION_ARGS[short_name(call)]
+    query, key, value = call.args[first : first + 3]
+    mask = None if mask_at is None else call.arg(mask_at)
+    shape = Attention(
+        heads=math.prod(query.shape[:-2]),
+        queries=query.shape[-2],
+        keys=key.shape[-2],
+        width=query.shape[-1],
+        value_width=value.shape[-1],
+        causal=bool(call.arg(causal_at)),
+        masked=isinstance(mask, TensorSpec) and bool(mask.shape),
+        dropout=bool(call.arg(dropout_at)),
+        grouped=query.shape[:-2] != key.shape[:-2],
+        backward=first == 1,
+    )
+    if shape.backward:
+        flops = 2.0 * shape.scores * (3 * shape.width + 2 * shape.value_width)
+        output = total_bytes((query, key, value))
+    else:
+        flops = 2.0 * shape.scores * (shape.width + shape.value_width)
+        output = shape.heads * shape.queries * shape.value_width * item_bytes(query.dtype)
+    return Work(
+        "attention", flops, total_bytes(call.inputs), output, query.dtype, shape.scores,
+        style="flash" if "flash" in call.name or "cudnn" in call.name else "efficient",
+        kernels=3 if shape.backward else 1, geometry=shape,
+    )  # fmt: skip
+
+
+def _recurrent(call: Call, weights: list[TensorSpec], state: TensorSpec, cells: int) -> Work:
+    """Each weight matrix multiplies every time step's rows once, and backward twice more."""
+    sequence = call.args[0]
+    matrices = [weight for weight in weights if len(weight.shape) == 2]
+    tokens, batch = sequence.numel // sequence.shape[-1], state.shape[-2]
+    passes = 2 if call.name.endswith("backward") else 1
+    gates, steps = matrices[0].shape[0], math.ceil(tokens / batch) * cells
+    flops = 2.0 * tokens * sum(matrix.numel for matrix in matrices) * passes
+    return Work(
+        "recurrent",
+        flops,
+        total_bytes(call.inputs),
+        written(call, tokens * state.shape[-1] * item_bytes(sequence.dtype)),
+        sequence.dtype,
+        tokens * gates * cells,
+        style="backward" if passes == 2 else "",
+        kernels=2 * steps,
+        geometry=Product(1, batch, gates, state.shape[-1], repeats=steps),
+    )
+
+
+@prices("mkldnn_rnn_layer mkldnn_rnn_layer_backward")
+def recurrent_layer(call: Call) -> Work:
+    return _recurrent(call, list(call.args[1:3]), call.args[5], 1)
+
+
+@prices("_cudnn_rnn _cudnn_rnn_backward miopen_rnn")
+def recurrent_stack(call: Call) -> Work:
+    state = call.args[3 if short_name(call) == "miopen_rnn" else 4]
+    return _recurrent(call, specs_in(call.args[1]), state, state.shape[0])

@@ -1,0 +1,48 @@
+"""The table from operator names to formulas, and what formulas share."""
+
+from collections.abc import Callable, Iterable
+
+from torchgauge.operators.work import Access, Work
+from torchgauge.records.oplog import Call, TensorSpec
+
+Formula = Callable[[Call], Work]
+
+# Keyed by the name after `aten::`. An in-place operator falls back on the name without its underscore.
+FORMULAS: dict[str, Formula] = {}
+
+
+def prices(names: str) -> Callable[[Formula], Formula]:
+    def register(formula: Formula) -> Formula:
+        FORMULAS.update(dict.fromkeys(names.split(), formula))
+        return formula
+
+    return register
+
+
+def short_name(call: Call) -> str:
+    """`add` for `aten::add_`."""
+    name = call.name.rpartition("::")[2]
+    return name.strip("_") if name.endswith("__") else name.removesuffix("_")
+
+
+def in_place(call: Call) -> bool:
+    return call.name.endswith("_") and (not call.name.endswith("__") or "::__i" in call.name)
+
+
+def total_bytes(specs: Iterable[TensorSpec]) -> int:
+    return sum(spec.nbytes for spec in specs)
+
+
+def written(call: Call, otherwise: float) -> float:
+    """The bytes of the call's outputs, or `otherwise` where those are not known."""
+    return otherwise if call.outputs is None else total_bytes(call.outputs)
+
+
+def image_access(*images: TensorSpec) -> Access:
+    return "channels_last" if any(image.channels_last for image in images) else "dense"
+
+
+def spread(value: int | tuple[int, ...], dims: int) -> tuple[int, ...]:
+    """A stride, padding or kernel size with one entry per spatial dimension."""
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * dims if len(values) == 1 else values

@@ -1,1 +1,0 @@
-"""Our own captures as tables, and as explanations of a gap that was measured without the profiler."""

@@ -1,1 +1,0 @@
-"""Pure functions from what workers observed to verdicts and findings."""

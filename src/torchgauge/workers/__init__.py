@@ -1,0 +1,1 @@
+"""Worker processes: the fork server, and typed calls into them."""

@@ -1,0 +1,151 @@
+"""The parent's handle on one worker process."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from torchgauge.errors import InputError, MachineError
+from torchgauge.records.base import Failure
+from torchgauge.records.failures import dumped_traceback, shareable
+from torchgauge.workers.scratch import check_room
+from torchgauge.workloads import Skip
+
+_POLL_S = 0.25
+_KEPT_OUTPUT_BYTES = 16_000
+
+
+class WorkerError(Exception):
+    """The code in a worker raised, crashed, exited or hung."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+class Worker:
+    """A process that runs functions for us. Names are `module:attribute`; values travel by pickle.
+
+    A request raises `Skip` or `InputError` if the code did, and `WorkerError` for any other fault.
+    """
+
+    def __init__(
+        self,
+        pid: int,
+        connection: Connection,
+        output: Path,
+        stacks: Path,
+        timeout_s: float | None,
+        stop: Callable[[int], int],
+        log: Callable[[str], None],
+    ) -> None:
+        self.pid, self.timeout_s = pid, timeout_s
+        self._connection, self._output, self._stacks = connection, output, stacks
+        self._stop, self._log = stop, log
+        self._exit_code: int | None = None
+        self._last_output = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # An interrupt may have cut a message to the server in half; closing the launcher ends everything.
+        if kind is None or issubclass(kind, Exception):
+            self.close()
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        return self._request("call", function, arguments)
+
+    def host(self, factory: str, *arguments: Any) -> None:
+        """Build an object that stays in the worker, for `ask`."""
+        self._request("host", factory, arguments)
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return self._request("ask", method, arguments)
+
+    def suspend(self) -> None:
+        """Stop the process until its next request: idle OpenMP threads spin, and would slow others."""
+        self._signal_group(signal.SIGSTOP)
+
+    def close(self) -> int:
+        """End the process, and give its exit code: negative for a signal."""
+        if self._exit_code is None:
+            self._exit_code = self._stop(self.pid)
+            self._connection.close()
+            self._output.unlink(missing_ok=True)
+            self._stacks.unlink(missing_ok=True)
+        return self._exit_code
+
+    def _request(self, action: str, name: str, arguments: tuple[Any, ...]) -> Any:
+        if self._exit_code is not None:
+            raise WorkerError(Failure("exit", "the process has already ended"))
+        self._signal_group(signal.SIGCONT)
+        try:
+            self._connection.send((action, name, arguments))
+            self._wait()
+            kind, value = self._connection.recv()
+        except (EOFError, OSError):
+            check_room(self._output.parent)
+            raise WorkerError(self._cause_of_death()) from None
+        check_room(self._output.parent)
+        self._drain_output()
+        if kind == "value":
+            return value
+        raise {"skip": Skip, "input": InputError, "machine": MachineError, "failure": WorkerError}[kind](
+            value
+        )
+
+    def _wait(self) -> None:
+        # Counting polls leaves out any time for which the user suspended the whole command.
+        waited = 0.0
+        while not self._connection.poll(_POLL_S):
+            waited += _POLL_S
+            self._drain_output()
+            if not self._alive():  # its children may still hold the socket open
+                raise EOFError
+            if self.timeout_s is not None and waited >= self.timeout_s:
+                with suppress(OSError):
+                    os.kill(self.pid, signal.SIGUSR1)
+                time.sleep(0.1)
+                stack = dumped_traceback(self._stacks.read_text(errors="replace"))
+                self.close()
+                raise WorkerError(Failure("timeout", f"timed out after {self.timeout_s:g} s", stack))
+
+    def _alive(self) -> bool:
+        try:
+            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def _cause_of_death(self) -> Failure:
+        self._drain_output()
+        stack = dumped_traceback(self._stacks.read_text(errors="replace"))
+        code = self.close()
+        if code >= 0:
+            return Failure("exit", f"the process exited with status {code}", stack)
+        if code == -signal.SIGKILL:
+            return Failure("out_of_memory", "killed by SIGKILL, which usually means out of memory", stack)
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        words = "\n".join(self._last_output.splitlines()[-5:])
+        details = "\n".join(filter(None, [stack, words and f"Last output:\n{shareable(words)}"]))
+        return Failure("signal", f"crashed with {name} ({signal.strsignal(-code)})", details)
+
+    def _drain_output(self) -> None:
+        """Pass on the end of what was printed, and empty the file so that a chatty step fills no disk."""
+        if size := self._output.stat().st_size:
+            with self._output.open("r+b") as file:
+                file.seek(max(0, size - _KEPT_OUTPUT_BYTES))
+                self._last_output = file.read(_KEPT_OUTPUT_BYTES).decode(errors="replace")
+                file.truncate(0)
+            self._log(self._last_output)
+
+    def _signal_group(self, number: int) -> None:
+        if self._exit_code is None:
+            with suppress(OSError):
+                os.killpg(self.pid, number)

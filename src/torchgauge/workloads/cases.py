@@ -1,0 +1,99 @@
+"""From a source to its cases, and from a case to its step."""
+
+import inspect
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy
+import torch
+
+from torchgauge.errors import InputError, unknown
+from torchgauge.records.base import Label
+from torchgauge.workloads import Step
+from torchgauge.workloads.grids import labels_of
+from torchgauge.workloads.loading import import_source, load
+from torchgauge.workloads.sources import Case, Plan, Source
+
+MOST_CASES = 10_000
+
+
+def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | None, seed: int = 0) -> Plan:
+    """Import the source and list its cases, without running any setup."""
+    workloads = load(source)
+    axes = dict.fromkeys(axis for each in workloads.values() for axis in each.axes)
+    for axis in select:
+        if axis not in axes:
+            raise unknown("axis", axis, axes)
+    presets = dict.fromkeys(name for each in workloads.values() for name in each.presets)
+    if preset is not None and preset not in presets:
+        raise unknown("preset", preset, presets)
+
+    chosen, refusals = {}, []
+    for name, workload in workloads.items():
+        try:
+            chosen[name] = workload.grids(preset, select)
+        except InputError as refusal:
+            refusals.append(refusal)
+    # In a file of several workloads, a label that only some have selects those.
+    if refusals and not any(set(select) & set(workloads[name].axes) for name in chosen):
+        raise refusals[0]
+    count = sum(compare.count() * sweep.count() for compare, sweep in chosen.values())
+    if count > MOST_CASES:
+        raise InputError(f"{source.label} has {count:,} cases, past the limit of {MOST_CASES:,}; use --set")
+    return Plan(
+        [
+            [Case(source, name, labels_of(point), labels_of(variant), preset, seed) for variant in compare]
+            for name, (compare, sweep) in chosen.items()
+            for point in sweep
+        ],
+        file=import_source(source).__file__ or "",
+    )
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def open_step(case: Case, device: torch.device) -> Iterator[Step]:
+    """Run a case's setup, seeded, and hold open whatever contexts it yields from."""
+    seed_everything(case.seed)
+    workload = load(case.source)[case.workload]
+    arguments = workload.arguments(case.preset, case.point, case.variant)
+    if workload.takes_device:
+        arguments["device"] = device
+    seed_everything(case.seed)
+    with ExitStack() as stack:
+        made = workload.setup(**arguments)
+        if inspect.isgenerator(made):
+            # Resuming, unlike closing, runs the code after the `yield`, as pytest does for a fixture.
+            stack.callback(made.close)
+            stack.callback(next, made, None)
+            made = next(made, None)
+        yield as_step(case.workload, made)
+
+
+def as_step(name: str, made: Any) -> Step:
+    if not isinstance(made, Step) and not callable(made):
+        raise _no_step(name, made)
+    step = made if isinstance(made, Step) else Step(made)
+    call = step.run.forward if isinstance(step.run, torch.nn.Module) else step.run
+    if inspect.isfunction(call) or inspect.ismethod(call):
+        try:
+            inspect.signature(call, follow_wrapped=False).bind()
+        except TypeError as error:
+            raise InputError(
+                f"the step of {name} is called with no arguments, and is {error}; use `lambda: net(x)`"
+            ) from None
+        if inspect.iscoroutinefunction(call) or inspect.isgeneratorfunction(call):
+            raise InputError(f"the step of {name} is async or a generator, so calling it would run nothing")
+    return step
+
+
+def _no_step(name: str, made: Any) -> InputError:
+    what = "None" if made is None else f"a {type(made).__name__}"
+    return InputError(f"{name} returned {what} and no step; return a function such as `lambda: net(x)`")
