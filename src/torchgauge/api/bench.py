@@ -13,10 +13,11 @@ from torchgauge.measure import cluster as remote
 from torchgauge.measure import findings, resuming, sweeps
 from torchgauge.measure.points import measure_point
 from torchgauge.records.atomic import check_writable
-from torchgauge.records.base import Finding, name_labels
+from torchgauge.records.base import name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Options, point_key
 from torchgauge.records.environment import Environment
 from torchgauge.records.failures import shareable
+from torchgauge.records.findings import Code
 from torchgauge.workers import dask_queue
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads.bundles import bundle
@@ -209,9 +210,7 @@ class _Sweep:
         if isinstance(outcome, BaseException):
             cause = f"{type(outcome).__name__}: {outcome}".removesuffix(": ")
             message = shareable(f"The executor gave up on a point: {cause}")
-            lost = Finding(
-                "point_lost", "error", message, "Run again with --resume to measure what is missing."
-            )
+            lost = Code.POINT_LOST.error(message, "Run again with --resume to measure what is missing.")
             record.findings += [] if lost in record.findings else [lost]
             return
         if not record.results:

@@ -21,7 +21,7 @@ from torchgauge.explain.recording.marks import ModuleMarks, living_models
 from torchgauge.explain.tables import Analysis, Pricing, ran_nothing
 from torchgauge.operators.declared import declared_cost
 from torchgauge.records.atomic import check_writable, write_atomically
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord, ProfileResult, check_count
 from torchgauge.traces.model import Trace, load
 from torchgauge.traces.steps import Steps, find_steps
@@ -204,6 +204,6 @@ def _no_steps_before(timed_after: bool) -> Finding:
     advice = "Pass warmup=5 or so: those steps are timed, and keep first-call costs out of the capture."
     if timed_after:
         message = "The time without the profiler is that of steps after the capture, which can stay slower."
-        return Finding("timed_after_capture", "info", message, advice)
+        return Code.TIMED_AFTER_CAPTURE.info(message, advice)
     message = "No step was timed outside the capture, so the profiler's distortion is not known."
-    return Finding("no_unprofiled_time", "info", message, advice)
+    return Code.NO_UNPROFILED_TIME.info(message, advice)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchgauge.errors import InputError
 from torchgauge.records.atomic import check_writable
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.trace import TraceRecord, TraceResult
 from torchgauge.traces.model import load
 from torchgauge.traces.ranks import rank_in_name, straggler
@@ -59,13 +59,13 @@ def trace(
                 why += " (folders within it are not searched)"
             raise InputError(f"the folder {path} holds no trace{why}")
         results += sorted(read, key=lambda result: (result.rank is None, result.rank))
-        findings += [Finding("skipped_file", "info", f"Skipped: {why}.", "") for why in skipped]
+        findings += [Code.SKIPPED_FILE.info(f"Skipped: {why}.", "") for why in skipped]
     if repair is not None:
         write_repaired(given[0], Path(repair))
     slow = straggler(results)
     if slow:
         findings.insert(0, slow)
-    named = slow.evidence["file"] if slow and slow.code == "straggler" else None
+    named = slow.evidence["file"] if slow and slow.code == Code.STRAGGLER else None
     return TraceRecord(results=results, findings=findings, straggler=named)
 
 

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from torchgauge.errors import InputError
 from torchgauge.estimates import devices
 from torchgauge.records.atomic import check_writable
-from torchgauge.records.base import Finding
 from torchgauge.records.device import CalibrationRecord, Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.failures import shareable
+from torchgauge.records.findings import Code, Finding
 from torchgauge.workers.exclusion import machine_to_ourselves
 from torchgauge.workers.handle import WorkerError
 from torchgauge.workers.launcher import Launcher
@@ -74,9 +74,7 @@ def _calibrate(
         message = (
             "The cost model fits this calibration poorly, which usually means that the machine was busy."
         )
-        findings.append(
-            Finding("noisy", "warning", message, "Run `torchgauge calibrate` when it is idle.", errors)
-        )
+        findings.append(Code.NOISY.warning(message, "Run `torchgauge calibrate` when it is idle.", errors))
     file = shareable(str(devices.save(device)))
     return CalibrationRecord(
         device=device,
@@ -104,5 +102,5 @@ def local_device(
     if stale:
         message = f"The calibration {record.device.key} was stale ({stale}), and has been made again."
         advice = "To keep another machine's calibration, give its file a name of its own."
-        record.findings.append(Finding("stale-calibration", "warning", message, advice))
+        record.findings.append(Code.STALE_CALIBRATION.warning(message, advice))
     return record.device, record.findings

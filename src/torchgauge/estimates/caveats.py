@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from torchgauge import units
 from torchgauge.estimates.intervals import evidence_for
 from torchgauge.estimates.steps import PricedStep, Timeline
-from torchgauge.records.base import Finding
 from torchgauge.records.estimate import Estimate
+from torchgauge.records.findings import Code, Finding
 
 _TIGHT, _HOST_BOUND, _NOTABLE = 0.9, 0.3, 0.25
 
@@ -23,8 +23,7 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
 
     yield from _memory(result)
     if not any(work.bytes or work.flops for work in step.works):
-        yield Finding(
-            "no-operators", "warning", "The step runs no tensor operation, so there was nothing to price.",
+        yield Code.NO_OPERATORS.warning("The step runs no tensor operation, so there was nothing to price.",
             "An estimate sees torch's operators only; measure other code with `bench`.",
         )  # fmt: skip
     if unmeasured := {
@@ -33,9 +32,7 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
         if work.kind == "unknown" and at not in step.measured
     }:
         part = share(lambda at: log.calls[at].name in unmeasured)
-        yield Finding(
-            "unpriced",
-            "warning",
+        yield Code.UNPRICED.warning(
             f"No formula for {', '.join(sorted(unmeasured))}: priced by bytes alone "
             f"({units.share(part)} of the step), "
             "which is too little for heavy arithmetic.",
@@ -47,9 +44,7 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
     on_device = [work for call, work in zip(log.calls, step.works, strict=True) if call.place == "device"]
     for dtype in sorted({work.dtype for work in on_device if work.matrix_flops}):
         if device.peak_flops_per_s(dtype) is None:
-            yield Finding(
-                "unsupported-dtype",
-                "warning",
+            yield Code.UNSUPPORTED_DTYPE.warning(
                 f"{device.name} has no {dtype} matrix support: the step may be emulated or fail "
                 "there, and was "
                 "priced at the float32 rate.",
@@ -62,9 +57,7 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
             if device.origin == "calibration"
             else "assumed, and vary twofold between hosts"
         )
-        yield Finding(
-            "host-bound",
-            "info",
+        yield Code.HOST_BOUND.info(
             f"The GPU waits for the host for {units.share(waiting)} of the step. Launch and Python "
             f"costs are {source}.",
             "A larger batch, torch.compile or CUDA graphs would use the GPU better.",
@@ -73,9 +66,7 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
     if (
         left := share(lambda at: log.calls[at].place == "host" and step.works[at].bytes > 4096)
     ) > _NOTABLE / 2:
-        yield Finding(
-            "work-on-host",
-            "warning",
+        yield Code.WORK_ON_HOST.warning(
             f"{units.share(left)} of the step is work on CPU tensors, priced roughly for an "
             "unknown processor.",
             "Check that the model and its inputs are moved to the device.",
@@ -86,9 +77,7 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
         and evidence_for(log.calls[at], step.works[at], device) == "gpu.none"
     )  # fmt: skip
     if guessed > _NOTABLE and waiting < 1 - _NOTABLE:
-        yield Finding(
-            "little-evidence",
-            "info",
+        yield Code.LITTLE_EVIDENCE.info(
             f"No measurement of {device.name} covers {units.share(guessed)} of this step; that part "
             "follows other GPUs.",
             "The interval allows for this. `torchgauge calibrate --device cuda` on such a GPU "
@@ -112,10 +101,10 @@ def _memory(result: Estimate) -> Iterator[Finding]:
                 "Parameters, gradients and optimizer state alone are too large: shard them, or use "
                 "lower precision."
             )
-        yield Finding("does-not-fit", "warning", f"{sizes}.", advice, evidence)
+        yield Code.DOES_NOT_FIT.warning(f"{sizes}.", advice, evidence)
     elif peak > _TIGHT * capacity:
         advice = (
             "Fragmentation can take the rest; leave some room, or set "
             "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         )
-        yield Finding("tight-fit", "info", f"{sizes}, which is close.", advice, evidence)
+        yield Code.TIGHT_FIT.info(f"{sizes}, which is close.", advice, evidence)

@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.atomic import write_atomically
-from torchgauge.records.base import Finding
 from torchgauge.records.device import Device, Machine
 from torchgauge.records.environment import Environment
 from torchgauge.records.files import home
+from torchgauge.records.findings import Code, Finding
 
 # Raise this when terms change their meaning, so that older calibrations are known to be stale.
 MODEL_VERSION = 1
@@ -109,7 +109,7 @@ def everything() -> tuple[list[Device], list[Finding]]:
         try:
             devices[key] = read(path)
         except InputError as error:
-            findings.append(Finding("damaged-device", "warning", str(error), "Mend or delete the file."))
+            findings.append(Code.DAMAGED_DEVICE.warning(str(error), "Mend or delete the file."))
     return list(devices.values()), findings
 
 

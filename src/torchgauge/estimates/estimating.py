@@ -16,10 +16,10 @@ from torchgauge.estimates.operator_times import OperatorTimes
 from torchgauge.estimates.search import largest_that_fits
 from torchgauge.estimates.steps import PricedStep, works_of
 from torchgauge.estimates.summary import summarize
-from torchgauge.records.base import Finding
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.estimate import Check, Estimate, Fit, Method
+from torchgauge.records.findings import Code
 from torchgauge.records.oplog import Backend, Call, OpLog
 from torchgauge.workers.handle import Worker, WorkerError
 from torchgauge.workers.launcher import Launcher
@@ -64,12 +64,12 @@ class Estimator:
                 timer = functools.partial(self._time, case, target.device.backend, target.local.device)
                 measured, blank.findings = OperatorTimes(target.local, target.device).measure(log, timer)
         except Skip as skip:
-            return replace(blank, status="skipped", findings=[Finding("skipped", "info", str(skip), "")])
+            return replace(blank, status="skipped", findings=[Code.SKIPPED.info(str(skip), "")])
         except WorkerError as error:
             return replace(blank, status="failed", findings=[error.failure.finding()])
         result = summarize(PricedStep(log, target.device, measured), blank)
         if target.device is self._pretended[target.device.backend]:
-            result.findings = [each for each in result.findings if each.code != "asked-about-gpu"]
+            result.findings = [each for each in result.findings if each.code != Code.ASKED_ABOUT_GPU]
         if self._checks and target.local:
             self._check(case, target.local.device, result)
         return result
@@ -132,16 +132,14 @@ class Estimator:
             message = (
                 f"Peak memory does not grow with {axis}." if largest is None else f"No value of {axis} fits."
             )
-            result.findings.insert(
-                0, Finding("no-largest", "warning", message, "Try another axis or device.")
-            )
+            result.findings.insert(0, Code.NO_LARGEST.warning(message, "Try another axis or device."))
         elif largest + 1 in faults:
             message = (
                 f"The search ended at an error, not for lack of memory: {axis}={largest + 1} gives "
                 f"{faults[largest + 1]}"
             )
             advice = "A larger value may fit if the workload accepts only some, such as multiples of 8."
-            result.findings.insert(0, Finding("fit-cut-short", "warning", message, advice))
+            result.findings.insert(0, Code.FIT_CUT_SHORT.warning(message, advice))
         return result
 
     def _check(self, case: Case, device_name: str, result: Estimate) -> None:
@@ -149,9 +147,7 @@ class Estimator:
         if not result.fits or (result.peak_bytes or 0) > free:
             reason = "it would take nearly all the memory that is free" if result.fits else "it does not fit"
             result.findings.append(
-                Finding(
-                    "not-checked", "warning", f"The step was not run, as {reason}.", "Check a smaller size."
-                )
+                Code.NOT_CHECKED.warning(f"The step was not run, as {reason}.", "Check a smaller size.")
             )
             return
         try:
@@ -167,7 +163,7 @@ class Estimator:
             evidence = {"traceback": error.failure.traceback} if isinstance(error, WorkerError) else {}
             advice = "`torchgauge bench` shows the same failure in full."
             result.findings.append(
-                Finding("not-checked", "warning", f"The real run failed: {reason}", advice, evidence)
+                Code.NOT_CHECKED.warning(f"The real run failed: {reason}", advice, evidence)
             )
 
 

@@ -11,10 +11,10 @@ from torchgauge.estimates import devices
 from torchgauge.operators.formulas import work_of
 from torchgauge.operators.work import NO_WORK
 from torchgauge.records.atomic import write_atomically
-from torchgauge.records.base import Finding
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.files import home
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.oplog import Call, OpLog
 
 
@@ -46,9 +46,7 @@ class OperatorTimes:
             log.calls[at].name: each for at, each in zip(missing, timed, strict=True) if isinstance(each, str)
         }
         findings = [
-            Finding(
-                "not-timed",
-                "info",
+            Code.NOT_TIMED.info(
                 f"{name} could not be run by itself ({reason}), so the cost model priced it.",
                 "Compare with a real run, using --check.",
                 {"operator": name},

@@ -9,8 +9,8 @@ from torchgauge.errors import InputError
 from torchgauge.explain.atoms import Atoms, atoms
 from torchgauge.explain.noise import FOR_TOTAL, Samples, beyond_noise
 from torchgauge.explain.trace_causes import explain
-from torchgauge.records.base import Finding
 from torchgauge.records.diff import Change, DiffRecord, Side
+from torchgauge.records.findings import Code, Finding
 from torchgauge.traces.budget import Part, make_budget
 from torchgauge.traces.events import Ints, Kind
 from torchgauge.traces.model import Trace
@@ -95,9 +95,7 @@ def compare(before: Digest, after: Digest, fail_above: float | None = None) -> D
     passed = fail_above is None or percent <= fail_above + 1e-9
     if not passed:
         findings.append(
-            Finding(
-                "regression",
-                "error",
+            Code.REGRESSION.error(
                 f"{subject} is {percent:.1f}% slower, which is past the gate of {fail_above:g}%.",
                 "The steps vary by more than this; profile more of them."
                 if noise is False
@@ -165,9 +163,7 @@ def _uneven_repeats(before: Digest, after: Digest) -> Finding | None:
     if not ratio or abs(ratio - 1) < 0.05 or np.isclose(ratios, ratio, rtol=0.02).sum() < 0.8 * len(old):
         return None
     change = after.side.step_us / ratio / before.side.step_us - 1
-    return Finding(
-        "uneven_repeats",
-        "warning",
+    return Code.UNEVEN_REPEATS.warning(
         f"{after.side.file} makes the same calls {ratio:.3g} times as often. If that is because it holds "
         f"another number of steps, a step changes by {change:+.1%}.",
         'Wrap each step in torch.profiler.record_function("step").',
@@ -179,8 +175,7 @@ def _comparability(before: Side, after: Side, marker: str | None) -> list[Findin
     findings = []
     if unmarked := [side.file for side in (before, after) if side.step_source == WHOLE_TRACE]:
         findings.append(
-            Finding(
-                "no_steps",
+            Code.NO_STEPS.finding(
                 "warning" if len(unmarked) == 1 else "info",
                 f"No steps are marked in {' or '.join(unmarked)}, so the whole trace counts as one step.",
                 try_marker(marker)
@@ -192,9 +187,7 @@ def _comparability(before: Side, after: Side, marker: str | None) -> list[Findin
         )
     if bool(before.devices) != bool(after.devices):
         findings.append(
-            Finding(
-                "unlike_captures",
-                "warning",
+            Code.UNLIKE_CAPTURES.warning(
                 "Only one trace has device events, so device time is set against host time.",
                 "If both ran on a device, profile both with the same activities.",
             )

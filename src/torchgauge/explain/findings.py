@@ -6,9 +6,10 @@ from torchgauge import units
 from torchgauge.errors import InputError
 from torchgauge.estimates import devices
 from torchgauge.explain.explaining import UNEXPLAINED
-from torchgauge.records.base import Failure, Finding
+from torchgauge.records.base import Failure
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import Limits, ProfileResult
 
 EMPTY = "the capture is empty: the step ran no operator"
@@ -24,27 +25,27 @@ def about_result(result: ProfileResult) -> Iterator[Finding]:
             f"times the usual step, but {stretch:.2f} times the unprofiled steps beside them."
         )
         advice = "The explanation is paired. In the tables, trust shares more than times or rates."
-        yield Finding("drifted", "warning", message, advice, {"paired_distortion": stretch})
+        yield Code.DRIFTED.warning(message, advice, {"paired_distortion": stretch})
     if stretch and stretch > _STRETCHED:
         message = (
             f"The profiler stretched the step {stretch:.2f} times{_against(result, stretch)}, "
             f"with {result.events:,.0f} events a step. Small operators look dearer than they are."
         )
         advice = "Operator and module tables are as recorded. Explanations and rates allow for events' cost."
-        yield Finding("distorted", "info", message, advice, {"distortion": stretch})
+        yield Code.DISTORTED.info(message, advice, {"distortion": stretch})
     if result.explanation and result.verdict in ("faster", "slower"):
         gap = result.explanation.delta_us
         rest = next(cause.delta_us for cause in result.explanation.causes if cause.kind == UNEXPLAINED)
         if abs(rest) > _UNEXPLAINED_SHARE * abs(gap):
             message = f"{units.microseconds(abs(rest))} is unexplained, {abs(rest / gap):.0%} of the gap."
             advice = "Raise --rounds and --budget, close other programs, or try --threads 1."
-            yield Finding("unexplained", "warning", message, advice, {"unexplained_us": rest})
+            yield Code.UNEXPLAINED.warning(message, advice, {"unexplained_us": rest})
     if result.unpriced:
         message = (
             f"No FLOPs or bytes for {', '.join(result.unpriced[:5])}{', ...' * (len(result.unpriced) > 5)}."
         )
         advice = "The trace lacks an argument, or no formula knows the operator; tg.formula adds one."
-        yield Finding("unpriced", "info", message, advice, {"operators": result.unpriced})
+        yield Code.UNPRICED.info(message, advice, {"operators": result.unpriced})
 
 
 def _against(result: ProfileResult, stretch: float) -> str:
@@ -57,31 +58,31 @@ def _against(result: ProfileResult, stretch: float) -> str:
 def not_profiled(failure: Failure | None, reason: str) -> Finding:
     """For a case that runs without the profiler, and fails or is skipped with it."""
     if failure is None:
-        return Finding("skipped", "info", f"Not profiled: {reason}.", "`bench` times it.", {"reason": reason})
+        return Code.SKIPPED.info(f"Not profiled: {reason}.", "`bench` times it.", {"reason": reason})
     if failure.message == EMPTY:
         advice = "The step must call torch, in the thread that calls the step: others are not recorded."
-        return Finding("empty_capture", "error", EMPTY, advice)
+        return Code.EMPTY_CAPTURE.error(EMPTY, advice)
     return failure.finding()
 
 
 def compiled_modules() -> Finding:
     message = "Modules inside compiled code are not called, so their time goes to the module around it."
-    return Finding("compiled_modules", "info", message, "Compile each block by itself to see them apart.")
+    return Code.COMPILED_MODULES.info(message, "Compile each block by itself to see them apart.")
 
 
 def untracked_modules() -> Finding:
     message = "Marking modules would have made this step compile again, so it was profiled without."
-    return Finding("modules_untracked", "warning", message, "Profile the eager variant for time per module.")
+    return Code.MODULES_UNTRACKED.warning(message, "Profile the eager variant for time per module.")
 
 
 def unpaired() -> Finding:
     message = "The processes did not fit in memory together and ran one at a time, so drift is in the causes."
-    return Finding("unpaired", "warning", message, "More --rounds average it out.")
+    return Code.UNPAIRED.warning(message, "More --rounds average it out.")
 
 
 def no_baseline_capture() -> Finding:
     message = "The baseline could not be profiled, so this variant has no explanation."
-    return Finding("no_baseline_capture", "warning", message, "Put another variant first with --set.")
+    return Code.NO_BASELINE_CAPTURE.warning(message, "Put another variant first with --set.")
 
 
 def find_limits(name: str | None, environment: Environment) -> tuple[Device | None, list[Finding]]:
@@ -97,17 +98,17 @@ def find_limits(name: str | None, environment: Environment) -> tuple[Device | No
     try:
         saved = devices.saved_calibration(environment)
     except InputError as error:
-        return None, [Finding("no_limits", "warning", f"Bounds are left out: {error}.", again)]
+        return None, [Code.NO_LIMITS.warning(f"Bounds are left out: {error}.", again)]
     if saved:
         stale = devices.staleness(saved, environment)
         message = f"Bounds come from a stale calibration: {stale}."
-        return saved, [Finding("stale_limits", "warning", message, again)] if stale else []
+        return saved, [Code.STALE_LIMITS.warning(message, again)] if stale else []
     wanted = _squeezed(environment.device_name)
     for device in devices.built_in().values():
         if wanted in (_squeezed(device.name), _squeezed(device.key)):
             return device, []
     message = "This device's limits are not known, so operators have rates and no bounds."
-    return None, [Finding("no_limits", "info", message, again)]
+    return None, [Code.NO_LIMITS.info(message, again)]
 
 
 def limits_of(device: Device | None) -> Limits | None:

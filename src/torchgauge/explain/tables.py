@@ -12,8 +12,9 @@ from torchgauge.explain.ledger import Entry, Ledger, make_ledger, recording_cost
 from torchgauge.explain.roles import FUSED, find_roles, outermost, real_operators
 from torchgauge.operators.classes import Class
 from torchgauge.operators.formulas.table import FORMULAS
-from torchgauge.records.base import Finding, Labels
+from torchgauge.records.base import Labels
 from torchgauge.records.device import Device
+from torchgauge.records.findings import Finding
 from torchgauge.records.profile import Detail, EventCosts, Function, Kernel, Module, Operator, ProfileResult
 from torchgauge.records.trace import MemoryCurve
 from torchgauge.traces import tables

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torchgauge import units
 from torchgauge.measure import stats
 from torchgauge.measure.measurements import Measured, StepFacts, kernel_share
-from torchgauge.records.base import Finding
 from torchgauge.records.bench import CaseResult
+from torchgauge.records.findings import Code, Finding
 
 _DRIFT = 1.1
 _UNEVEN = 1.25
@@ -21,15 +21,15 @@ def about_compilation(facts: StepFacts, compiles_while_timed: int) -> Iterator[F
         reason = " and ".join(facts.fallbacks) or "no graph was captured"
         message = f"Code that was meant to be compiled fell back to eager: {reason}."
         advice = "Run with TORCH_LOGS=recompiles,graph_breaks and --verbose, or compile with fullgraph=True."
-        yield Finding("eager_fallback", "warning", message, advice, {"graphs": facts.graphs})
+        yield Code.EAGER_FALLBACK.warning(message, advice, {"graphs": facts.graphs})
     if breaks := facts.graph_breaks:
         message = f"Graph breaks left part of the compiled code eager: {'; '.join(breaks[:3])}."
         advice = "Compile with fullgraph=True to get the details of each break as an error."
-        yield Finding("graph_breaks", "warning", message, advice, {"reasons": breaks, "graphs": facts.graphs})
+        yield Code.GRAPH_BREAKS.warning(message, advice, {"reasons": breaks, "graphs": facts.graphs})
     if compiles_while_timed:
         message = "The step recompiled during timing, so some samples include compilation."
         advice = "Keep shapes and Python values fixed, compile with dynamic=True, or raise --warmup."
-        yield Finding("recompiled", "warning", message, advice)
+        yield Code.RECOMPILED.warning(message, advice)
 
 
 def about_steadiness(measured: Measured, result: CaseResult) -> Iterator[Finding]:
@@ -44,7 +44,7 @@ def about_steadiness(measured: Measured, result: CaseResult) -> Iterator[Finding
             message += f": late calls in a process take {change.value:.2f} times as long as early ones"
         advice = "Raise --warmup or --max-warmup. If the step changes its own cost, give tg.Step a `reset`."
         evidence = {"late_over_early": change.value if change else None}
-        yield Finding("never_levelled", "warning", f"{message}.", advice, evidence)
+        yield Code.NEVER_LEVELLED.warning(f"{message}.", advice, evidence)
     if result.mean_s > _UNEVEN * result.median_s:
         message = (
             f"A few slow samples put the mean ({units.seconds(result.mean_s)}) well above the median "
@@ -53,7 +53,7 @@ def about_steadiness(measured: Measured, result: CaseResult) -> Iterator[Finding
         advice = (
             "If the step does periodic work, make one call cover a whole period. If not, it is the machine."
         )
-        yield Finding("uneven", "warning", message, advice, {"mean_s": result.mean_s})
+        yield Code.UNEVEN.warning(message, advice, {"mean_s": result.mean_s})
 
 
 def about_page_faults(measured: Measured, result: CaseResult) -> Iterator[Finding]:
@@ -70,7 +70,7 @@ def about_page_faults(measured: Measured, result: CaseResult) -> Iterator[Findin
             "To see the rest alone, rerun with MALLOC_MMAP_THRESHOLD_=4000000000 "
             "MALLOC_TRIM_THRESHOLD_=4000000000 (glibc)."
         )
-        yield Finding("page_faults", "info", message, advice, evidence)
+        yield Code.PAGE_FAULTS.info(message, advice, evidence)
     elif (
         _faults_matter(pilot.page_faults, pilot.kernel_share, pilot.step_s) and pilot.page_faults > 2 * faults
     ):
@@ -80,7 +80,7 @@ def about_page_faults(measured: Measured, result: CaseResult) -> Iterator[Findin
             f"long-running program has it, and took {faults:,.0f}."
         )
         advice = "A short script may therefore be slower than this. --fresh-allocator times it that way."
-        yield Finding("page_faults", "info", message, advice, evidence)
+        yield Code.PAGE_FAULTS.info(message, advice, evidence)
 
 
 def _faults_matter(per_call: float, share_in_kernel: float, step_s: float) -> bool:
@@ -96,7 +96,7 @@ def about_verdict(result: CaseResult, margin: float) -> Iterator[Finding]:
             f"{speedup.high:#.4g}, and the margin for the same is {100 * margin:g}%."
         )
         advice = "Raise --rounds and --budget, close other programs, or try --threads 1."
-        yield Finding("noisy", "warning", message, advice, {"low": speedup.low, "high": speedup.high})
+        yield Code.NOISY.warning(message, advice, {"low": speedup.low, "high": speedup.high})
 
 
 def about_load(measured: Measured) -> Iterator[Finding]:
@@ -112,7 +112,7 @@ def about_load(measured: Measured) -> Iterator[Finding]:
             "On an idle machine the times, and even the ranking, may differ."
         )
         advice = "Close the other programs" + (", or use fewer --threads." if threads > 1 else ".")
-        yield Finding("busy_machine", "warning", message, advice, {"others_cpus": others, "cpus": load.cpus})
+        yield Code.BUSY_MACHINE.warning(message, advice, {"others_cpus": others, "cpus": load.cpus})
 
 
 def about_settings(ours: StepFacts, baseline: StepFacts) -> Iterator[Finding]:
@@ -122,16 +122,14 @@ def about_settings(ours: StepFacts, baseline: StepFacts) -> Iterator[Finding]:
         message = (
             f"Ran with other settings than the baseline: {', '.join(f'{k}={v}' for k, v in changed.items())}."
         )
-        yield Finding(
-            "settings_differ", "info", message, "Check that this is intended.", {"settings": changed}
-        )
+        yield Code.SETTINGS_DIFFER.info(message, "Check that this is intended.", {"settings": changed})
 
 
 def about_threads(baseline: CaseResult, stated: int) -> Iterator[Finding]:
     if (threads := baseline.settings.get("threads", stated)) != stated:
         message = f"The workload set its own number of threads, and ran with {threads} and not {stated}."
         advice = "Check that this is intended, or leave the choice to --threads."
-        yield Finding("settings_differ", "info", message, advice, {"settings": {"threads": threads}})
+        yield Code.SETTINGS_DIFFER.info(message, advice, {"settings": {"threads": threads}})
 
 
 def about_device(facts: StepFacts, chosen: str) -> Iterator[Finding]:
@@ -139,29 +137,27 @@ def about_device(facts: StepFacts, chosen: str) -> Iterator[Finding]:
         message = (
             f"The workload put itself on {', '.join(facts.devices)}, which was synchronised and measured."
         )
-        yield Finding("other_device", "info", message, "Pass --device to have it described in the result.")
+        yield Code.OTHER_DEVICE.info(message, "Pass --device to have it described in the result.")
     elif chosen != "cpu" and facts.device_idle:
         message = f"Nothing was allocated on {chosen}, so this is the time of the CPU."
-        yield Finding("device_unused", "warning", message, "Give setup a `device` parameter, and use it.")
+        yield Code.DEVICE_UNUSED.warning(message, "Give setup a `device` parameter, and use it.")
 
 
 def random_step() -> Finding:
     message = "The step draws random numbers. They are made equal, or dropout's are left out, to check it."
-    return Finding("random", "info", message, "The timed calls draw them as usual.")
+    return Code.RANDOM.info(message, "The timed calls draw them as usual.")
 
 
 def alternated() -> Finding:
     message = "The variants ran in alternating rounds, one in memory at a time, so intervals are wider."
     advice = "This happens when they do not fit in memory together. More --rounds narrow the intervals."
-    return Finding("alternating_rounds", "info", message, advice)
+    return Code.ALTERNATING_ROUNDS.info(message, advice)
 
 
 def no_baseline() -> Finding:
     message = "The baseline gave no result, so this variant is unchecked and has no verdict."
-    return Finding(
-        "no_baseline", "warning", message, "Fix the baseline, or put another variant first with --set."
-    )
+    return Code.NO_BASELINE.warning(message, "Fix the baseline, or put another variant first with --set.")
 
 
 def skipped(reason: str) -> Finding:
-    return Finding("skipped", "info", f"Skipped: {reason}" if reason else "Skipped.", "", {"reason": reason})
+    return Code.SKIPPED.info(f"Skipped: {reason}" if reason else "Skipped.", "", {"reason": reason})

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from torchgauge.measure import drift, stats
 from torchgauge.measure.checks import fingerprints
-from torchgauge.records.base import Finding, name_labels
+from torchgauge.records.base import name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult
 from torchgauge.records.diff import CaseChange, DiffRecord
 from torchgauge.records.environment import Environment
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.fingerprint import Fingerprint
 
 # Options that change what a time means, rather than how exactly it is known.
@@ -70,12 +71,10 @@ def compare(
     findings += _about_answers([(*pair, same_inputs(*pair)) for pair in pairs if all(map(_timed, pair))])
     if not timed:
         message = "No case was timed in both results, so nothing could be compared."
-        findings.append(
-            Finding("nothing_compared", "error", message, "Compare two runs of the same workload.")
-        )
+        findings.append(Code.NOTHING_COMPARED.error(message, "Compare two runs of the same workload."))
     if not after.complete:
         message = f"{names[1]} is of a run that did not finish."
-        findings.append(Finding("incomplete", "error", message, "Finish it with bench --resume."))
+        findings.append(Code.INCOMPLETE.error(message, "Finish it with bench --resume."))
     wrong = any(each.status == "mismatch" for each in added)
     holds = after.complete and not wrong and not any(each.regressed for each in changes)
     return DiffRecord(
@@ -132,12 +131,12 @@ def _about_answers(pairs: list[tuple[CaseResult, CaseResult, bool]]) -> Iterator
     if old := [theirs for ours, theirs in unchecked if not (ours.fingerprint and theirs.fingerprint)]:
         text, evidence = _listed(old)
         message = f"Answers were not compared, since a result is older than fingerprints or has none: {text}."
-        yield Finding("answers_not_compared", "info", message, "Save a new baseline with bench.", evidence)
+        yield Code.ANSWERS_NOT_COMPARED.info(message, "Save a new baseline with bench.", evidence)
     if loose := [theirs for ours, theirs in unchecked if ours.fingerprint and theirs.fingerprint]:
         text, evidence = _listed(loose)
         message = f"The runs differ in random numbers or rounding, so only a gross change would show: {text}."
         advice = "Use the same --seed and kind of device, and seed every generator in setup."
-        yield Finding("answers_not_compared", "info", message, advice, evidence)
+        yield Code.ANSWERS_NOT_COMPARED.info(message, advice, evidence)
 
 
 def _listed(cases: list[CaseResult] | list[CaseChange]) -> tuple[str, dict[str, list[str]]]:
@@ -149,41 +148,39 @@ def _about_runs(differences: list[str], added: list[CaseResult], lost: list[Case
     if differences:
         message = f"The environments differ ({'; '.join(differences)}), so a change may not be the code's."
         advice = "Measure both versions on one machine, with the same libraries and options."
-        yield Finding("environment_differs", "warning", message, advice, {"changes": differences})
+        yield Code.ENVIRONMENT_DIFFERS.warning(message, advice, {"changes": differences})
     if lost:
         text, evidence = _listed(lost)
-        yield Finding(
-            "cases_lost", "warning", f"No longer measured: {text}.", "Check that this is intended.", evidence
+        yield Code.CASES_LOST.warning(
+            f"No longer measured: {text}.", "Check that this is intended.", evidence
         )
     if added:
         text, evidence = _listed(added)
         advice = "Save the new result as the next baseline."
-        yield Finding("cases_added", "info", f"New, with nothing to compare with: {text}.", advice, evidence)
+        yield Code.CASES_ADDED.info(f"New, with nothing to compare with: {text}.", advice, evidence)
     if wrong := [each for each in added if each.status == "mismatch"]:
         text, evidence = _listed(wrong)
-        yield Finding(
-            "broken", "error", f"New, and giving another answer: {text}.", "Run bench on it.", evidence
-        )
+        yield Code.BROKEN.error(f"New, and giving another answer: {text}.", "Run bench on it.", evidence)
 
 
 def _about_cases(changes: list[CaseChange], limit: float) -> Iterator[Finding]:
     if broken := [each for each in changes if each.regressed and not each.speedup]:
         text, evidence = _listed(broken)
         advice = "Open the later result with `torchgauge report` for the cause."
-        yield Finding("broken", "error", f"Now failing, or giving another answer: {text}.", advice, evidence)
+        yield Code.BROKEN.error(f"Now failing, or giving another answer: {text}.", advice, evidence)
     if changed := [each for each in changes if each.answer_change]:
         text, evidence = _listed(changed)
         message = f"Now giving another answer than before: {text}. In the first, {changed[0].answer_change}."
         advice = "If that is intended, save the new result as the baseline."
-        yield Finding("answer_changed", "error", message, advice, evidence)
+        yield Code.ANSWER_CHANGED.error(message, advice, evidence)
     if unknown := [each for each in changes if each.speedup and each.drift is None]:
         text, evidence = _listed(unknown)
         message = (
             f"The machine's drift is unknown, so {drift.UNKNOWN_DRIFT - 1:.0%} is allowed for it: {text}."
         )
         advice = "Reference kernels are not timed by tg.compare, nor in alternating rounds."
-        yield Finding("drift_unknown", "info", message, advice, evidence)
+        yield Code.DRIFT_UNKNOWN.info(message, advice, evidence)
     if doubtful := [c for c in changes if c.speedup and not c.regressed and c.speedup.value < limit]:
         text, evidence = _listed(doubtful)
         message = f"Possibly past the gate, but the machine was too noisy to be sure: {text}."
-        yield Finding("noisy", "warning", message, "Measure again with more --rounds.", evidence)
+        yield Code.NOISY.warning(message, "Measure again with more --rounds.", evidence)

@@ -3,8 +3,9 @@
 import msgspec
 
 from torchgauge.measure.checks.witnessed import Snapshot
-from torchgauge.records.base import Failure, Finding, Labels
+from torchgauge.records.base import Failure, Labels
 from torchgauge.records.bench import Agreement
+from torchgauge.records.findings import Finding
 from torchgauge.records.fingerprint import Fingerprint
 
 

@@ -19,8 +19,8 @@ from torchgauge.measure.results import point_results
 from torchgauge.measure.rounds import Rounds
 from torchgauge.measure.stage import Runner, Stage, finish, recording_faults
 from torchgauge.measure.warmup import pilot
-from torchgauge.records.base import Finding
 from torchgauge.records.bench import CaseResult, Options
+from torchgauge.records.findings import Code
 from torchgauge.workers import load
 from torchgauge.workers.handle import Worker, WorkerError
 from torchgauge.workers.launcher import Launcher
@@ -53,7 +53,7 @@ def measure(
                 case.check = checker.check(index)
             weak = outputs.weak_evidence([*case.pilot.snapshots, *filter(None, [case.last_snapshot])])
             case.check.findings += [
-                each for each in weak if each.code != "no_output" or not checker.trains(index)
+                each for each in weak if each.code != Code.NO_OUTPUT or not checker.trains(index)
             ]
     for index, case in enumerate(cases):
         if keeps_answers and case.running and not case.check.mismatch:
@@ -77,7 +77,7 @@ def measure_point(
                 reason = error.failure.message if isinstance(error, WorkerError) else str(error)
                 advice = "On the CPU it is read through torch's profiler, which the step must leave alone."
                 message = f"Peak memory could not be measured: {reason}"
-                each.check.findings.append(Finding("no_peak_memory", "info", message, advice))
+                each.check.findings.append(Code.NO_PEAK_MEMORY.info(message, advice))
     variants = [case.variant for case in cases]
     return point_results(cases[0].workload, cases[0].point, variants, measured, options)
 

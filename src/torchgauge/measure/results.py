@@ -5,8 +5,9 @@ from statistics import fmean, stdev
 
 from torchgauge.measure import findings, stats
 from torchgauge.measure.measurements import Measured
-from torchgauge.records.base import Finding, Labels
+from torchgauge.records.base import Labels
 from torchgauge.records.bench import CaseResult, Interval, Options
+from torchgauge.records.findings import Code, Finding
 
 
 def point_results(
@@ -72,7 +73,7 @@ def _summarise(result: CaseResult, case: Measured, options: Options) -> None:
         *findings.about_page_faults(case, result),
         *findings.about_device(facts, options.device),
     ]
-    if case.pilot.snapshots[-1].draws and all(each.code != "random" for each in result.findings):
+    if case.pilot.snapshots[-1].draws and all(each.code != Code.RANDOM for each in result.findings):
         result.findings.append(findings.random_step())
     if case.alternated:
         result.findings.append(findings.alternated())
@@ -90,6 +91,4 @@ def _break_even(baseline: CaseResult, result: CaseResult) -> int | None:
 
 def _cached_compilation() -> Finding:
     message = "The first call used Inductor's cache on disk. With an empty cache it takes longer to repay."
-    return Finding(
-        "compile_cached", "info", message, "Set TORCHINDUCTOR_CACHE_DIR to an empty folder to see."
-    )
+    return Code.COMPILE_CACHED.info(message, "Set TORCHINDUCTOR_CACHE_DIR to an empty folder to see.")

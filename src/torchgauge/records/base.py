@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from torchgauge.records.atomic import write_atomically
+from torchgauge.records.findings import Code, Finding
 
 if TYPE_CHECKING:
     import polars
@@ -16,18 +17,7 @@ SCHEMA = 1
 
 Label = str | int | float | bool | None
 Labels = dict[str, Label]
-Severity = Literal["info", "warning", "error"]
 Row = dict[str, Label]
-
-
-class Finding(msgspec.Struct):
-    """Something that the reader of a result should know, and what to do about it."""
-
-    code: str
-    severity: Severity
-    message: str
-    advice: str
-    evidence: dict[str, Any] = {}
 
 
 class Failure(msgspec.Struct):
@@ -46,7 +36,7 @@ class Failure(msgspec.Struct):
             "timeout": "Raise --timeout if the case is slow rather than stuck.",
         }[self.cause]
         evidence = {"cause": self.cause, "traceback": self.traceback}
-        return Finding("failed", "error", self.message, advice, evidence)
+        return Code.FAILED.error(self.message, advice, evidence)
 
 
 class Cause(msgspec.Struct):

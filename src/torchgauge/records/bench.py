@@ -7,8 +7,9 @@ from typing import Literal
 import msgspec
 
 from torchgauge.errors import InputError
-from torchgauge.records.base import Failure, Finding, Label, Labels, Record, Row, case_row
+from torchgauge.records.base import Failure, Label, Labels, Record, Row, case_row
 from torchgauge.records.environment import Environment, check_threads
+from torchgauge.records.findings import Finding
 from torchgauge.records.fingerprint import Fingerprint
 
 Status = Literal["ok", "mismatch", "failed", "skipped"]

@@ -4,8 +4,9 @@ from typing import Literal
 
 import msgspec
 
-from torchgauge.records.base import Finding, Labels, Record, Row, case_row
+from torchgauge.records.base import Labels, Record, Row, case_row
 from torchgauge.records.environment import Environment
+from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import ROLES, ModuleOrder
 
 Method = Literal["model", "operators"]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Finding
 
 Backend = Literal["cpu", "gpu"]
 Phase = Literal["forward", "backward", "optimizer"]

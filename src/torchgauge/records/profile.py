@@ -7,9 +7,10 @@ from typing import Literal
 import msgspec
 
 from torchgauge.errors import InputError
-from torchgauge.records.base import Explanation, Failure, Finding, Labels, Record, Row, case_row
+from torchgauge.records.base import Explanation, Failure, Labels, Record, Row, case_row
 from torchgauge.records.bench import Agreement, Interval, Status, Verdict
 from torchgauge.records.environment import Environment
+from torchgauge.records.findings import Finding
 from torchgauge.records.trace import MemoryCurve
 
 

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from torchgauge.records.base import Finding, Record, Row
+from torchgauge.records.base import Record, Row
+from torchgauge.records.findings import Finding
 
 
 class OperatorRow(msgspec.Struct):

@@ -8,7 +8,8 @@ from importlib import import_module
 
 import msgspec
 
-from torchgauge.records.base import Finding, Record
+from torchgauge.records.base import Record
+from torchgauge.records.findings import Finding
 from torchgauge.reports import spreadsheet
 from torchgauge.reports.document import Document, Findings, Range, View
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from torchgauge import units
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Finding
 from torchgauge.reports.document import Cell, Marked, Named, Range, Table, Unit
 
 # Control codes, lone surrogates, and the marks that reverse the direction of text.

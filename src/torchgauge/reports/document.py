@@ -7,7 +7,7 @@ The terminal and Markdown leave charts out, so a chart never holds the only copy
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Finding
 
 # `share` is a fraction shown as a percentage, `times` a ratio, and `delta_us` a signed time.
 Unit = Literal[

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, zip_longest
 
 from torchgauge import units
-from torchgauge.records.base import Finding, name_labels
+from torchgauge.records.base import name_labels
 from torchgauge.records.estimate import Estimate, EstimateRecord, ModuleCost
+from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import ROLES
 from torchgauge.reports import document as parts
 from torchgauge.reports.document import Block, Cell, Column, Document, Marked, Named, Range, Table, View

@@ -5,6 +5,7 @@ import math
 from torchgauge import units
 from torchgauge.measure.gate import case_name
 from torchgauge.records.diff import CaseChange, DiffRecord
+from torchgauge.records.findings import Code
 from torchgauge.reports.bench.cases import marked_verdict
 from torchgauge.reports.document import (
     Block,
@@ -108,7 +109,7 @@ def _summary(record: DiffRecord, changes: list[CaseChange]) -> list[str]:
             counts.append(f"{len(cases)} {word}" + f" ({doubted} unconfirmed)" * bool(doubted))
     if counts:
         sentences.append(f"Cases timed in both runs: {', '.join(counts)}.")
-    if any(finding.code == "environment_differs" for finding in record.findings):
+    if any(finding.code == Code.ENVIRONMENT_DIFFERS for finding in record.findings):
         sentences.append("The environments differ, so a change may not be the code's.")
     return sentences
 

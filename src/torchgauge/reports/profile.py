@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from torchgauge import units
-from torchgauge.records.base import Finding, name_labels, name_variant
+from torchgauge.records.base import name_labels, name_variant
 from torchgauge.records.bench import Interval
 from torchgauge.records.device import precision_of
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import Limits, Module, ProfileRecord, ProfileResult
 from torchgauge.reports import explanation
 from torchgauge.reports.bench.cases import TONES, marked_verdict
@@ -78,7 +79,7 @@ def _about(record: ProfileRecord, result: ProfileResult) -> str:
 def _counts(record: ProfileRecord) -> list[str]:
     statuses = [each.status for each in record.results]
     parts = [] if record.complete else ["The run was interrupted after these points."]
-    if wrong := sum(any(each.code == "mismatch" for each in result.findings) for result in record.results):
+    if wrong := sum(any(each.code == Code.MISMATCH for each in result.findings) for result in record.results):
         parts.append(f"{wrong} of {len(statuses)} cases gave another answer than the baseline.")
     if failed := statuses.count("failed"):
         parts.append(f"{failed} of {len(statuses)} cases failed.")
@@ -90,7 +91,7 @@ def _counts(record: ProfileRecord) -> list[str]:
 def _sentence(result: ProfileResult, point: Point) -> str:
     """The explanation, or where the time goes if the point has none."""
     if result.explanation:
-        differs = any(each.code == "mismatch" for each in result.findings)
+        differs = any(each.code == Code.MISMATCH for each in result.findings)
         doubt = " Its answer is unconfirmed." * (result.agreement == "unconfirmed")
         return result.explanation.summary + (" It gives another answer." if differs else doubt)
     if result.profiled_step_us is None or any(each.explanation for each in point):
@@ -146,7 +147,7 @@ def _findings(record: ProfileRecord) -> list[tuple[str, Finding]]:
             found.setdefault((each.code, each.message), ([], each))[0].append(subject)
     items = [("; ".join(who) if len(who) <= 3 else f"{len(who)} cases", each) for who, each in found.values()]
     # The overview has a column for distortion, so one note about it is enough.
-    repeats = [each for _, each in items if each.code == "distorted"][1:]
+    repeats = [each for _, each in items if each.code == Code.DISTORTED][1:]
     items = [item for item in items if not any(item[1] is each for each in repeats)]
     return sorted(items, key=lambda item: ("error", "warning", "info").index(item[1].severity))
 

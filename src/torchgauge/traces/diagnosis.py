@@ -6,7 +6,7 @@ import numpy as np
 
 from torchgauge import units
 from torchgauge.operators.classes import FUSED_KERNEL, Class
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.traces.budget import Budget, Part, blocking_calls
 from torchgauge.traces.events import Ints, Kind, Mask, distinct
 from torchgauge.traces.evidence import NOTABLE, Evidence
@@ -51,7 +51,7 @@ def _input_wait(e: Evidence) -> Finding | None:
         else "Load ahead in more worker processes (num_workers, persistent_workers=True)"
     )
     return e.finding(
-        "input_wait",
+        Code.INPUT_WAIT,
         ns,
         f"Waiting for input takes {e.cost(ns)}{', with the device idle' if e.on_device else ''}.",
         f"{advice}, or make decoding and augmentation cheaper.",
@@ -69,7 +69,7 @@ def _launch_bound(e: Evidence) -> Finding | None:
     if median > _SHORT_KERNEL_NS:
         return None
     return e.finding(
-        "launch_bound",
+        Code.LAUNCH_BOUND,
         ns,
         f"Launch-bound: the device waits {e.cost(ns)} for the host to launch kernels that run for a "
         f"median of {units.microseconds(median / 1000)}.",
@@ -92,7 +92,7 @@ def _device_idle(e: Evidence) -> Finding | None:
     largest = e.largest(e.budget.row[host], e.budget.ns[host], by_operator=False)
     in_python = 2 * e.parts[Part.PYTHON] > e.parts[_HOST_PARTS].sum()
     return e.finding(
-        "device_idle",
+        Code.DEVICE_IDLE,
         ns,
         f"The device is idle for {e.cost(ns)} while the host works"
         f"{', mostly outside any operator' if in_python else e.mostly(largest, ns)}.",
@@ -107,7 +107,7 @@ def _unrecorded_work(e: Evidence) -> Finding | None:
     if not e.on_device or ns < _DOMINANT * e.total:
         return None
     return e.finding(
-        "unrecorded_device_work",
+        Code.UNRECORDED_DEVICE_WORK,
         ns,
         f"For {e.cost(ns)} the host waits for a device on which the trace shows nothing, so the device "
         "is probably less idle than it looks.",
@@ -139,7 +139,7 @@ def _synchronisation(e: Evidence) -> Finding | None:
     largest = e.largest(calls, blocked)
     effect = f"; the device then runs dry for {e.cost(ns)}" if e.on_device else ""
     return e.finding(
-        "synchronisation",
+        Code.SYNCHRONISATION,
         ns,
         f"Host-device synchronisation blocks the host for {e.cost(blocked.sum())}"
         f"{e.mostly(largest, blocked.sum())}{effect}.",
@@ -173,7 +173,7 @@ def _copies(e: Evidence) -> Finding | None:
         advice = "Keep the data on the device, or copy on another stream so that compute hides it."
     largest = e.largest_in(copying)
     return e.finding(
-        "copies",
+        Code.COPIES,
         ns,
         f"Copies take {e.cost(ns)}{e.mostly(largest, ns)}.",
         advice,
@@ -226,7 +226,7 @@ def _pointwise_chains(e: Evidence) -> Finding | None:
         events.names[name][:80] for name in follow(events.name, np.where(operator >= 0, operator, longest))
     ]
     return e.finding(
-        "unfused_pointwise",
+        Code.UNFUSED_POINTWISE,
         ns,
         f"Chains of up to {length.max()} unfused pointwise operators take {e.cost(spent[long].sum())}; "
         f"one kernel for each chain could save up to {units.microseconds(e.per_step(ns))}.",
@@ -255,7 +255,7 @@ def _compilation(e: Evidence) -> Finding | None:
         return None
     compiling = np.flatnonzero(union(e.events, rows).within(*e.windows))
     return e.finding(
-        "compilation",
+        Code.COMPILATION,
         ns,
         f"Compilation inside the capture takes {e.cost(ns)}, so these are not steady-state times.",
         "Run a few steps before profiling. If it recurs, TORCH_LOGS=recompiles says why.",
@@ -268,7 +268,7 @@ def _exposed_communication(e: Evidence) -> Finding | None:
     if ns < NOTABLE * e.total or not (e.on_device or e.on_cpu):
         return None
     return e.finding(
-        "exposed_communication",
+        Code.EXPOSED_COMMUNICATION,
         ns,
         f"Communication that no compute hides takes {e.cost(ns)}.",
         "A collective also waits for the slowest rank, so pass all ranks' traces to look for a straggler. "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchgauge import units
-from torchgauge.records.base import Finding, Severity
+from torchgauge.records.findings import Code, Finding, Severity
 from torchgauge.traces.budget import Budget
 from torchgauge.traces.events import Ints, Kind, Mask
 from torchgauge.traces.intervals import Intervals, union
@@ -81,7 +81,7 @@ class Evidence:
         return f", {amount} of it in {name if len(name) <= 80 else name[:79] + '…'}"
 
     def finding(
-        self, code: str, ns: float, message: str, advice: str, severity: Severity = "warning", **more: Any
+        self, code: Code, ns: float, message: str, advice: str, severity: Severity = "warning", **more: Any
     ) -> Finding:
         evidence = {"at_stake_us": self.per_step(ns), "share": float(ns) / self.total, **more}
-        return Finding(code, severity, message, advice, evidence)
+        return code.finding(severity, message, advice, evidence)

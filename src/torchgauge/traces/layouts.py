@@ -8,7 +8,7 @@ import numpy as np
 
 from torchgauge import units
 from torchgauge.operators.classes import Class
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.traces.events import Inputs, Ints, Kind, distinct
 from torchgauge.traces.evidence import NOTABLE, Evidence
 from torchgauge.traces.names import short_name
@@ -76,7 +76,7 @@ def misaligned_matmuls(e: Evidence) -> Finding | None:
     else:
         advice = _NO_SHAPES
     return e.finding(
-        "misaligned_matmul",
+        Code.MISALIGNED_MATMUL,
         ns,
         f"Misaligned matrix products take {e.cost(ns)} in slow kernels{_led_by(e, callers)}.",
         f"{advice} The fast kernels need rows whose length is a multiple of {multiple}.",
@@ -102,7 +102,7 @@ def layout_transposes(e: Evidence) -> Finding | None:
         layout = "channels_last_3d" if images and len(images[0][0].dims) == 5 else "channels_last"
         advice = f"Convert the model and its input with .to(memory_format=torch.{layout})."
     return e.finding(
-        "layout_transposes",
+        Code.LAYOUT_TRANSPOSES,
         ns,
         f"Transposes between memory layouts around convolutions take {e.cost(ns)}{_led_by(e, callers)}.",
         advice,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgauge import units
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.trace import StepRow, TraceResult
 
 _LEAST_LAG = 0.05
@@ -35,7 +35,7 @@ def straggler(results: list[TraceResult]) -> Finding | None:
         return None
     job = _Job(by_rank, max([len(by_rank), *sizes]))
     found = [each for each in (job.works_longest(), job.waits_least()) if each]
-    return min(found, key=lambda each: each.code != "straggler", default=None)
+    return min(found, key=lambda each: each.code != Code.STRAGGLER, default=None)
 
 
 class _Job:
@@ -85,18 +85,14 @@ class _Job:
         if 2 * late > steps and (steps > 1 or not partial):
             title = "the slowest of the ranks given" if partial else "the straggler"
             missing = " A rank that is missing may be slower still." * partial
-            return Finding(
-                "straggler",
-                "warning",
+            return Code.STRAGGLER.warning(
                 f"Rank {rank} is {title}: {fact}. This rests on {basis}.{missing}",
                 f"Run `torchgauge diff` on another rank's trace and {file} to see what differs.",
                 {"rank": rank, "file": file, "at_stake_us": float(abs(mine - usual)), **evidence},
             )
         if late:
             doubt = f"it is late in only {late} of the steps" if steps > 1 else "that may not recur"
-        return Finding(
-            "straggler_unclear",
-            "info",
+        return Code.STRAGGLER_UNCLEAR.info(
             f"Rank {rank} differs: {fact}. But {doubt}. No straggler can be named from {basis}.",
             "Record several more steps" + (", and pass every rank's trace." if partial else "."),
             evidence,

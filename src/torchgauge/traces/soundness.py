@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.traces.events import DEVICE_WORK, HOST, Kind
 from torchgauge.traces.model import Trace
 from torchgauge.traces.scan import LOST
@@ -14,9 +14,7 @@ def soundness(trace: Trace) -> list[Finding]:
     findings = []
     if events.truncated:
         findings.append(
-            Finding(
-                "truncated",
-                "warning",
+            Code.TRUNCATED.warning(
                 f"The file is cut off, or its compression is damaged; {events.count:,} events are whole.",
                 "Totals may be too low, and device events, which are written last, may be missing. "
                 "Let the export finish before the job ends, or copy the file again.",
@@ -27,8 +25,7 @@ def soundness(trace: Trace) -> list[Finding]:
         kinds = ", ".join(f"{kind} ({count:,})" for kind, count in events.repairs.items())
         lost = events.repairs.get(LOST, 0)
         findings.append(
-            Finding(
-                "repaired",
+            Code.REPAIRED.finding(
                 "warning" if lost else "info",
                 f"The file is damaged: {kinds}. "
                 + ("Unreadable events are left out." if lost else "Every event is counted."),
@@ -41,9 +38,7 @@ def soundness(trace: Trace) -> list[Finding]:
         found = sorted(events.categories, key=lambda name: -events.categories[name])[:3]
         others = f", only events of other kinds ({', '.join(name[:40] for name in found)})" if found else ""
         findings.append(
-            Finding(
-                "no_events",
-                "warning",
+            Code.NO_EVENTS.warning(
                 f"The trace holds no PyTorch operators, annotations or device work{others}.",
                 "Check that torch.profiler wrote it, that the code ran inside the profiler, and that its "
                 "schedule reached an active step.",
@@ -53,9 +48,7 @@ def soundness(trace: Trace) -> list[Finding]:
     launches = np.count_nonzero(events.of_kind(Kind.RUNTIME) & events.named(r"\w*Launch"))
     if launches and not has_work and not events.truncated:
         findings.append(
-            Finding(
-                "device_not_recorded",
-                "warning",
+            Code.DEVICE_NOT_RECORDED.warning(
                 f"The trace has {launches:,} launches but no device events, so it shows only the host: "
                 "the device's time is unknown, not zero.",
                 "Profile with ProfilerActivity.CUDA, and check that CUPTI loads and has permission.",

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchgauge.errors import InputError
 from torchgauge.operators.classes import STEP_MARK, Class
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.traces.events import NONE, Events, Ints, Kind, Mask, distinct
 from torchgauge.traces.intervals import union
 from torchgauge.traces.model import Trace, among
@@ -139,7 +139,7 @@ def unmarked(trace: Trace, steps: Steps) -> list[Finding]:
     if steps.source != WHOLE_TRACE or (marker := likeliest_marker(trace)) is None:
         return []
     message = "No steps were found, so the whole trace counts as one."
-    return [Finding("no_steps", "info", message, try_marker(marker), {"step": marker})]
+    return [Code.NO_STEPS.info(message, try_marker(marker), {"step": marker})]
 
 
 def _users_marks(trace: Trace) -> Mask:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from torchgauge.operators.classes import Class
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code
 from torchgauge.records.trace import TraceResult
 from torchgauge.traces import tables
 from torchgauge.traces.budget import make_budget
@@ -28,7 +28,7 @@ def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: boo
     if by_shape and not any(each.dims for each in events.input_sets):
         by_shape = False
         findings.append(
-            Finding("no_shapes", "info", "The trace records no shapes.", "Profile with record_shapes=True.")
+            Code.NO_SHAPES.info("The trace records no shapes.", "Profile with record_shapes=True.")
         )
     collectives = trace.work[trace.op_class[trace.work] == Class.COMMUNICATION]
     if not len(collectives):

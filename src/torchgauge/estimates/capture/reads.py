@@ -14,7 +14,7 @@ from typing import Literal
 import torch
 
 from torchgauge.estimates.capture.guards import is_branching, passing_answer
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 
 Use = Literal["number", "branch", "shape"]
 
@@ -113,9 +113,7 @@ class Reads:
 
     def findings(self) -> list[Finding]:
         return [
-            Finding(
-                "value-read" if use == "number" else "data-dependent",
-                "info" if use == "number" else "warning",
+            (Code.VALUE_READ.info if use == "number" else Code.DATA_DEPENDENT.warning)(
                 f"{place} (`{text}`) {_WORDS[use][0]}.",
                 _WORDS[use][1],
                 {"line": place, "source": text},

@@ -25,8 +25,9 @@ from torchgauge.estimates.capture.storages import Ledger
 from torchgauge.estimates.devices import built_in
 from torchgauge.estimates.replay import time_calls
 from torchgauge.operators.declared import declared_cost
-from torchgauge.records.base import Finding, Label
+from torchgauge.records.base import Label
 from torchgauge.records.device import Device
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.oplog import Call, OpLog
 from torchgauge.workloads import Skip, Step, cases
 from torchgauge.workloads.loading import load
@@ -145,46 +146,34 @@ class Capture:
 
     def _findings(self) -> Iterator[Finding]:
         if self._compilers:
-            yield Finding(
-                "priced-as-eager",
-                "warning",
+            yield Code.PRICED_AS_EAGER.warning(
                 f"This variant is compiled ({', '.join(sorted(self._compilers))}), and was priced "
                 "as eager code.",
                 "Fusion usually saves memory traffic and host time; measure it with `bench`.",
             )
         if self._questions and self._ledger.gpu:
-            yield Finding(
-                "asked-about-gpu", "info",
-                f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
+            yield Code.ASKED_ABOUT_GPU.info(f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
                 "If the answer changes what it runs, estimate each GPU by itself.",
             )  # fmt: skip
         if (place := self._operators.mixed_at) and not self._ledger.everywhere:
-            yield Finding(
-                "mixed-devices",
-                "warning",
+            yield Code.MIXED_DEVICES.warning(
                 f"{place} multiplies a tensor on the GPU with one on the CPU, which a real run would refuse.",
                 "Move the model and its inputs to the device; what stays behind is missing from the peak.",
                 {"line": place},
             )
         gpus = self._placement.named_gpus
         if self._ledger.everywhere:
-            yield Finding(
-                "assumed-on-device",
-                "info",
+            yield Code.ASSUMED_ON_DEVICE.info(
                 "The setup puts nothing on a GPU, so all its tensors were taken to be there.",
                 "Give the workload a `device` parameter to choose what goes where.",
             )
         if gpus and not self._ledger.gpu:
-            yield Finding(
-                "cuda-on-cpu",
-                "warning",
+            yield Code.CUDA_ON_CPU.warning(
                 "The workload asks for CUDA, and was priced as if it all ran on the CPU.",
                 "Name a GPU with --device; `torchgauge devices` lists them.",
             )
         elif len(gpus) > 1:
-            yield Finding(
-                "several-gpus",
-                "warning",
+            yield Code.SEVERAL_GPUS.warning(
                 f"The workload uses {len(gpus)} GPUs, and was priced as if on one.",
                 "Estimate each GPU's share as a workload of its own.",
             )

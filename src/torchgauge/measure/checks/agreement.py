@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torchgauge import units
 from torchgauge.measure.checks.outputs import Difference
 from torchgauge.measure.measurements import Check
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 
 MANY_ELEMENTS = 64
 _LOST, _CLOSE_TO_DRAWS = 0.5, 0.3
@@ -65,7 +65,7 @@ def mostly_lost(excused: list[Fault], elements: int) -> bool:
 
 
 def unconfirmed(reason: str, advice: str) -> Finding:
-    return Finding("unconfirmed", "warning", f"The answer is unconfirmed: {reason}.", advice)
+    return Code.UNCONFIRMED.warning(f"The answer is unconfirmed: {reason}.", advice)
 
 
 def mismatch(faults: list[Fault]) -> Finding:
@@ -78,7 +78,7 @@ def mismatch(faults: list[Fault]) -> Finding:
         "This variant gets no verdict. Fix it; or, if the difference is expected, set --rtol or --atol, "
         'or declare it with tg.Step(..., differs="why").'
     )
-    return Finding("mismatch", "error", message, advice, _evidence(fault))
+    return Code.MISMATCH.error(message, advice, _evidence(fault))
 
 
 def excused(jitter: str, faults: list[Fault], drew_random: bool) -> Finding:
@@ -95,11 +95,11 @@ def excused(jitter: str, faults: list[Fault], drew_random: bool) -> Finding:
         usual = all(
             each.difference.kind != "output" or each.difference.local or each.call > 1 for each in faults
         )
-        return Finding("ill_conditioned", "info" if usual else "warning", message, advice, _evidence(fault))
+        return Code.ILL_CONDITIONED.finding("info" if usual else "warning", message, advice, _evidence(fault))
     cause = "draws random numbers" if drew_random else "does not repeat its own answer"
     message = f"The baseline {cause}, so the outputs cannot be compared exactly: {seen}."
     advice = "To check the answer, draw the random numbers in setup, from seeded generators."
-    return Finding("random", "warning", message, advice, _evidence(fault))
+    return Code.RANDOM.warning(message, advice, _evidence(fault))
 
 
 def declared(reason: str, found: dict[str, Difference], ours: bool) -> Check:
@@ -110,7 +110,7 @@ def declared(reason: str, found: dict[str, Difference], ours: bool) -> Check:
     message = f"{who} to give another answer: {reason.rstrip('.')}. {seen}."
     advice = "It is timed, but it does not solve the same problem."
     evidence = {"reason": reason, **_evidence(Fault(1, 0, worst))}
-    finding = Finding("differs", "info" if worst.agrees else "warning", message, advice, evidence)
+    finding = Code.DIFFERS.finding("info" if worst.agrees else "warning", message, advice, evidence)
     return Check(error=evidence["error"], findings=[finding])
 
 
@@ -121,7 +121,7 @@ def changing_state(faults: list[Fault]) -> Finding:
         f"restored, so they cannot be compared: {_describe(fault.difference)}."
     )
     advice = "Give tg.Step a `reset`, or use tg.bench, which sets each variant up in its own process."
-    return Finding("changing_state", "warning", message, advice, _evidence(fault))
+    return Code.CHANGING_STATE.warning(message, advice, _evidence(fault))
 
 
 def near_ties(faults: list[Fault]) -> Finding:
@@ -129,15 +129,13 @@ def near_ties(faults: list[Fault]) -> Finding:
     message = (
         f"On call {fault.call} {_describe(fault.difference)}, all where the scores behind them nearly tie."
     )
-    return Finding(
-        "ill_conditioned", "info", message, "Rounding decides such ties either way.", _evidence(fault)
-    )
+    return Code.ILL_CONDITIONED.info(message, "Rounding decides such ties either way.", _evidence(fault))
 
 
 def checked_only_to(call: int) -> Finding:
     message = f"The step's outputs change from call to call, and were compared only up to call {call}."
     advice = "Give tg.Step a `reset` that restores the state, and they are compared after warm-up too."
-    return Finding("checked_early_only", "info", message, advice, {"call": call})
+    return Code.CHECKED_EARLY_ONLY.info(message, advice, {"call": call})
 
 
 def _first_and_worst(faults: list[Fault]) -> Fault:

@@ -15,7 +15,7 @@ from torchgauge.measure.checks.outputs import Difference, Tolerance
 from torchgauge.measure.checks.reruns import Reruns
 from torchgauge.measure.checks.witnessed import Conditions, Snapshot
 from torchgauge.measure.measurements import Check
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Finding
 
 _PROBES, _PROBES_FOR_A_GROSS_ERROR, _GROSS = 5, 2, 100
 Noise = list[dict[str, Difference]]

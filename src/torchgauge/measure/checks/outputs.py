@@ -14,7 +14,7 @@ import numpy
 
 from torchgauge.measure.checks.scales import chunks, scale_of
 from torchgauge.measure.checks.witnessed import Output, Snapshot
-from torchgauge.records.base import Finding
+from torchgauge.records.findings import Code, Finding
 
 _RTOL = {
     "float64": 1e-9, "complex128": 1e-9,
@@ -125,24 +125,22 @@ def _weaknesses(snapshot: Snapshot) -> Iterator[Finding]:
     when = f" on call {snapshot.call}" if snapshot.call > 1 else ""
     convert = "Return the outputs, gradients or loss from the step, or give tg.Step a `result` function."
     if not outputs:
-        yield Finding(
-            "no_output", "warning", "The step returns nothing to compare, so it is unchecked.", convert
-        )
+        yield Code.NO_OUTPUT.warning("The step returns nothing to compare, so it is unchecked.", convert)
     elif snapshot.unreadable:
         message = f"{_some(snapshot.unreadable)} could not be compared."
-        yield Finding("unchecked_output", "warning", message, convert, {"outputs": snapshot.unreadable[:20]})
+        yield Code.UNCHECKED_OUTPUT.warning(message, convert, {"outputs": snapshot.unreadable[:20]})
     zeros = [each for each in outputs if not any(part.any() for part in chunks(each))]
     if outputs and len(zeros) == len(outputs):
         message = f"Every output is all zero{when}, so agreement proves little."
         advice = "Scale the inputs or weights, or give tg.Step a `reset`, so that values stay alive."
-        yield Finding("zero_output", "warning", message, advice, {"call": snapshot.call})
+        yield Code.ZERO_OUTPUT.warning(message, advice, {"call": snapshot.call})
     elif zero := [each.name for each in zeros if math.prod(each.shape) > 1]:
         message = f"{_some(zero)} came back all zero{when}, and agreement there proves little."
-        yield Finding("zero_output", "info", message, "Check that this is intended.", {"outputs": zero[:20]})
+        yield Code.ZERO_OUTPUT.info(message, "Check that this is intended.", {"outputs": zero[:20]})
     if bad := [each.name for each in outputs if not all(numpy.isfinite(part).all() for part in chunks(each))]:
         message = f"{_some(bad)} came back with non-finite values{when}, and agreement there proves little."
         advice = "Scale the inputs or weights, or give tg.Step a `reset`. NaN can also change the speed."
-        yield Finding("non_finite_output", "warning", message, advice, {"outputs": bad[:20]})
+        yield Code.NON_FINITE_OUTPUT.warning(message, advice, {"outputs": bad[:20]})
 
 
 def proves_nothing(snapshot: Snapshot) -> bool:

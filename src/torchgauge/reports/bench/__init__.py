@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from torchgauge.records.base import Finding
 from torchgauge.records.bench import BenchRecord, CaseResult
+from torchgauge.records.findings import Code, Finding
 from torchgauge.reports.bench.cases import (
     MOST_POINTS,
     PointNames,
@@ -97,7 +97,7 @@ def _findings(record: BenchRecord, names: PointNames) -> list[tuple[str, Finding
             own_words = finding.code in ("failed", "skipped", "graph_breaks", "eager_fallback")
             words = finding.message if own_words else str(finding.evidence.get("reason", ""))
             # Each variant is wrong in its own way, and usually in that way at every point.
-            words = f"{result.workload} {name_of(result)}" if finding.code == "mismatch" else words
+            words = f"{result.workload} {name_of(result)}" if finding.code == Code.MISMATCH else words
             grouped.setdefault((finding.severity, finding.code, words), []).append((result, finding))
     items = []
     for group in sorted(grouped.values(), key=lambda group: _SEVERITIES.index(group[0][1].severity)):
