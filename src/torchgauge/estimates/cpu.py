@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from torchgauge.estimates.terms import Terms
-from torchgauge.operators.work import Attention, Convolution, Product, Work
+from torchgauge.operators.work import AttentionShape, Convolution, Product, Work
 from torchgauge.records.device import Device, precision_of
 from torchgauge.records.oplog import item_bytes
 
@@ -123,7 +123,7 @@ def _convolution(work: Work, device: Device, terms: Terms) -> None:
 
 def _attention(work: Work, device: Device, terms: Terms) -> None:
     shape = work.geometry
-    assert isinstance(shape, Attention)
+    assert isinstance(shape, AttentionShape)
     # The kernel skips masked keys only in whole blocks of 512.
     share = min(1.0, work.executed_flops / work.flops + 256 / shape.keys) if shape.causal else 1.0
     name = "attention.backward" if shape.backward else "attention.forward"

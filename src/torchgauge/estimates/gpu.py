@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from torchgauge.estimates.terms import Terms
-from torchgauge.operators.work import Attention, Convolution, Product, Work
+from torchgauge.operators.work import AttentionShape, Convolution, Product, Work
 from torchgauge.records.device import Device, precision_of
 from torchgauge.records.oplog import item_bytes
 
@@ -32,7 +32,7 @@ def gpu_terms(work: Work, device: Device, tf32: bool) -> Terms:
 def attention_kernel(work: Work, device: Device) -> str:
     """The kernel that `scaled_dot_product_attention` picks on the device: flash, cudnn, efficient or math."""
     shape = work.geometry
-    assert isinstance(shape, Attention)
+    assert isinstance(shape, AttentionShape)
     if device.architecture in _NO_FLASH:
         return "math" if shape.grouped or work.dtype == "bfloat16" else "efficient"
     if device.architecture in ("hopper", "blackwell") and item_bytes(work.dtype) == 2 and shape.width <= 128:
@@ -171,14 +171,14 @@ def _implicit_gemm(work: Work, shape: Convolution, device: Device, tf32: bool, t
         terms.serial["memory.conv.padding"] = work.bytes / device.bytes_per_s
 
 
-def unfused_attention_bytes(shape: Attention) -> int:
+def unfused_attention_bytes(shape: AttentionShape) -> int:
     """One float32 matrix of scores, as the math kernel holds it."""
     return 4 * shape.scores
 
 
 def _attention(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
     shape = work.geometry
-    assert isinstance(shape, Attention)
+    assert isinstance(shape, AttentionShape)
     kernel = attention_kernel(work, device)
     if kernel == "math":
         terms.compute["fp32.matmul.batched"] = work.flops / device.flops_per_s["fp32"]
@@ -252,7 +252,7 @@ _MODELS: dict[str, Callable[[Work, Device, bool, Terms], None]] = {
 def workspace_bytes(work: Work, device: Device) -> list[int]:
     """Buffers that a kernel holds while it runs, on top of its operands and results."""
     shape = work.geometry
-    if isinstance(shape, Attention):
+    if isinstance(shape, AttentionShape):
         if attention_kernel(work, device) == "math":
             return [2 * unfused_attention_bytes(shape)]
         # The backward kernels sum the queries' gradient in float32.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy
 
 from torchgauge.estimates import cpu, gpu
-from torchgauge.operators.work import Attention, Work
+from torchgauge.operators.work import AttentionShape, Work
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import ROLES, OpLog
 
@@ -48,7 +48,7 @@ def held_bytes(log: OpLog, works: Sequence[Work], device: Device) -> numpy.ndarr
     for at, event in enumerate(log.events):
         changes[ROLES.index("temporaries"), at : at + 2] += scratch[event.call], -scratch[event.call]
         work = works[event.call]
-        if trains and isinstance(shape := work.geometry, Attention) and _falls_back(work, device):
+        if trains and isinstance(shape := work.geometry, AttentionShape) and _falls_back(work, device):
             # The log has a fused kernel, where this GPU would keep the scores for backward.
             kept = gpu.unfused_attention_bytes(shape)
             changes[ROLES.index("activations"), at + 1] += -kept if shape.backward else kept

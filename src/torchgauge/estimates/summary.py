@@ -14,7 +14,7 @@ from torchgauge.estimates.memory import capacity_bytes, held_bytes
 from torchgauge.estimates.steps import PricedStep, Timeline
 from torchgauge.estimates.terms import prefixes
 from torchgauge.estimates.timing import limits
-from torchgauge.records.estimate import Estimate, MemoryCurve, ModuleCost, OperatorCost
+from torchgauge.records.estimate import Estimate, MemoryByRole, ModuleCost, OperatorCost
 from torchgauge.records.oplog import PHASES, ROLES
 
 _CURVE_POINTS, _SHAPES_SHOWN = 200, 3
@@ -147,11 +147,11 @@ def _operators(step: PricedStep, timeline: Timeline) -> list[OperatorCost]:
     return sorted(rows.values(), key=lambda row: -row.total_s)
 
 
-def _curve(held: numpy.ndarray, timeline: Timeline) -> MemoryCurve:
+def _curve(held: numpy.ndarray, timeline: Timeline) -> MemoryByRole:
     total, moments = held.sum(0), [0.0, *itertools.accumulate(timeline.seconds)]
     spans = numpy.array_split(numpy.arange(len(total)), min(_CURVE_POINTS, len(total)))
     kept = [span[total[span].argmax()] for span in spans]
     layers: dict[str, list[int]] = {
         role: [int(size) for size in row[kept]] for role, row in zip(ROLES, held, strict=True) if row.any()
     }
-    return MemoryCurve([moments[at] for at in kept], layers)
+    return MemoryByRole([moments[at] for at in kept], layers)

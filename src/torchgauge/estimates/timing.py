@@ -11,7 +11,7 @@ from torchgauge.records.device import Device
 Bound = Literal["compute", "memory", "overhead"]
 
 
-class Limits(NamedTuple):
+class LeastTimes(NamedTuple):
     """The seconds that each of three things would take alone. No run can beat the largest."""
 
     compute_s: float
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
         return bounds[self.index(max(self))]
 
 
-def limits(work: Work, device: Device, tf32: bool = False) -> Limits:
+def limits(work: Work, device: Device, tf32: bool = False) -> LeastTimes:
     """The roofline: the work at the device's peak rates, and the least that a call costs.
 
     `bytes_per_s` is main memory's, so a call whose operands are in a cache can beat its memory limit.
@@ -36,7 +36,7 @@ def limits(work: Work, device: Device, tf32: bool = False) -> Limits:
     peak = device.peak_flops_per_s(work.dtype, tf32) if work.matrix_flops else device.flops_per_s["vector"]
     overhead = host_seconds(work, device) or coefficient(f"call.{work.kind}", device.coefficients)
     compute = work.executed_flops / (peak or device.flops_per_s["fp32"])
-    return Limits(compute, work.bytes / device.bytes_per_s, overhead)
+    return LeastTimes(compute, work.bytes / device.bytes_per_s, overhead)
 
 
 def terms_of(work: Work, device: Device, tf32: bool = False) -> Terms:

@@ -21,11 +21,11 @@ from torchgauge.explain.roles import (
 from torchgauge.operators.classes import Class
 from torchgauge.operators.declared import declared_work
 from torchgauge.operators.formulas import by_bytes, work_of
-from torchgauge.operators.work import Work as CallWork
+from torchgauge.operators.work import Work
 from torchgauge.records.base import Labels
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call, Constant, TensorSpec
-from torchgauge.records.profile import Work
+from torchgauge.records.profile import WorkRow
 from torchgauge.traces.events import Inputs, Ints, Mask
 from torchgauge.traces.model import Trace
 from torchgauge.traces.nesting import nearest
@@ -59,7 +59,7 @@ class Priced(NamedTuple):
     """The rows of one operator with one set of inputs. A fused kernel's FLOPs are not `known`."""
 
     call: Call
-    work: CallWork
+    work: Work
     rows: Ints
     known: bool
 
@@ -145,7 +145,7 @@ def as_call(name: str, inputs: Inputs, list_dtype: str = "float32") -> Call:
 
 def work_rows(
     trace: Trace, priced: list[Priced], cost_ns: Floats, steps: int, device: Device | None, settings: Labels
-) -> list[Work]:
+) -> list[WorkRow]:
     """Rates by operator and shape. `cost_ns` is what the profiler added to each event's self time."""
     events, host = trace.events, trace.host
     added = np.zeros(len(events))
@@ -163,7 +163,7 @@ def work_rows(
         known = all(each.known for each in members)
         flops = sum(each.work.flops * len(each.rows) for each in members) / steps
         nbytes = sum(each.work.bytes * len(each.rows) for each in members) / steps
-        row = Work(
+        row = WorkRow(
             name=name,
             shapes=shapes,
             dtype=dtype,
@@ -202,14 +202,14 @@ def shapes_of(call: Call) -> str:
 
 
 def _hold_against(
-    device: Device, row: Work, members: list[Priced], steps: int, settings: Labels, on_device: bool
+    device: Device, row: WorkRow, members: list[Priced], steps: int, settings: Labels, on_device: bool
 ) -> None:
     seconds = sum(
         np.array(timing.limits(each.work, device, bool(settings.get(f"tf32_{each.work.kind}"))))
         * len(each.rows)
         for each in members
     )
-    limits = timing.Limits(*(float(part) for part in np.asarray(seconds) / steps))
+    limits = timing.LeastTimes(*(float(part) for part in np.asarray(seconds) / steps))
     row.bound, row.limit_us = limits.bound, limits.seconds * 1e6
     if limits.bound == "overhead":
         # A GPU's overhead is the host's, which the time of the kernels does not include.
@@ -220,7 +220,7 @@ def _hold_against(
     row.of_limit = row.limit_us / row.time_us
 
 
-def _work(call: Call, fused: bool, declared: Declared) -> CallWork | None:
+def _work(call: Call, fused: bool, declared: Declared) -> Work | None:
     if fused:
         return by_bytes(call) if call.inputs else None
     if not call.name.startswith("aten::") and (cost := declared(call)):

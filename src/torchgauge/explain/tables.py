@@ -20,7 +20,7 @@ from torchgauge.records.trace import MemoryCurve
 from torchgauge.traces import tables
 from torchgauge.traces.budget import make_budget
 from torchgauge.traces.diagnosis import diagnose
-from torchgauge.traces.events import DEVICE_WORK, HOST, NONE, Allocations, Kind, Mask
+from torchgauge.traces.events import DEVICE_WORK, HOST, NONE, Kind, Mask, MemoryEvents
 from torchgauge.traces.memory import memory_curves
 from torchgauge.traces.model import Trace
 from torchgauge.traces.modules import attribute, backward_nodes, module_rows
@@ -208,7 +208,7 @@ class Analysis:
         highest: dict[str, MemoryCurve] = {}
         for start, end in zip(steps.start_ns.tolist(), steps.end_ns.tolist(), strict=True):
             rows = np.flatnonzero((start <= made.time_ns) & (made.time_ns <= end))
-            for curve in memory_curves(Allocations(*(column[rows] for column in made)), start):
+            for curve in memory_curves(MemoryEvents(*(column[rows] for column in made)), start):
                 if curve.peak_bytes >= highest.get(curve.device, curve).peak_bytes:
                     highest[curve.device] = curve
         return list(highest.values())

@@ -10,12 +10,12 @@ from torchgauge.operators.formulas import by_bytes
 from torchgauge.operators.work import Work
 from torchgauge.records.oplog import Call
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Declaration = TypeVar("Declaration", bound=Callable[..., Any])
 
 _DECLARED: dict[str, Callable[..., Any]] = {}
 
 
-def formula(operator: object) -> Callable[[Function], Function]:
+def formula(operator: object) -> Callable[[Declaration], Declaration]:
     """Register the cost of an operator, given as `"mylib::scan"` or as `torch.ops.mylib.scan`.
 
     The function receives the operator's arguments in the order of its schema, with each tensor replaced by
@@ -26,7 +26,7 @@ def formula(operator: object) -> Callable[[Function], Function]:
     if not 2 <= len(parts) <= 3 or not all(part.isidentifier() for part in parts):
         raise InputError(f"a formula needs an operator's full name, such as 'mylib::scan', not {text!r}")
 
-    def register(function: Function) -> Function:
+    def register(function: Declaration) -> Declaration:
         _DECLARED["::".join(parts[:2])] = function
         return function
 

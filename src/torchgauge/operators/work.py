@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-Kind = Literal[
+WorkKind = Literal[
     "matmul", "convolution", "attention", "recurrent", "declared",
     "pointwise", "copy", "random", "reduction", "softmax", "norm", "pool", "resample", "index", "sort",
     "view", "unknown",
@@ -61,7 +61,7 @@ class Convolution(msgspec.Struct, frozen=True):
         return 2.0 * self.out_pixels * self.weights
 
 
-class Attention(msgspec.Struct, frozen=True):
+class AttentionShape(msgspec.Struct, frozen=True):
     """`heads` counts the query heads of the whole batch."""
 
     heads: int
@@ -94,7 +94,7 @@ class Work(msgspec.Struct, frozen=True):
         staged_bytes: Operands that the kernel cannot read in their layout, and first copies.
     """
 
-    kind: Kind
+    kind: WorkKind
     flops: float = 0.0
     read_bytes: float = 0
     written_bytes: float = 0
@@ -107,7 +107,7 @@ class Work(msgspec.Struct, frozen=True):
     tensors: int = 1
     in_place: bool = False
     staged_bytes: int = 0
-    geometry: Product | Convolution | Attention | None = None
+    geometry: Product | Convolution | AttentionShape | None = None
 
     @property
     def bytes(self) -> float:
@@ -122,7 +122,7 @@ class Work(msgspec.Struct, frozen=True):
     def executed_flops(self) -> float:
         """`flops` less the masked scores that a causal attention kernel skips."""
         shape = self.geometry
-        if isinstance(shape, Attention) and shape.causal and shape.scores:
+        if isinstance(shape, AttentionShape) and shape.causal and shape.scores:
             side = min(shape.queries, shape.keys)
             kept = side * (side + 1) / 2 + (shape.queries - side) * shape.keys
             return self.flops * kept / (shape.queries * shape.keys)

@@ -8,8 +8,7 @@ import msgspec
 from torchgauge.records.base import Explanation, Record, name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Interval
 from torchgauge.records.diff import DiffRecord
-from torchgauge.records.estimate import Estimate
-from torchgauge.records.estimate import MemoryCurve as EstimatedCurve
+from torchgauge.records.estimate import Estimate, MemoryByRole
 from torchgauge.records.trace import MemoryCurve, TraceRecord
 
 # Wide enough for figures that were rounded when they were saved.
@@ -55,7 +54,7 @@ def _problem(part: msgspec.Struct) -> str | None:
             return _unbalanced(part)
         case MemoryCurve() if len(part.time_us) != len(part.allocated_bytes):
             return "a memory curve has unequal numbers of times and sizes"
-        case EstimatedCurve() if any(len(sizes) != len(part.at_s) for sizes in part.bytes.values()):
+        case MemoryByRole() if any(len(sizes) != len(part.at_s) for sizes in part.bytes.values()):
             return "a memory curve has unequal numbers of times and sizes"
     return None
 

@@ -35,7 +35,7 @@ class OperatorCost(msgspec.Struct):
     bound: str
 
 
-class MemoryCurve(msgspec.Struct):
+class MemoryByRole(msgspec.Struct):
     """Bytes by role at moments of the step, thinned so as to keep every local peak."""
 
     at_s: list[float] = []
@@ -102,7 +102,7 @@ class Estimate(msgspec.Struct, kw_only=True):
     modules: list[ModuleCost] = []
     module_order: ModuleOrder = msgspec.field(default_factory=ModuleOrder)
     operators: list[OperatorCost] = []
-    memory_curve: MemoryCurve = msgspec.field(default_factory=MemoryCurve)
+    memory_curve: MemoryByRole = msgspec.field(default_factory=MemoryByRole)
 
     def row(self) -> Row:
         names = "device status step_s low_s high_s forward_s backward_s optimizer_s host_s bound items_per_s \

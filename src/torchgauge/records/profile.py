@@ -96,7 +96,7 @@ class Module(msgspec.Struct):
     class_name: str | None = None
 
 
-class Work(msgspec.Struct, kw_only=True):
+class WorkRow(msgspec.Struct, kw_only=True):
     """The calls of one operator with one set of shapes.
 
     `time_us` is device time if they launched any, else host time less the profiler's cost. `limit_us` is
@@ -185,7 +185,7 @@ class ProfileResult(msgspec.Struct, kw_only=True):
     operators: list[Operator] = []
     kernels: list[Kernel] = []
     modules: list[Module] = []
-    work: list[Work] = []
+    work: list[WorkRow] = []
     unpriced: list[str] = []
     functions: list[Function] = []
     memory: list[MemoryCurve] = []

@@ -32,7 +32,7 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     old_dims: Raw = field(default=_NULL, name="Input dims")
 
 
-class Event(msgspec.Struct, gc=False):
+class RawEvent(msgspec.Struct, gc=False):
     """An event of any phase. `ts` stays text, since a float cannot hold epoch nanoseconds."""
 
     ph: str = ""
@@ -52,24 +52,24 @@ class Decoder:
     """Turns a JSON array into events. A field of the wrong type counts as absent."""
 
     def __init__(self) -> None:
-        self._many = msgspec.json.Decoder(list[Event], strict=False)
-        self._one = msgspec.json.Decoder(Event, strict=False)
+        self._many = msgspec.json.Decoder(list[RawEvent], strict=False)
+        self._one = msgspec.json.Decoder(RawEvent, strict=False)
         self._fields: dict[type, dict[str, msgspec.structs.FieldInfo]] = {
             struct: {each.encode_name: each for each in msgspec.structs.fields(struct)}
-            for struct in (Event, Args)
+            for struct in (RawEvent, Args)
         }
 
-    def __call__(self, text: bytes) -> list[Event]:
+    def __call__(self, text: bytes) -> list[RawEvent]:
         try:
             return self._many.decode(text)
         except msgspec.ValidationError:
             return [self._odd_event(item) for item in _RAW_ITEMS.decode(text)]
 
-    def _odd_event(self, text: Raw) -> Event:
+    def _odd_event(self, text: Raw) -> RawEvent:
         try:
             return self._one.decode(text)
         except msgspec.ValidationError:
-            return self._by_field(text, Event)
+            return self._by_field(text, RawEvent)
 
     def _by_field(self, text: Raw, struct: type[Struct]) -> Struct:
         try:

@@ -74,7 +74,7 @@ class Inputs(NamedTuple):
     strides: list[Any]
 
 
-class Allocations(NamedTuple):
+class MemoryEvents(NamedTuple):
     """The `[memory]` events, in file order. A total that was not recorded is `NONE`."""
 
     time_ns: Ints
@@ -114,7 +114,7 @@ class Events:
     """Pairs of pid and tid."""
     devices: list[str]
     input_sets: list[Inputs]
-    allocations: Allocations
+    allocations: MemoryEvents
 
     count: int
     """Events of every phase."""

@@ -9,7 +9,7 @@ from torchgauge import units
 from torchgauge.records.findings import Code, Finding, Severity
 from torchgauge.traces.budget import Budget
 from torchgauge.traces.events import Ints, Kind, Mask
-from torchgauge.traces.intervals import Intervals, union
+from torchgauge.traces.intervals import TimeSet, union
 from torchgauge.traces.model import Trace
 from torchgauge.traces.steps import WHOLE_TRACE
 
@@ -25,12 +25,12 @@ class Evidence:
         self.trace, self.events, self.budget = trace, trace.events, budget
         self.parts = budget.by_step.sum(axis=0)
         self.total = int(self.parts.sum())
-        self.windows = Intervals(budget.steps.start_ns, budget.steps.end_ns)
+        self.windows = TimeSet(budget.steps.start_ns, budget.steps.end_ns)
         self.on_device = len(trace.work) > 0
         self.on_cpu = not self.on_device and not self.events.named(r"(cuda|cu|hip)\w*Launch").any()
 
     @cached_property
-    def busy(self) -> Intervals:
+    def busy(self) -> TimeSet:
         return union(self.events, self.trace.work)
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 from torchgauge.traces.events import Events, Ints
 
 
-class Intervals(NamedTuple):
+class TimeSet(NamedTuple):
     """Starts and ends in nanoseconds."""
 
     start: Ints
@@ -29,11 +29,11 @@ class Intervals(NamedTuple):
         return self.before(end) - self.before(start)
 
 
-def union(events: Events, rows: Ints) -> Intervals:
+def union(events: Events, rows: Ints) -> TimeSet:
     """The time in which any of these events was running."""
     rows = rows[np.argsort(events.start_ns[rows], kind="stable")]
     start, reach = events.start_ns[rows], np.maximum.accumulate(events.end_ns[rows])
     if not len(rows):
-        return Intervals(start, reach)
+        return TimeSet(start, reach)
     gap = start[1:] > reach[:-1]
-    return Intervals(start[np.append(True, gap)], reach[np.append(gap, True)])
+    return TimeSet(start[np.append(True, gap)], reach[np.append(gap, True)])

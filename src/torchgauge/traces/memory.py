@@ -3,14 +3,14 @@
 import numpy as np
 
 from torchgauge.records.trace import MemoryCurve
-from torchgauge.traces.events import Allocations, Ints, distinct
+from torchgauge.traces.events import Ints, MemoryEvents, distinct
 
 _BUCKETS = 250
 # c10::DeviceType
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps", 14: "meta", 15: "hpu", 19: "mtia"}
 
 
-def memory_curves(allocations: Allocations, origin_ns: int) -> list[MemoryCurve]:
+def memory_curves(allocations: MemoryEvents, origin_ns: int) -> list[MemoryCurve]:
     """One curve per device, with times counted from `origin_ns`."""
     curves = []
     for kind in distinct(allocations.device_type):
@@ -19,11 +19,11 @@ def memory_curves(allocations: Allocations, origin_ns: int) -> list[MemoryCurve]
             rows = np.flatnonzero(of_type & (allocations.device_id == number))
             rows = rows[np.argsort(allocations.time_ns[rows], kind="stable")]
             device = _DEVICE_TYPES.get(kind, f"device type {kind}") + (f":{number}" if number >= 0 else "")
-            curves.append(_curve(device, Allocations(*(column[rows] for column in allocations)), origin_ns))
+            curves.append(_curve(device, MemoryEvents(*(column[rows] for column in allocations)), origin_ns))
     return curves
 
 
-def _curve(device: str, events: Allocations, origin_ns: int) -> MemoryCurve:
+def _curve(device: str, events: MemoryEvents, origin_ns: int) -> MemoryCurve:
     relative = bool((events.allocated_bytes < 0).any())
     level = np.cumsum(events.change_bytes) if relative else events.allocated_bytes
     time_us = (events.time_ns - origin_ns) / 1000

@@ -14,8 +14,8 @@ import numpy as np
 from torchgauge.errors import InputError
 from torchgauge.operators.classes import Class, operator_class
 from torchgauge.traces.columns import NO_TIME, Durations, Integers, Timestamps
-from torchgauge.traces.decode import Args, Decoder, Event
-from torchgauge.traces.events import NONE, Allocations, Events, Inputs, Kind, kind_of
+from torchgauge.traces.decode import Args, Decoder, RawEvent
+from torchgauge.traces.events import NONE, Events, Inputs, Kind, MemoryEvents, kind_of
 from torchgauge.traces.scan import Scanner
 from torchgauge.traces.source import CHUNK_BYTES
 
@@ -37,7 +37,7 @@ def read(path: Path | str, *, inputs: bool = False, chunk_bytes: int = CHUNK_BYT
     return builder.finish()
 
 
-class _Index(dict[Key, int]):
+class _Numbering(dict[Key, int]):
     """Numbers its keys in order of first use."""
 
     def __missing__(self, key: Key) -> int:
@@ -51,10 +51,10 @@ class _Sites(dict[Site, int]):
     def __init__(self, all_inputs: bool) -> None:
         super().__init__()
         self.all_inputs, self.keeps_inputs = all_inputs, list[bool]()
-        self.names: _Index[str] = _Index()
-        self.threads: _Index[tuple[str, str]] = _Index()
-        self.categories: _Index[str] = _Index()
-        self.devices: _Index[str] = _Index()
+        self.names: _Numbering[str] = _Numbering()
+        self.threads: _Numbering[tuple[str, str]] = _Numbering()
+        self.categories: _Numbering[str] = _Numbering()
+        self.devices: _Numbering[str] = _Numbering()
         self.kind, self.name, self.thread, self.category, self.device = (array(code) for code in "biiii")
 
     def __missing__(self, site: Site) -> int:
@@ -86,13 +86,13 @@ class _Builder:
         self.count = 0
         self.has_phases = False
         self.sites = _Sites(inputs)
-        self.input_sets: _Index[bytes] = _Index()
+        self.input_sets: _Numbering[bytes] = _Numbering()
         self.start, self.duration = Timestamps(), Durations()
         self.site, self.inputs, self.forward_thread = (Integers("i") for _ in range(3))
         self.correlation, self.external_id, self.sequence = (Integers("q") for _ in range(3))
         self.memory_time, self.memory = Timestamps(), Integers("q")
 
-    def add(self, batch: list[Event]) -> None:
+    def add(self, batch: list[RawEvent]) -> None:
         self.count += len(batch)
         self.has_phases = self.has_phases or any(event.ph for event in batch)
         if self.count >= _ITEMS_TO_JUDGE_BY:
@@ -113,7 +113,7 @@ class _Builder:
         kept = compress(args, map(sites.keeps_inputs.__getitem__, found))
         self.inputs.add([self.input_sets[_inputs_text(each)] for each in kept])
 
-    def add_allocations(self, batch: list[Event]) -> None:
+    def add_allocations(self, batch: list[RawEvent]) -> None:
         self.memory_time.add([event.ts for event in batch])
         args = [event.args for event in batch]
         self.memory.add(
@@ -162,7 +162,7 @@ class _Builder:
             threads=list(sites.threads),
             devices=list(sites.devices),
             input_sets=[_parse_inputs(text) for text in self.input_sets],
-            allocations=Allocations(memory_time[dated], *memory[dated].T),
+            allocations=MemoryEvents(memory_time[dated], *memory[dated].T),
             count=self.count,
             categories={name: int(n) for name, n in zip(sites.categories, categories, strict=True)},
             truncated=scanner.truncated,

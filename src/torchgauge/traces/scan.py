@@ -25,7 +25,7 @@ from torchgauge.traces.mend import (
     mend,
 )
 from torchgauge.traces.metadata import is_nested, read_members, why_no_events
-from torchgauge.traces.source import CHUNK_BYTES, Source
+from torchgauge.traces.source import CHUNK_BYTES, TraceText
 
 Batch = TypeVar("Batch")
 LOST = "unreadable event"
@@ -48,7 +48,7 @@ class Scanner:
         self.metadata: dict[str, msgspec.Raw] = {}
         self.repairs: Counter[str] = Counter()
         self.truncated = False
-        self._source = Source(path, chunk_bytes)
+        self._source = TraceText(path, chunk_bytes)
         self._chunks = self._source.chunks()
         self._text = b""
         self._at = 0

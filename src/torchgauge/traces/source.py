@@ -31,7 +31,7 @@ _MARKS = {
 }
 
 
-class Source:
+class TraceText:
     """The text of one file. `broken` is set once a gzip stream has ended early or gone bad."""
 
     def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES) -> None:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from torchgauge.operators.formulas.table import image_access, prices, short_name, spread, total_bytes, written
-from torchgauge.operators.work import Attention, Convolution, Product, Work
+from torchgauge.operators.work import AttentionShape, Convolution, Product, Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
 
 
@@ -187,7 +187,7 @@ def attention(call: Call) -> Work:
     first, mask_at, dropout_at, causal_at = _ATTENTION_ARGS[short_name(call)]
     query, key, value = call.args[first : first + 3]
     mask = None if mask_at is None else call.arg(mask_at)
-    shape = Attention(
+    shape = AttentionShape(
         heads=math.prod(query.shape[:-2]),
         queries=query.shape[-2],
         keys=key.shape[-2],
