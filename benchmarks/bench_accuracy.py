@@ -1,7 +1,8 @@
 """`bench` beside `torch.utils.benchmark`, given the same wall time, on a step of a few milliseconds.
 
 Each trial is a point with three eager variants: a baseline, an identical one, and one with 5% more work.
-The peer times them in order with `blocked_autorange`, and a rank test on its samples gives its verdict.
+The peer times them in order with `blocked_autorange`. It gives no verdict itself, so it gets the rule that
+`bench` uses: a difference must be significant (here by a rank test on its samples) and beyond the margin.
 Trials are appended to FILE, so they can be spread over time. Run it with nothing else running.
 """
 
@@ -16,6 +17,7 @@ import torch
 import torchgauge as tg
 
 REPEATS = {"baseline": 20, "identical": 20, "more": 21}
+MARGIN_PERCENT = 2.0
 
 
 @tg.workload(compare={"repeats": REPEATS})
@@ -33,7 +35,7 @@ def layers(repeats):
 
 def ours(threads):
     start = time.monotonic()
-    _, *others = tg.bench(layers, threads=threads).results
+    _, *others = tg.bench(layers, threads=threads, margin=MARGIN_PERCENT).results
     return {
         "wall_s": time.monotonic() - start,
         "cases": [(each.speedup.value, each.verdict) for each in others],
@@ -53,27 +55,23 @@ def peer(threads, wall_s):
     )
     cases = []
     for other in others:
-        ratio, differs = (
-            baseline.median / other.median,
-            mannwhitneyu(baseline.times, other.times).pvalue < 0.05,
-        )
+        ratio = baseline.median / other.median
+        beyond = max(ratio, 1 / ratio) > 1 + MARGIN_PERCENT / 100
+        differs = beyond and mannwhitneyu(baseline.times, other.times).pvalue < 0.05
         cases.append((ratio, ("faster" if ratio > 1 else "slower") if differs else "same"))
     return {"wall_s": wall_s, "cases": cases}
 
 
 def report(trials):
-    for key in sorted({(each["threads"], each["tool"]) for each in trials}):
-        chosen = [each for each in trials if (each["threads"], each["tool"]) == key]
-        same, more = zip(*(each["cases"] for each in chosen), strict=True)
-        walls = [each["wall_s"] for each in chosen]
+    print("| Tool | Threads | Identical code called different | Median error of that ratio ", end="")
+    print("| 5% more work called slower |\n|---|---|---|---|---|")
+    for threads, tool in dict.fromkeys((each["threads"], each["tool"]) for each in trials):
+        chosen = [each["cases"] for each in trials if (each["threads"], each["tool"]) == (threads, tool)]
+        same, more = zip(*chosen, strict=True)
         alarms = sum(word in ("faster", "slower") for _, word in same)
-        print(
-            f"{key[0]} thread(s), {key[1]}: "
-            f"identical called different {alarms}/{len(same)}, "
-            f"median error {median(abs(ratio - 1) for ratio, _ in same):.2%}, "
-            f"5% more called slower {sum(word == 'slower' for _, word in more)}/{len(more)}, "
-            f"wall time median {median(walls):.1f} s, longest {max(walls):.1f} s"
-        )
+        error = median(abs(ratio - 1) for ratio, _ in same)
+        caught = sum(word == "slower" for _, word in more)
+        print(f"| `{tool}` | {threads} | {alarms} of {len(same)} | {error:.2%} | {caught} of {len(more)} |")
 
 
 def main():
@@ -84,7 +82,7 @@ def main():
     options = parser.parse_args()
     for _ in range(options.trials):
         first = ours(options.threads)
-        both = {"torchgauge": first, "torch.utils.benchmark": peer(options.threads, first["wall_s"])}
+        both = {"bench": first, "torch.utils.benchmark": peer(options.threads, first["wall_s"])}
         with options.file.open("a") as file:
             for tool, trial in both.items():
                 print(json.dumps({"tool": tool, "threads": options.threads, **trial}), file=file)

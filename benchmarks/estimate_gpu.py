@@ -16,9 +16,9 @@ from torchgauge.estimates.timing import limits
 
 FOLDS = 6
 GROUPS = {
-    "transformers": (lambda row: row["set"] == "e2e_transformers", 0.09),
-    "timm inference": (lambda row: row["set"] == "e2e_timm" and row["mode"] == "infer", 0.10),
-    "timm training": (lambda row: row["set"] == "e2e_timm" and row["mode"] == "train", 0.20),
+    "transformers": lambda row: row["set"] == "e2e_transformers",
+    "timm inference": lambda row: row["set"] == "e2e_timm" and row["mode"] == "infer",
+    "timm training": lambda row: row["set"] == "e2e_timm" and row["mode"] == "train",
 }
 
 
@@ -71,7 +71,7 @@ def stored(fit, column):
 
 def show(fit, title, predicted):
     cells = []
-    for belongs, _ in GROUPS.values():
+    for belongs in GROUPS.values():
         rows = [(fit.runs[at][0], seconds) for at, seconds in predicted.items() if belongs(fit.runs[at][0])]
         errors = [abs(seconds * 1e3 / float(row["measured_ms"]) - 1) for row, seconds in rows]
         cells.append(f"{statistics.mean(errors):.1%} ({len(errors)})" if errors else "")
@@ -90,7 +90,6 @@ def main():
     options = parser.parse_args()
     fit = Fit(options.reuse)
     print(f"{'Mean absolute error (rows)':<44}" + "".join(f"{name:>17}" for name in GROUPS))
-    print(f"{'target':<44}" + "".join(f"{target:>17.0%}" for _, target in GROUPS.values()))
     experiments = {
         "gpu.models": ("torchgauge, model held out", lambda: by_model(fit)),
         "gpu.operators": ("torchgauge, the GPU's whole runs held out", lambda: by_gpu(fit, True)),

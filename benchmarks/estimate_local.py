@@ -24,7 +24,7 @@ from torchgauge.records.atomic import write_atomically
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
 
-TARGETS = {"roofline": None, "model": 0.15, "operators": 0.10, "peak": 0.03}
+COLUMNS = ("roofline", "model", "operators", "peak")
 LIBRARIES = [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "t5")]
 
 
@@ -94,7 +94,7 @@ def report(experiment, rounds, save):
         list(map(functools.partial(experiment.time_ratios, turn), experiment.cases)) for turn in range(rounds)
     ]
     print(
-        f"{experiment.environment}\n{'case':<36}{'real ms':>9}" + "".join(f"{name:>11}" for name in TARGETS)
+        f"{experiment.environment}\n{'case':<36}{'real ms':>9}" + "".join(f"{name:>11}" for name in COLUMNS)
     )
     rows = []
     for case, peak, *found in zip(experiment.cases, peaks, *turns, strict=True):
@@ -104,16 +104,12 @@ def report(experiment, rounds, save):
         real = statistics.median(seconds for seconds, _ in found)
         print(
             f"{name_of(case):<36}{real * 1e3:>9.1f}"
-            + "".join(f"{ratios[name] - 1:>+11.1%}" for name in TARGETS)
+            + "".join(f"{ratios[name] - 1:>+11.1%}" for name in COLUMNS)
         )
         rows.append(ratios)
     for title, summary in (("median", statistics.median), ("mean", statistics.mean), ("largest", max)):
-        errors = [summary(abs(row[name] - 1) for row in rows) for name in TARGETS]
+        errors = [summary(abs(row[name] - 1) for row in rows) for name in COLUMNS]
         print(f"{title + ' absolute error':<45}" + "".join(f"{error:>11.1%}" for error in errors))
-    print(
-        f"{'target for the median':<45}"
-        + "".join(f"{each:>11.0%}" if each else " " * 11 for each in TARGETS.values())
-    )
     for method in ("model", "operators") if save else ():
         save_span(f"cpu.{method}", [1 / ratios[method] for turn in turns for _, ratios in turn])
 

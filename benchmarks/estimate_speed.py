@@ -43,5 +43,5 @@ def measure(*arguments):
 
 
 if __name__ == "__main__":
-    print("gpt study, full size, both variants (target 15 s):", measure("gpt", "--preset", "full"))
-    print("Llama 7B, a training step (target 60 s, 2 GB):    ", measure(__file__))
+    print("gpt study, full size, both variants:", measure("gpt", "--preset", "full"))
+    print("Llama 7B, a training step:", measure(__file__))

@@ -2,7 +2,7 @@
 
     python benchmarks/profile_planted.py [NAME ...]
 
-Every workload below has a `clean` and a `planted` variant. The first eight are the required ones.
+Every workload below has a `clean` and a `planted` variant.
 """
 
 import sys

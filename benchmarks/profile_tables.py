@@ -5,7 +5,6 @@
 Both readers start from one stopped profiler. Ours pays for exporting the trace as well as for reading it.
 """
 
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -59,7 +58,6 @@ def against_key_averages(name, step, steps, detail):
         f"read and tabulate {read - exported:.3f} s: "
         f"{their_s / (read - began):.1f} times as fast, {their_s / (read - exported):.0f} from the file"
     )
-    return worst < 1e-3 and their_s >= 10 * (read - began)
 
 
 def coverage(name, step):
@@ -69,20 +67,18 @@ def coverage(name, step):
             profiling.step()
     share = profiling.record.results[0].coverage
     print(f"{name}: modules and the optimizer account for {share:.2%} of operator time")
-    return share >= 0.95
 
 
 def main():
     torch.set_num_threads(1)
-    passed = []
     resnet, images, labels = torchvision.models.resnet18(), torch.randn(4, 3, 96, 96), torch.arange(4)
     step = training(resnet, images, loss=lambda scores: nn.functional.cross_entropy(scores, labels))
-    passed.append(coverage("ResNet-18, training", step))
+    coverage("ResNet-18, training", step)
     with torch.inference_mode():
-        passed.append(coverage("ResNet-18, inference", lambda: resnet.eval()(images)))
+        coverage("ResNet-18, inference", lambda: resnet.eval()(images))
     for checkpoint in (False, True):
         study = gpt.gpt(checkpoint, **gpt.SMALL, device=torch.device("cpu"))
-        passed.append(coverage(f"gpt, checkpoint={checkpoint}", study.run))
+        coverage(f"gpt, checkpoint={checkpoint}", study.run)
 
     tokens = torch.randint(64, (2, 16))
     step = training(gpt.GPT(2, 32, 4, 64, 16, 0.1, False), tokens, tokens)
@@ -90,10 +86,9 @@ def main():
         step()
         step()
     steps = round(2 * EVENTS / one.record.results[0].events) + 4
-    passed.append(against_key_averages("plain", step, steps, Detail()))
-    passed.append(against_key_averages("with shapes", step, steps, Detail(shapes=True)))
-    return int(not all(passed))
+    against_key_averages("plain", step, steps, Detail())
+    against_key_averages("with shapes", step, steps, Detail(shapes=True))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

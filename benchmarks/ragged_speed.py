@@ -1,8 +1,10 @@
-"""`Ragged` against the loop and against padding, packing included.
+"""`Ragged` against the loop and against padding, packing included, on one thread.
 
-torchgauge bench benchmarks/ragged_speed.py --threads 1
+Prints a row for each point. The file is also a target for `torchgauge bench`.
 """
 
+import argparse
+import itertools
 import random
 
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 import torchgauge as tg
 from torchgauge.ragged import Ragged, layouts
+from torchgauge.units import seconds, size
 
 
 def sentences(width):
@@ -51,20 +54,23 @@ def replanned(layout, width):
         )
 
 
-@tg.workload(compare={"way": ["loop", "channels-last loop", "ragged"]}, sweep={"sides": [(32, 96)]})
-def resnet18(way, sides):
+@tg.workload(compare={"way": ["loop", "ragged"]}, sweep={"loop": ["plain", "channels-last"]})
+def resnet18(way, loop):
+    """`Ragged` stores images channels last, so part of its gain is open to a loop that does the same."""
     import torchvision
 
     model = torchvision.models.resnet18().eval()
-    items = [torch.randn(3, *size) for size in torch.randint(sides[0], sides[1] + 1, (32, 2)).tolist()]
-    form = torch.channels_last if way == "channels-last loop" else torch.contiguous_format
+    items = [torch.randn(3, *size) for size in torch.randint(32, 97, (32, 2)).tolist()]
+    form = torch.channels_last if (way, loop) == ("loop", "channels-last") else torch.contiguous_format
     model.to(memory_format=form)
 
-    def loop():
+    def one_by_one():
         return [model(item[None].contiguous(memory_format=form))[0] for item in items]
 
     with torch.no_grad():
-        yield tg.Step((lambda: list(model(Ragged(items)))) if way == "ragged" else loop, items=len(items))
+        yield tg.Step(
+            (lambda: list(model(Ragged(items)))) if way == "ragged" else one_by_one, items=len(items)
+        )
 
 
 @tg.workload(compare={"layout": [layouts.packed, layouts.ragged]}, sweep={"op": ["sin", "product", "matmul"]})
@@ -84,3 +90,36 @@ def one_long_item(layout):
     layer = encoder_layer(64).eval()
     with torch.no_grad():
         yield lambda: layout.unpack(layout.apply(layer, layout.pack(items)), items)
+
+
+def ratio(result):
+    if result.speedup is None:
+        return result.status
+    return f"{result.speedup.value:.2f} ({result.speedup.low:.2f}–{result.speedup.high:.2f})"
+
+
+def row(baseline, *others):
+    *padded, ragged = others
+    point = ", ".join([baseline.workload, *(f"{axis}={label}" for axis, label in baseline.point.items())])
+    if baseline.status != "ok" or ragged.status != "ok":
+        return f"| {point} | {baseline.status} | {ragged.status} | | | |"
+    times = f"{seconds(baseline.median_s)} | {seconds(ragged.median_s)}"
+    peaks = f"{size(baseline.peak_bytes)}, {size(ragged.peak_bytes)}"
+    return f"| {point} | {times} | {ratio(ragged)} | {peaks} | {''.join(map(ratio, padded))} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="only these workloads")
+    parser.add_argument("--rounds", type=int, default=6, help="processes per case")
+    options = parser.parse_args()
+    print("| Case | Baseline | `Ragged` | Speed-up | Peak memory of each | Speed-up of padding |")
+    print("|---|---|---|---|---|---|")
+    for target in [f"{__file__}::{name}" for name in options.names] or [__file__]:
+        results = tg.bench(target, threads=1, rounds=options.rounds, budget=1).results
+        for _, point in itertools.groupby(results, lambda each: (each.workload, each.point)):
+            print(row(*point), flush=True)
+
+
+if __name__ == "__main__":
+    main()

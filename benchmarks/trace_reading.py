@@ -133,12 +133,10 @@ def compare(folder: Path, options: argparse.Namespace) -> None:
         with file.open("rb") as text:
             events = sum(chunk.count(b'"ph"') for chunk in iter(lambda: text.read(1 << 24), b""))
         print(f"{file.stat().st_size / 1e6:,.0f} MB, about {round(events, -3):,} events")
-    base = statistics.median(seconds for seconds, _ in runs["torchgauge trace"])
     for name, results in runs.items():
         seconds, megabytes = zip(*results, strict=True)
-        median = statistics.median(seconds)
-        spread = f"({min(seconds):.2f} to {max(seconds):.2f})"
-        print(f"{name:38} {median:6.2f} s {spread:17} {median / base:5.2f}x {max(megabytes):6,.0f} MB")
+        spread = f"(runs took {min(seconds):.2f} to {max(seconds):.2f} s)"
+        print(f"{name:38} {statistics.median(seconds):6.2f} s, {max(megabytes):,.0f} MB   {spread}")
 
 
 def main() -> None:
