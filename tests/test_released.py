@@ -1,12 +1,13 @@
 """What version 0.1.0 exported or documented is still there. Anything may be added."""
 
-import ast
 import json
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from torchgauge.records.findings import Code
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASED = json.loads((FIXTURES / "released-0.1.0.json").read_text())
@@ -90,6 +91,5 @@ def test_studies_and_devices(today):
     assert lost(RELEASED["built_in"], today.built_in()) == {}
 
 
-def test_finding_codes_still_occur_in_the_source(today):
-    texts = [node.value for node in today.source_nodes() if isinstance(node, ast.Constant)]
-    assert lost(RELEASED["findings"], {"codes": texts}) == {}
+def test_finding_codes():
+    assert lost(RELEASED["findings"], {"codes": list(Code)}) == {}

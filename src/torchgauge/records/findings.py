@@ -1,7 +1,7 @@
 """The closed catalogue of findings."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -18,104 +18,41 @@ class Finding(msgspec.Struct):
     evidence: dict[str, Any] = {}
 
 
-class Code(StrEnum):
-    """Every finding that a command can report. Released codes keep their spelling."""
+class Topic(StrEnum):
+    """The sections of the reference page."""
 
-    NO_UNPROFILED_TIME = "no_unprofiled_time"
-    POINT_LOST = "point_lost"
-    SKIPPED_FILE = "skipped_file"
-    TIMED_AFTER_CAPTURE = "timed_after_capture"
-    ASKED_ABOUT_GPU = "asked-about-gpu"
-    ASSUMED_ON_DEVICE = "assumed-on-device"
-    CUDA_ON_CPU = "cuda-on-cpu"
-    DAMAGED_DEVICE = "damaged-device"
-    DOES_NOT_FIT = "does-not-fit"
-    FIT_CUT_SHORT = "fit-cut-short"
-    HOST_BOUND = "host-bound"
-    LITTLE_EVIDENCE = "little-evidence"
-    MIXED_DEVICES = "mixed-devices"
-    NO_LARGEST = "no-largest"
-    NO_OPERATORS = "no-operators"
-    NOT_CHECKED = "not-checked"
-    VALUE_READ = "value-read"
-    DATA_DEPENDENT = "data-dependent"
-    NOT_TIMED = "not-timed"
-    PRICED_AS_EAGER = "priced-as-eager"
-    SEVERAL_GPUS = "several-gpus"
-    STALE_CALIBRATION = "stale-calibration"
-    TIGHT_FIT = "tight-fit"
-    UNSUPPORTED_DTYPE = "unsupported-dtype"
-    WORK_ON_HOST = "work-on-host"
-    UNPRICED = "unpriced"
-    SKIPPED = "skipped"
-    NOISY = "noisy"
-    COMPILED_MODULES = "compiled_modules"
-    DISTORTED = "distorted"
-    DRIFTED = "drifted"
-    EMPTY_CAPTURE = "empty_capture"
-    MODULES_UNTRACKED = "modules_untracked"
-    NO_BASELINE_CAPTURE = "no_baseline_capture"
-    NO_LIMITS = "no_limits"
-    REGRESSION = "regression"
-    STALE_LIMITS = "stale_limits"
-    UNEVEN_REPEATS = "uneven_repeats"
-    UNEXPLAINED = "unexplained"
-    UNLIKE_CAPTURES = "unlike_captures"
-    UNPAIRED = "unpaired"
-    NO_STEPS = "no_steps"
-    ALTERNATING_ROUNDS = "alternating_rounds"
-    ANSWER_CHANGED = "answer_changed"
-    ANSWERS_NOT_COMPARED = "answers_not_compared"
-    BROKEN = "broken"
-    BUSY_MACHINE = "busy_machine"
-    CASES_ADDED = "cases_added"
-    CASES_LOST = "cases_lost"
-    CHANGING_STATE = "changing_state"
-    CHECKED_EARLY_ONLY = "checked_early_only"
-    COMPILE_CACHED = "compile_cached"
-    DEVICE_UNUSED = "device_unused"
-    DIFFERS = "differs"
-    DRIFT_UNKNOWN = "drift_unknown"
-    EAGER_FALLBACK = "eager_fallback"
-    ENVIRONMENT_DIFFERS = "environment_differs"
-    GRAPH_BREAKS = "graph_breaks"
-    ILL_CONDITIONED = "ill_conditioned"
-    INCOMPLETE = "incomplete"
-    MISMATCH = "mismatch"
-    NEVER_LEVELLED = "never_levelled"
-    NO_BASELINE = "no_baseline"
-    NO_OUTPUT = "no_output"
-    NO_PEAK_MEMORY = "no_peak_memory"
-    NON_FINITE_OUTPUT = "non_finite_output"
-    NOTHING_COMPARED = "nothing_compared"
-    OTHER_DEVICE = "other_device"
-    PAGE_FAULTS = "page_faults"
-    RANDOM = "random"
-    RECOMPILED = "recompiled"
-    SETTINGS_DIFFER = "settings_differ"
-    UNCHECKED_OUTPUT = "unchecked_output"
-    UNCONFIRMED = "unconfirmed"
-    UNEVEN = "uneven"
-    ZERO_OUTPUT = "zero_output"
-    FAILED = "failed"
-    COMPILATION = "compilation"
-    COPIES = "copies"
-    DEVICE_IDLE = "device_idle"
-    DEVICE_NOT_RECORDED = "device_not_recorded"
-    EXPOSED_COMMUNICATION = "exposed_communication"
-    INPUT_WAIT = "input_wait"
-    LAUNCH_BOUND = "launch_bound"
-    LAYOUT_TRANSPOSES = "layout_transposes"
-    MISALIGNED_MATMUL = "misaligned_matmul"
-    NO_EVENTS = "no_events"
-    NO_SHAPES = "no_shapes"
-    REPAIRED = "repaired"
-    STRAGGLER = "straggler"
-    STRAGGLER_UNCLEAR = "straggler_unclear"
-    SYNCHRONISATION = "synchronisation"
-    TRUNCATED = "truncated"
-    UNFUSED_POINTWISE = "unfused_pointwise"
-    UNRECORDED_DEVICE_WORK = "unrecorded_device_work"
+    ANSWERS = "Answers"
+    COMPILING = "Compilation"
+    TIMING = "Timing"
+    NO_RESULT = "Cases without a result"
+    PROFILES = "Profiles"
+    TRACE_TIME = "Where a trace's time goes"
+    TRACE_FILES = "Trace files"
+    TRACE_DIFFS = "Comparing two traces"
+    GATE = "Comparing two saved benchmarks"
+    CAPTURE = "What an estimate could follow"
+    PRICING = "An estimate's time"
+    MEMORY = "An estimate's memory"
+    DEVICES = "Devices"
+
+
+class Code(StrEnum):
+    """Every finding that a command can report. Released codes keep their spelling.
+
+    An entry is the code, its topic, the commands that report it, what it means and what to do. After a
+    change, `scripts/findings_page.py` writes the reference page again.
+    """
+
+    topic: Topic
+    commands: tuple[str, ...]
+    meaning: str
+    remedy: str
+
+    def __new__(cls, code: str, topic: Topic, commands: str, meaning: str, remedy: str) -> Self:
+        self = str.__new__(cls, code)
+        self._value_, self.topic, self.commands = code, topic, tuple(commands.split())
+        self.meaning, self.remedy = meaning, remedy
+        return self
 
     def finding(
         self, severity: Severity, message: str, advice: str, evidence: dict[str, Any] | None = None
@@ -130,3 +67,310 @@ class Code(StrEnum):
 
     def error(self, message: str, advice: str, evidence: dict[str, Any] | None = None) -> Finding:
         return self.finding("error", message, advice, evidence)
+
+    # fmt: off
+    MISMATCH = ("mismatch", Topic.ANSWERS, "bench profile",
+        "The variant gives another answer than the baseline. In `bench` it gets no verdict.",
+        "Fix the variant. If the difference is expected, set `--rtol` or `--atol`, or declare `differs`.")
+    DIFFERS = ("differs", Topic.ANSWERS, "bench profile",
+        "The variant or its baseline is declared to give another answer. The finding has the measured error.",
+        "Remember that the two times are not for the same problem.")
+    UNCONFIRMED = ("unconfirmed", Topic.ANSWERS, "bench profile",
+        "Nothing wrong was seen, but the check could not have caught a wrong variant.",
+        "Remove the cause that the finding names, and run again.")
+    RANDOM = ("random", Topic.ANSWERS, "bench",
+        "The step draws random numbers. As a warning, it means that outputs could not be compared exactly.",
+        "For an exact check, draw the numbers in setup, from seeded generators.")
+    ILL_CONDITIONED = ("ill_conditioned", Topic.ANSWERS, "bench profile",
+        "The answers differ, but rounding alone moves the baseline's about as much.",
+        "For a sharper check, scale the weights, give `tg.Step` a `reset`, or set `--rtol`.")
+    CHANGING_STATE = ("changing_state", Topic.ANSWERS, "bench",
+        "In `tg.compare`, the baseline's outputs change on each call, and its state cannot be restored.",
+        "Give `tg.Step` a `reset`, or use `tg.bench`, which sets up each variant in its own process.")
+    CHECKED_EARLY_ONLY = ("checked_early_only", Topic.ANSWERS, "bench profile",
+        "The outputs change on each call, so only the first calls were compared.",
+        "Give `tg.Step` a `reset`, and they are compared after warm-up too.")
+    NO_OUTPUT = ("no_output", Topic.ANSWERS, "bench profile",
+        "The step returns nothing to compare.",
+        "Return the outputs or the loss, or give `tg.Step` a `result` function.")
+    UNCHECKED_OUTPUT = ("unchecked_output", Topic.ANSWERS, "bench profile",
+        "Part of what the step returns could not be compared.",
+        "Return tensors or numbers, or give `tg.Step` a `result` function.")
+    ZERO_OUTPUT = ("zero_output", Topic.ANSWERS, "bench profile",
+        "An output is all zero, so agreement there proves little.",
+        "Scale the inputs or weights, or give `tg.Step` a `reset`.")
+    NON_FINITE_OUTPUT = ("non_finite_output", Topic.ANSWERS, "bench profile",
+        "An output holds NaN or infinity. Agreement there proves little, and the speed can differ too.",
+        "Scale the inputs or weights, or give `tg.Step` a `reset`.")
+
+    EAGER_FALLBACK = ("eager_fallback", Topic.COMPILING, "bench profile",
+        "Code that was meant to be compiled ran as eager code.",
+        "Run with `TORCH_LOGS=recompiles,graph_breaks` and `--verbose`, or compile with `fullgraph=True`.")
+    GRAPH_BREAKS = ("graph_breaks", Topic.COMPILING, "bench profile",
+        "Graph breaks left part of the compiled code eager.",
+        "Compile with `fullgraph=True`, which raises an error with the details of a break.")
+    RECOMPILED = ("recompiled", Topic.COMPILING, "bench profile",
+        "The step compiled again during timing, so some samples include compilation.",
+        "Keep shapes and Python values fixed, compile with `dynamic=True`, or raise `--warmup`.")
+    COMPILE_CACHED = ("compile_cached", Topic.COMPILING, "bench",
+        "The first call used Inductor's disk cache. Without it, compiling takes more calls to repay.",
+        "Point `TORCHINDUCTOR_CACHE_DIR` at an empty folder to see the full cost.")
+
+    NOISY = ("noisy", Topic.TIMING, "bench diff estimate calibrate",
+        "Times varied too much to decide a verdict or a gate, or to fit a calibration well.",
+        "Close other programs and run again. For a verdict or a gate, raise `--rounds`.")
+    NEVER_LEVELLED = ("never_levelled", Topic.TIMING, "bench profile",
+        "Times were still rising or falling when warm-up ended.",
+        "Raise `--warmup` or `--max-warmup`. If the step changes its own cost, give it a `reset`.")
+    UNEVEN = ("uneven", Topic.TIMING, "bench profile",
+        "A few slow samples put the mean over 25% above the median. Verdicts compare medians.",
+        "If the step does periodic work, make one call cover a whole period.")
+    BUSY_MACHINE = ("busy_machine", Topic.TIMING, "bench profile",
+        "Other programs left fewer CPUs free than the step has threads.",
+        "Close them, or use fewer `--threads`.")
+    BUSY_DEVICE = ("busy_device", Topic.TIMING, "bench profile",
+        "Another program uses the GPU, so the times include waiting for it.",
+        "Stop that program, or choose a free GPU with `--device`.")
+    THROTTLED = ("throttled", Topic.TIMING, "bench profile",
+        "The GPU ran below its clocks because of heat or its power limit.",
+        "Let it cool, or check its power limit with `nvidia-smi`, and run again.")
+    PAGE_FAULTS = ("page_faults", Topic.TIMING, "bench",
+        "Page faults from the memory allocator take 10% of the time or more, or would in a short script.",
+        "Raise glibc's `MALLOC_*` thresholds as the finding says, or compare with `--fresh-allocator`.")
+    ALTERNATING_ROUNDS = ("alternating_rounds", Topic.TIMING, "bench",
+        "The variants did not fit in memory together. They ran one at a time, so intervals are wider.",
+        "Raise `--rounds` to narrow the intervals.")
+    SETTINGS_DIFFER = ("settings_differ", Topic.TIMING, "bench profile",
+        "The workload changed a setting, such as TF32 or the number of threads.",
+        "Check that this is intended.")
+    OTHER_DEVICE = ("other_device", Topic.TIMING, "bench profile",
+        "The workload put itself on a device that was not asked for. It was synchronised and measured.",
+        "Pass that device as `--device`.")
+    DEVICE_UNUSED = ("device_unused", Topic.TIMING, "bench profile",
+        "Nothing was allocated on the chosen device, so the time is the CPU's.",
+        "Give the workload a `device` parameter, and use it.")
+
+    FAILED = ("failed", Topic.NO_RESULT, "bench profile estimate",
+        "The case raised an error, exited, crashed, ran out of memory or timed out.",
+        "Read the cause and the traceback. Raise `tg.Skip` in setup for a case that cannot run.")
+    SKIPPED = ("skipped", Topic.NO_RESULT, "bench profile estimate",
+        "The case was left out, usually because the workload raised `tg.Skip`.",
+        "Nothing, if the reason is the one that you expect.")
+    NO_BASELINE = ("no_baseline", Topic.NO_RESULT, "bench profile",
+        "The baseline gave no result, so this variant is unchecked and has no verdict.",
+        "Fix the baseline, or put another variant first with `--set`.")
+    NO_PEAK_MEMORY = ("no_peak_memory", Topic.NO_RESULT, "bench",
+        "The case was timed, but its peak memory could not be measured.",
+        "On the CPU the peak is read through torch's profiler, so the step must not start one.")
+    POINT_LOST = ("point_lost", Topic.NO_RESULT, "bench",
+        "The cluster's executor gave up on a point.",
+        "Run again with `--resume` to measure what is missing.")
+
+    DISTORTED = ("distorted", Topic.PROFILES, "profile",
+        "The profiler made the step over 20% longer, so small operators look dearer than they are.",
+        "Trust the explanation and the rates, which allow for it, over the operator and module tables.")
+    DRIFTED = ("drifted", Topic.PROFILES, "profile",
+        "The machine's speed changed during the run.",
+        "In the tables, trust shares more than times or rates.")
+    UNEXPLAINED = ("unexplained", Topic.PROFILES, "profile",
+        "Over a quarter of the gap between two variants has no known cause.",
+        "Raise `--rounds` and `--budget`, and close other programs.")
+    UNPAIRED = ("unpaired", Topic.PROFILES, "profile",
+        "The variants did not fit in memory together, so the machine's drift is mixed into the causes.",
+        "Raise `--rounds` to average it out.")
+    EMPTY_CAPTURE = ("empty_capture", Topic.PROFILES, "profile",
+        "The step ran no operator that the profiler saw.",
+        "Call torch in the thread that calls the step. Other threads are not recorded.")
+    NO_BASELINE_CAPTURE = ("no_baseline_capture", Topic.PROFILES, "profile",
+        "The baseline could not be profiled, so this variant has no explanation.",
+        "Put another variant first with `--set`.")
+    COMPILED_MODULES = ("compiled_modules", Topic.PROFILES, "profile",
+        "Modules inside compiled code are not called, so their time goes to the module around them.",
+        "Compile each block by itself to see them apart.")
+    MODULES_UNTRACKED = ("modules_untracked", Topic.PROFILES, "profile",
+        "Marking modules would have made the step compile again, so they were not marked.",
+        "Profile the eager variant for time per module.")
+    NO_LIMITS = ("no_limits", Topic.PROFILES, "profile",
+        "The device's peak rates are not known, so operators have no bounds.",
+        "Run `torchgauge calibrate`, or name a device with `--limits`.")
+    STALE_LIMITS = ("stale_limits", Topic.PROFILES, "profile",
+        "The bounds come from a calibration that no longer matches this machine.",
+        "Run `torchgauge calibrate` with the same `--device` and `--threads`.")
+    TIMED_AFTER_CAPTURE = ("timed_after_capture", Topic.PROFILES, "profile",
+        "`tg.profiling` took the unprofiled time from steps after the capture, which can stay slower.",
+        "Pass `warmup=5` or so, to time steps before the capture.")
+    NO_UNPROFILED_TIME = ("no_unprofiled_time", Topic.PROFILES, "profile",
+        "`tg.profiling` timed no step outside the capture, so the profiler's distortion is not known.",
+        "Pass `warmup=5` or so, to time steps before the capture.")
+
+    INPUT_WAIT = ("input_wait", Topic.TRACE_TIME, "trace",
+        "Waiting for data takes 5% of the step or more.",
+        "Load ahead in more worker processes, or make decoding and augmentation cheaper.")
+    LAUNCH_BOUND = ("launch_bound", Topic.TRACE_TIME, "trace",
+        "For 25% of the step or more, the device waits for the host to launch short kernels.",
+        "Launch fewer, larger kernels: use CUDA graphs, fusion or a larger batch.")
+    SYNCHRONISATION = ("synchronisation", Topic.TRACE_TIME, "trace",
+        "Blocking calls leave the device idle for 5% of the step or more. It is `info` if they only block "
+        "the host, for 10%.",
+        "Keep `.item()`, `.cpu()`, printing and data-dependent shapes out of the step.")
+    DEVICE_IDLE = ("device_idle", Topic.TRACE_TIME, "trace",
+        "For half of the step or more, the device is idle while the host does other work.",
+        "Warm up before the capture. Move that work to the device or out of the loop.")
+    COPIES = ("copies", Topic.TRACE_TIME, "trace",
+        "Transfers that no compute hides take 5% of the step or more, or all copies and casts take 15%.",
+        "Keep one dtype and layout. Copy from pinned memory with `non_blocking=True`.")
+    UNFUSED_POINTWISE = ("unfused_pointwise", Topic.TRACE_TIME, "trace",
+        "Fusing each run of four or more pointwise operators could save 5% of the step or more.",
+        "Use `torch.compile`, which fuses such runs.")
+    MISALIGNED_MATMUL = ("misaligned_matmul", Topic.TRACE_TIME, "trace",
+        "Slow kernels for matrices with unaligned rows take 5% of the step or more.",
+        "Pad the size that the finding names, such as a vocabulary of 50257 to 50304.")
+    LAYOUT_TRANSPOSES = ("layout_transposes", Topic.TRACE_TIME, "trace",
+        "Conversions between NCHW and NHWC around convolutions take 5% of the step or more.",
+        "Convert both the model and its input to `torch.channels_last`.")
+    COMPILATION = ("compilation", Topic.TRACE_TIME, "trace",
+        "Compilation takes 1% of the steps or more, so these are not steady-state times.",
+        "Run a few steps before profiling. If it recurs, `TORCH_LOGS=recompiles` says why.")
+    EXPOSED_COMMUNICATION = ("exposed_communication", Topic.TRACE_TIME, "trace",
+        "Collectives that no compute hides take 5% of the step or more.",
+        "Pass every rank's trace to look for a straggler. Otherwise overlap them, or send less.")
+    STRAGGLER = ("straggler", Topic.TRACE_TIME, "trace",
+        "One rank is late in most steps, and the others wait for it.",
+        "Run `torchgauge diff` on its trace and another rank's.")
+    STRAGGLER_UNCLEAR = ("straggler_unclear", Topic.TRACE_TIME, "trace",
+        "One rank differs, but there are too few steps or ranks to call it the straggler.",
+        "Record several more steps, and pass every rank's trace.")
+
+    TRUNCATED = ("truncated", Topic.TRACE_FILES, "trace diff",
+        "The file is cut off. Totals may be too low, and device events may be missing.",
+        "Let the export finish before the job ends, or copy the file again.")
+    REPAIRED = ("repaired", Topic.TRACE_FILES, "trace diff",
+        "The file is damaged, and was mended as it was read. As a warning, it means that events were lost.",
+        "`torchgauge trace --repair OUT` writes a copy that is valid JSON.")
+    NO_EVENTS = ("no_events", Topic.TRACE_FILES, "trace",
+        "The trace holds no operators, annotations or device work.",
+        "Check that the code ran inside the profiler, and that its schedule reached an active step.")
+    NO_STEPS = ("no_steps", Topic.TRACE_FILES, "trace diff",
+        "No steps are marked, so the whole trace counts as one.",
+        "Call the profiler's `step()` under a schedule, or name an annotation with `--step`.")
+    NO_SHAPES = ("no_shapes", Topic.TRACE_FILES, "trace",
+        "Operators cannot be grouped by shape, since the trace records none.",
+        "Profile with `record_shapes=True`.")
+    DEVICE_NOT_RECORDED = ("device_not_recorded", Topic.TRACE_FILES, "trace diff",
+        "The trace has launches but no device events. The device's time is unknown, not zero.",
+        "Profile with `ProfilerActivity.CUDA`, and check that CUPTI loads and has permission.")
+    UNRECORDED_DEVICE_WORK = ("unrecorded_device_work", Topic.TRACE_FILES, "trace",
+        "For 25% of the step or more, the host waits for a device on which the trace shows nothing.",
+        "Check whether the profiler dropped events, or another process shares the device.")
+    SKIPPED_FILE = ("skipped_file", Topic.TRACE_FILES, "trace",
+        "A file in the folder could not be read as a trace.",
+        "Nothing, unless it is a rank's trace. The finding says what is wrong with it.")
+
+    REGRESSION = ("regression", Topic.TRACE_DIFFS, "diff",
+        "The later trace's step is slower by more than `--fail-above` allows.",
+        "Read the explanation. If the steps vary by more than the change, profile more of them.")
+    UNEVEN_REPEATS = ("uneven_repeats", Topic.TRACE_DIFFS, "diff",
+        "One trace makes the same calls more often, so the two may hold different numbers of steps.",
+        'Wrap each step in `torch.profiler.record_function("step")`.')
+    UNLIKE_CAPTURES = ("unlike_captures", Topic.TRACE_DIFFS, "diff",
+        "Only one trace has device events, so device time is set against host time.",
+        "Profile both with the same activities.")
+
+    BROKEN = ("broken", Topic.GATE, "diff",
+        "A case now fails, or no longer agrees with its baseline.",
+        "Open the later result with `torchgauge report` for the cause.")
+    ANSWER_CHANGED = ("answer_changed", Topic.GATE, "diff",
+        "A case gives another answer than it did in the earlier run.",
+        "If that is intended, save the new result as the baseline.")
+    ANSWERS_NOT_COMPARED = ("answers_not_compared", Topic.GATE, "diff",
+        "A result has no fingerprint of its answer, or the runs differ in random numbers or rounding.",
+        "Save a new baseline. Use the same seed and kind of device for both runs.")
+    CASES_ADDED = ("cases_added", Topic.GATE, "diff",
+        "The later run has cases with nothing to compare with.",
+        "Save it as the next baseline.")
+    CASES_LOST = ("cases_lost", Topic.GATE, "diff",
+        "Cases of the earlier run are missing or skipped in the later one.",
+        "Check that this is intended.")
+    NOTHING_COMPARED = ("nothing_compared", Topic.GATE, "diff",
+        "No case was timed in both runs.",
+        "Compare two runs of the same workload.")
+    INCOMPLETE = ("incomplete", Topic.GATE, "diff",
+        "The later run did not finish.",
+        "Finish it with `torchgauge bench --resume`.")
+    ENVIRONMENT_DIFFERS = ("environment_differs", Topic.GATE, "diff",
+        "The machines, libraries or options differ, so a change may not be the code's.",
+        "Measure both versions on one machine, in the same way.")
+    DRIFT_UNKNOWN = ("drift_unknown", Topic.GATE, "diff",
+        "No reference kernels were timed, so the gate makes a fixed allowance for the machine's drift.",
+        "Measure with `bench`. Neither `tg.compare` nor alternating rounds time those kernels.")
+
+    VALUE_READ = ("value-read", Topic.CAPTURE, "estimate",
+        "The step reads a number that depends on the data, and was given a stand-in.",
+        "Nothing, if the number is only logged. If it steers the step, other data may cost more or less.")
+    DATA_DEPENDENT = ("data-dependent", Topic.CAPTURE, "estimate",
+        "A branch or a size depends on the data, and the estimate follows one outcome.",
+        "Decide it with a constant or an axis, or compare with a real run using `--check`.")
+    PRICED_AS_EAGER = ("priced-as-eager", Topic.CAPTURE, "estimate",
+        "The variant is compiled, and was priced as eager code.",
+        "Measure it with `bench`.")
+    NO_OPERATORS = ("no-operators", Topic.CAPTURE, "estimate",
+        "The step runs no tensor operation, so there was nothing to price.",
+        "Measure it with `bench`.")
+    ASKED_ABOUT_GPU = ("asked-about-gpu", Topic.CAPTURE, "estimate",
+        "The code asks about its GPU, and was answered for another of the GPUs named.",
+        "If the answer changes what it runs, estimate each GPU by itself.")
+    ASSUMED_ON_DEVICE = ("assumed-on-device", Topic.CAPTURE, "estimate",
+        "The setup puts nothing on a GPU, so all its tensors were taken to be there.",
+        "Give the workload a `device` parameter to choose what goes where.")
+    MIXED_DEVICES = ("mixed-devices", Topic.CAPTURE, "estimate",
+        "The step multiplies a tensor on the GPU with one on the CPU, which a real run would refuse.",
+        "Move the model and its inputs to the device.")
+    CUDA_ON_CPU = ("cuda-on-cpu", Topic.CAPTURE, "estimate",
+        "The workload asks for CUDA, and was priced as if it all ran on the CPU.",
+        "Name a GPU with `--device`.")
+    SEVERAL_GPUS = ("several-gpus", Topic.CAPTURE, "estimate",
+        "The workload uses several GPUs, and was priced as if on one.",
+        "Estimate each GPU's share as a workload of its own.")
+
+    UNPRICED = ("unpriced", Topic.PRICING, "estimate profile",
+        "An operator has no formula. `estimate` prices it by its bytes alone, and `profile` gives no rates.",
+        "Register a formula with `@tg.formula`, or estimate with `--method operators`.")
+    UNSUPPORTED_DTYPE = ("unsupported-dtype", Topic.PRICING, "estimate",
+        "The GPU has no matrix support for a dtype. Those products were priced at the float32 rate.",
+        "Use a dtype that `torchgauge devices` lists for it, or another device.")
+    HOST_BOUND = ("host-bound", Topic.PRICING, "estimate",
+        "The GPU waits for the host for over 30% of the step, and hosts differ twofold in speed.",
+        "Use a larger batch, `torch.compile` or CUDA graphs.")
+    WORK_ON_HOST = ("work-on-host", Topic.PRICING, "estimate",
+        "Over an eighth of a GPU step is work on CPU tensors, which is priced roughly.",
+        "Check that the model and its inputs are moved to the device.")
+    LITTLE_EVIDENCE = ("little-evidence", Topic.PRICING, "estimate",
+        "For over a quarter of the step no measurement of this GPU exists, so the price follows other GPUs.",
+        "The interval allows for this. To do better, run `torchgauge calibrate --device cuda` on such a GPU.")
+    NOT_TIMED = ("not-timed", Topic.PRICING, "estimate",
+        "With `--method operators`, an operator could not be run by itself, so the cost model priced it.",
+        "Compare with a real run using `--check`.")
+    NOT_CHECKED = ("not-checked", Topic.PRICING, "estimate",
+        "With `--check`, the real run failed, or was left out for lack of memory.",
+        "Check a smaller size, or run `bench` to see the failure in full.")
+
+    DOES_NOT_FIT = ("does-not-fit", Topic.MEMORY, "estimate",
+        "The step's peak is more than the device's memory for tensors.",
+        "Use a smaller batch, checkpointing or lower precision. `--fit` finds the largest size that fits.")
+    TIGHT_FIT = ("tight-fit", Topic.MEMORY, "estimate",
+        "The peak is over 90% of the device's memory for tensors, and fragmentation can take the rest.",
+        "Leave some room, or set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.")
+    NO_LARGEST = ("no-largest", Topic.MEMORY, "estimate",
+        "With `--fit`, no value of the axis fits, or the peak does not grow with it.",
+        "Try another axis or device.")
+    FIT_CUT_SHORT = ("fit-cut-short", Topic.MEMORY, "estimate",
+        "The search of `--fit` ended at an error in the workload, not for lack of memory.",
+        "Try larger values yourself if the workload accepts only some, such as multiples of 8.")
+
+    STALE_CALIBRATION = ("stale-calibration", Topic.DEVICES, "estimate",
+        "The saved calibration no longer matched this machine, and has been made again.",
+        "To keep another machine's calibration, give its file a name of its own.")
+    DAMAGED_DEVICE = ("damaged-device", Topic.DEVICES, "devices",
+        "A saved device file cannot be read.",
+        "Mend or delete the file.")
+    # fmt: on
