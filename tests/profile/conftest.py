@@ -5,7 +5,7 @@ import torchgauge as tg
 from torchgauge._torch.profiler import argument_count
 from torchgauge.explain.captures import Captured, Turn
 from torchgauge.explain.profiling import profile_point, trace_paths
-from torchgauge.explain.sides import Side
+from torchgauge.explain.runs import Run
 from torchgauge.explain.tables import Analysis, Pricing
 from torchgauge.operators.declared import declared_cost
 from torchgauge.records.bench import Options
@@ -42,8 +42,12 @@ def side_of():
         amounts = analysis.fill(result, Detail(shapes=True), Pricing(declared_cost, argument_count))
         step_us = unprofiled_us or result.profiled_step_us
         turns = [Turn(1, waited_us, 0, 0)] * analysis.steps
-        return Side(
-            name, step_us, [Captured(analysis.ledger, turns, np.full(len(turns), step_us))], amounts, **facts
+        return Run(
+            name,
+            step_us,
+            [Captured(analysis.breakdown, turns, np.full(len(turns), step_us))],
+            amounts,
+            **facts,
         )
 
     return make

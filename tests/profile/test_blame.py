@@ -11,7 +11,7 @@ import torchgauge as tg
 from torchgauge.explain.explaining import explain
 from torchgauge.explain.grouping import Grouping
 from torchgauge.explain.roles import Role
-from torchgauge.explain.sides import Pair
+from torchgauge.explain.runs import Pair
 from torchgauge.operators.classes import Class
 
 

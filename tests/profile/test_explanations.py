@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torchgauge.explain.captures import cost_factor
 from torchgauge.explain.explaining import explain
 from torchgauge.explain.grouping import Grouping
-from torchgauge.explain.sides import Pair
+from torchgauge.explain.runs import Pair
 from torchgauge.records.profile import EventCosts
 
 COSTS = EventCosts(operator_us=1.0, mark_us=2.0, inside_us=0.25)

@@ -152,13 +152,13 @@ class Profiling:
         result = ProfileResult(workload=name, point={}, variant={}, status="ok")
         # The first step of a process is slow, and so is the one that follows a capture.
         outside = self._before[1:] or self._after[1:] or self._after
-        factor, ledger = 1.0, analysis.ledger
+        factor, breakdown = 1.0, analysis.breakdown
         if outside:
             result.step_us = 1e6 * median(outside)
-            by_step = ledger.us.sum(axis=0).tolist()
+            by_step = breakdown.us.sum(axis=0).tolist()
             result.distortion = fmean(by_step) / result.step_us
             factor = cost_factor(
-                float(ledger.cost_us.sum()), result.step_us, median(by_step) / result.step_us
+                float(breakdown.cost_us.sum()), result.step_us, median(by_step) / result.step_us
             )
         prices = Pricing(declared_cost, argument_count, self._known, numeric_settings())
         analysis.fill(result, self._options.detail, prices, factor)
@@ -167,7 +167,7 @@ class Profiling:
         result.trace_file = None if self._keep is None else Path(self._keep).name
         if not self._before[1:]:
             result.findings.append(_no_steps_before(bool(outside)))
-        if ledger.regions:
+        if breakdown.regions:
             result.findings.append(findings.compiled_modules())
         result.findings += findings.about_result(result)
         return ProfileRecord(

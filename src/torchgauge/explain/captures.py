@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from torchgauge.explain.ledger import Entry, Floats, Ledger
+from torchgauge.explain.breakdown import Breakdown, Entry, Floats
 from torchgauge.explain.roles import Role
 from torchgauge.operators.classes import Class
 from torchgauge.records.profile import EventCosts
@@ -38,7 +38,7 @@ class Turn(msgspec.Struct):
 class Captured:
     """One process's capture, with the step time of an unprofiled process in each of its turns."""
 
-    ledger: Ledger
+    breakdown: Breakdown
     turns: list[Turn]
     unprofiled_us: Floats
 
@@ -51,23 +51,23 @@ class Captured:
 
     @property
     def distortion(self) -> float:
-        return float(np.median(self.by_turn(self.ledger.us.sum(axis=0)) / self.unprofiled_us))
+        return float(np.median(self.by_turn(self.breakdown.us.sum(axis=0)) / self.unprofiled_us))
 
     @property
     def cost_factor(self) -> float:
         return cost_factor(
-            float(self.ledger.cost_us.sum()), float(np.median(self.unprofiled_us)), self.distortion
+            float(self.breakdown.cost_us.sum()), float(np.median(self.unprofiled_us)), self.distortion
         )
 
     def corrected(self) -> dict[Entry, Floats]:
         """Each entry's microseconds per step in each turn, as they would be without the profiler."""
-        ledger = self.ledger
-        us = self.by_turn(ledger.us)
+        breakdown = self.breakdown
+        us = self.by_turn(breakdown.us)
         # Events get dearer in a turn in which the machine is slow.
         total = us.sum(axis=0)
-        us -= np.outer(ledger.cost_us * self.cost_factor, total / (np.median(total) or 1.0))
-        found = dict(zip(ledger.entries, us, strict=True))
-        waited = np.minimum([turn.waited_us for turn in self.turns], self.by_turn(ledger.pauses_us))
+        us -= np.outer(breakdown.cost_us * self.cost_factor, total / (np.median(total) or 1.0))
+        found = dict(zip(breakdown.entries, us, strict=True))
+        waited = np.minimum([turn.waited_us for turn in self.turns], self.by_turn(breakdown.pauses_us))
         if np.median(waited) > 0:
             outside = Entry(Role.OVERHEAD, Class.PYTHON, "")
             found[outside], found[WAITING] = found[outside] - waited, waited

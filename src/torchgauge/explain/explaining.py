@@ -2,7 +2,7 @@
 
 from torchgauge import units
 from torchgauge.explain.grouping import Grouping
-from torchgauge.explain.sides import Pair, Side
+from torchgauge.explain.runs import Pair, Run
 from torchgauge.records.base import Cause, Explanation
 from torchgauge.records.bench import Verdict
 
@@ -12,7 +12,7 @@ _SECOND_CAUSE = 0.25
 _FAULT_US = 0.5
 
 
-def explain(before: Side, after: Side, verdict: Verdict | None = None) -> Explanation:
+def explain(before: Run, after: Run, verdict: Verdict | None = None) -> Explanation:
     """Causes are differences between the captures, never fitted to the gap: the rest is `unexplained`."""
     pair, gap = Pair(before, after), after.step_us - before.step_us
     causes = []
@@ -26,7 +26,7 @@ def explain(before: Side, after: Side, verdict: Verdict | None = None) -> Explan
     return Explanation(gap, causes, _summary(before, after, verdict, causes))
 
 
-def _remainder(before: Side, after: Side, rest: float) -> str:
+def _remainder(before: Run, after: Run, rest: float) -> str:
     hidden = after.page_faults - after.profiled_page_faults - before.page_faults + before.profiled_page_faults
     if rest and hidden * _FAULT_US / rest > 0.25 and abs(hidden) > 10:
         return (
@@ -35,7 +35,7 @@ def _remainder(before: Side, after: Side, rest: float) -> str:
     return "noise, and error in the profiler's cost"
 
 
-def _summary(before: Side, after: Side, verdict: Verdict | None, causes: list[Cause]) -> str:
+def _summary(before: Run, after: Run, verdict: Verdict | None, causes: list[Cause]) -> str:
     gap, ratio = after.step_us - before.step_us, after.step_us / before.step_us
     times = f"{units.microseconds(after.step_us)} against {units.microseconds(before.step_us)}"
     if verdict == "same" or not gap:

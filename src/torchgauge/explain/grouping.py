@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchgauge.explain import wording
-from torchgauge.explain.ledger import Entry
+from torchgauge.explain.breakdown import Entry
 from torchgauge.explain.roles import Role
-from torchgauge.explain.sides import Pair, Side, Weights
+from torchgauge.explain.runs import Pair, Run, Weights
 from torchgauge.operators.classes import Class
 
 _FUSIBLE = (Class.POINTWISE, Class.REDUCTION, Class.COPY, Class.INDEXING, Class.OTHER)
@@ -109,7 +109,7 @@ class Grouping:
         elif fusion:
             self._add(*wording.fusion(pair, better, worse, fusion), fusion)
 
-    def _loop(self, few: Side, many: Side) -> None:
+    def _loop(self, few: Run, many: Run) -> None:
         """Many more calls that do no more work, or too little to outweigh their dispatch."""
         pair, split, tiny = self.pair, list[Entry](), list[Entry]()
 
@@ -135,7 +135,7 @@ class Grouping:
             words = wording.loop(pair, many, entries, pair.of_role(Role.VIEW), self._overhead)
             self._add(*words, entries, with_overhead=True)
 
-    def _same_work(self, few: Side, many: Side, entries: list[Entry]) -> bool:
+    def _same_work(self, few: Run, many: Run, entries: list[Entry]) -> bool:
         """Whether the work grew far less than the calls did. Without shapes, time stands in for it."""
         if not few.calls(entries):
             return False
@@ -158,7 +158,7 @@ class Grouping:
             casts = [e for e in copies if _CAST.match(e.name) or not (alike or pair.extra_calls([e]))]
             self._add(*wording.dtype(pair, changed, casts), changed + casts)
 
-    def _written_out(self, few: Side, many: Side) -> None:
+    def _written_out(self, few: Run, many: Run) -> None:
         """One operator, such as a layer norm or attention, against the several that spell it out."""
         entries = self._of_role(Role.OPERATOR)
         gone = [e for e in entries if e.op_class in (*_ARITHMETIC, Class.ATTENTION, Class.OTHER)]
@@ -173,7 +173,7 @@ class Grouping:
         if gone and len(grown) > 1 and gained >= 2 * lost:
             self._add(*wording.fusion(self.pair, few, many, gone + grown), gone + grown)
 
-    def _repeated(self, few: Side, many: Side) -> None:
+    def _repeated(self, few: Run, many: Run) -> None:
         """More calls of several classes, all with shapes that the other side runs too."""
         entries = self._of_role(Role.OPERATOR)
         if any(many.calls([each]) < few.calls([each]) for each in entries if each.op_class != Class.COPY):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchgauge.estimates import timing
-from torchgauge.explain.ledger import Entry, Floats, entry_numbers
+from torchgauge.explain.breakdown import Entry, Floats, entry_numbers
 from torchgauge.explain.roles import (
     FUSED,
     Roles,

@@ -10,13 +10,13 @@ from statistics import fmean
 import numpy as np
 
 from torchgauge.explain import findings
+from torchgauge.explain.breakdown import Breakdown, Entry
 from torchgauge.explain.captures import Captured, Turn
 from torchgauge.explain.explaining import explain
-from torchgauge.explain.ledger import Entry, Ledger
 from torchgauge.explain.pricing import Amount
 from torchgauge.explain.profile_overhead import measure_overhead
 from torchgauge.explain.profile_rounds import ProfileRounds, Recording
-from torchgauge.explain.sides import Side
+from torchgauge.explain.runs import Run
 from torchgauge.explain.tables import Analysis, Pricing
 from torchgauge.measure.measurements import Measured
 from torchgauge.measure.points import Progress, WorkerStage, measure
@@ -106,13 +106,13 @@ class _Variant:
 
     def __init__(self, case: Case, limits: Device | None, keep: Path | None) -> None:
         self._case, self._limits, self._keep = case, limits, keep
-        self._rounds: list[tuple[Ledger, list[Turn]]] = []
+        self._rounds: list[tuple[Breakdown, list[Turn]]] = []
         self._amounts: dict[Entry, Amount] = {}
         self.result = self._blank()
 
     def read(self, recording: Recording, measured: Measured) -> None:
         analysis = _analyse(recording)
-        self._rounds.append((analysis.ledger, recording.turns))
+        self._rounds.append((analysis.breakdown, recording.turns))
         if recording.number:
             return
         if self._keep:
@@ -129,7 +129,7 @@ class _Variant:
             module.class_name = recording.rehearsal.module_classes.get(module.name)
         if not recording.rehearsal.tracks_modules:
             self.result.findings.append(findings.untracked_modules())
-        elif analysis.ledger.regions and any(each.kind == "module" for each in self.result.modules):
+        elif analysis.breakdown.regions and any(each.kind == "module" for each in self.result.modules):
             self.result.findings.append(findings.compiled_modules())
 
     def join(
@@ -157,12 +157,12 @@ class _Variant:
         result.findings.insert(0, findings.not_profiled(result.failure, profiled.skipped or ""))
         return result
 
-    def side(self, measured: Measured, wanted: ProfileOptions) -> Side:
+    def side(self, measured: Measured, wanted: ProfileOptions) -> Run:
         assert self.result.step_us and measured.pilot
         facts = measured.last_facts or measured.pilot.facts
         # Recording frames and allocations costs what no count of operators can correct.
         first = 1 if wanted.detail.stacks or wanted.detail.memory else 0
-        return Side(
+        return Run(
             name_variant(self._case.variant),
             self.result.step_us,
             self._captures(measured)[first:],
@@ -174,8 +174,8 @@ class _Variant:
 
     def _captures(self, measured: Measured) -> list[Captured]:
         return [
-            Captured(ledger, turns, np.array([block.seconds * 1e6 for block in blocks]))
-            for (ledger, turns), blocks in zip(self._rounds, measured.rounds, strict=False)
+            Captured(breakdown, turns, np.array([block.seconds * 1e6 for block in blocks]))
+            for (breakdown, turns), blocks in zip(self._rounds, measured.rounds, strict=False)
         ]
 
     def _blank(self) -> ProfileResult:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from torchgauge.explain import pricing
-from torchgauge.explain.ledger import Entry, Ledger, make_ledger, recording_cost_ns
+from torchgauge.explain.breakdown import Breakdown, Entry, break_down, recording_cost_ns
 from torchgauge.explain.roles import FUSED, find_roles, outermost, real_operators
 from torchgauge.operators.classes import Class
 from torchgauge.operators.formulas.table import FORMULAS
@@ -66,15 +66,15 @@ class Analysis:
         return ran_nothing(self.trace, self.inside)
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return make_ledger(self.trace, self.budget, self.roles, self.costs)
+    def breakdown(self) -> Breakdown:
+        return break_down(self.trace, self.budget, self.roles, self.costs)
 
     def fill(
         self, result: ProfileResult, detail: Detail, prices: Pricing, cost_factor: float = 1.0
     ) -> dict[Entry, pricing.Amount]:
-        """Put the tables into a result, and give the work behind each entry of the ledger."""
+        """Put the tables into a result, and give the work behind each entry of the breakdown."""
         trace, steps = self.trace, self.steps
-        result.steps, result.events = steps, self.ledger.events
+        result.steps, result.events = steps, self.breakdown.events
         result.profiled_step_us = float(self.budget.ns.sum()) / 1000 / steps
         result.event_cost_us = self.costs.operator_us * cost_factor
         result.operator_calls = int((outermost(trace, real_operators(trace)) & self.inside).sum()) / steps

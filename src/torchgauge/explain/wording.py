@@ -3,9 +3,9 @@
 import math
 
 from torchgauge import units
-from torchgauge.explain.ledger import Entry
+from torchgauge.explain.breakdown import Entry
 from torchgauge.explain.roles import Role
-from torchgauge.explain.sides import Pair, Side
+from torchgauge.explain.runs import Pair, Run
 from torchgauge.operators.classes import Class
 from torchgauge.traces.modules import ANNOTATION_PREFIX
 
@@ -87,7 +87,7 @@ def recomputation(pair: Pair, entries: list[Entry]) -> Words:
     )
 
 
-def repeated(pair: Pair, many: Side, entries: list[Entry]) -> Words:
+def repeated(pair: Pair, many: Run, entries: list[Entry]) -> Words:
     name = f"{'less ' * (many is pair.before)}recomputation of the same operators"
     return (
         "recomputation",
@@ -96,10 +96,10 @@ def repeated(pair: Pair, many: Side, entries: list[Entry]) -> Words:
     )
 
 
-def fusion(pair: Pair, better: Side, worse: Side, entries: list[Entry]) -> Words:
+def fusion(pair: Pair, better: Run, worse: Run, entries: list[Entry]) -> Words:
     entries = [each for each in entries if each.role != Role.GRAPH]
 
-    def runs(side: Side, other: Side) -> str:
+    def runs(side: Run, other: Run) -> str:
         own = [each for each in entries if side.calls([each]) > other.calls([each])] or entries
         noun = "fused kernel" if all(each.role == Role.FUSED for each in own) else "call"
         calls = side.calls(own) - (other.calls(own) if own is not entries else 0)
@@ -137,7 +137,7 @@ def guards(pair: Pair, entries: list[Entry]) -> Words:
     return "compile", "compile guards and wrappers", detail
 
 
-def loop(pair: Pair, many: Side, entries: list[Entry], views: list[Entry], host: list[Entry]) -> Words:
+def loop(pair: Pair, many: Run, entries: list[Entry], views: list[Entry], host: list[Entry]) -> Words:
     name = "Python and dispatch overhead of many small calls, as in a loop"
     if many is pair.before:
         name = "less Python and dispatch overhead, from fewer calls than a loop makes"

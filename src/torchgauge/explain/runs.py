@@ -7,8 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
+from torchgauge.explain.breakdown import Entry, Floats
 from torchgauge.explain.captures import WAITING, Captured
-from torchgauge.explain.ledger import Entry, Floats
 from torchgauge.explain.pricing import Amount
 from torchgauge.explain.roles import Role
 from torchgauge.measure import stats
@@ -19,7 +19,7 @@ _MOST_STRETCH = 2.0
 
 
 @dataclass(eq=False)
-class Side:
+class Run:
     """A variant's captures, one per round, and what else is known of it."""
 
     name: str
@@ -33,18 +33,18 @@ class Side:
     def __post_init__(self) -> None:
         self.times = [each.corrected() for each in self.captures]
         self._calls: dict[Entry, float] = {}
-        for ledger in (each.ledger for each in self.captures):
-            for entry, calls in zip(ledger.entries, ledger.calls.tolist(), strict=True):
+        for breakdown in (each.breakdown for each in self.captures):
+            for entry, calls in zip(breakdown.entries, breakdown.calls.tolist(), strict=True):
                 self._calls[entry] = self._calls.get(entry, 0.0) + calls / len(self.captures)
         self.waits: dict[str, float] = defaultdict(float)
         """By name, the calls that make the host wait for the device."""
         self.waits_us = 0.0
         for each in self.captures:
-            for name, waits in each.ledger.waits.items():
+            for name, waits in each.breakdown.waits.items():
                 self.waits[name] += waits.calls / len(self.captures)
                 self.waits_us += waits.us / len(self.captures)
-        self.regions = fmean(each.ledger.regions for each in self.captures)
-        self.on_device = any(each.ledger.on_device for each in self.captures)
+        self.regions = fmean(each.breakdown.regions for each in self.captures)
+        self.on_device = any(each.breakdown.on_device for each in self.captures)
         self.profiled_page_faults = fmean(turn.page_faults for each in self.captures for turn in each.turns)
 
     def calls(self, entries: Iterable[Entry]) -> float:
@@ -75,7 +75,7 @@ class Pair:
     is reduced to its median turn, and rounds are averaged without the highest and the lowest.
     """
 
-    def __init__(self, before: Side, after: Side) -> None:
+    def __init__(self, before: Run, after: Run) -> None:
         self.before, self.after = before, after
         self._scales = [before.step_us / each.unprofiled_us for each in before.captures]
         rounds = range(len(before.captures))
@@ -92,7 +92,7 @@ class Pair:
     def extra_waits(self) -> float:
         return round(sum(self.after.waits.values()) - sum(self.before.waits.values()), 6)
 
-    def us(self, side: Side, entries: Iterable[Entry]) -> float:
+    def us(self, side: Run, entries: Iterable[Entry]) -> float:
         turns = self._turns(side, dict.fromkeys(entries, 1.0))
         return max(0.0, _trimmed_mean([float(np.median(each)) for each in turns]))
 
@@ -125,7 +125,7 @@ class Pair:
         pairs = zip(self._turns(self.before, weights), self._turns(self.after, weights), strict=True)
         return [float(np.median(new - old)) for old, new in pairs]
 
-    def _turns(self, side: Side, weights: Weights) -> list[Floats]:
+    def _turns(self, side: Run, weights: Weights) -> list[Floats]:
         found = []
         for times, scale, stretch in zip(side.times, self._scales, self._stretches, strict=True):
             parts = (

@@ -35,7 +35,7 @@ class Waits(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ledger:
+class Breakdown:
     """Rows are `entries`, and `us` has a column per step. All else is per step.
 
     Attributes:
@@ -83,7 +83,7 @@ def entry_numbers(trace: Trace, roles: Roles) -> tuple[list[Entry], Ints]:
     return list(numbers), np.array(renumber)[index]
 
 
-def make_ledger(trace: Trace, budget: Budget, roles: Roles, costs: EventCosts) -> Ledger:
+def break_down(trace: Trace, budget: Budget, roles: Roles, costs: EventCosts) -> Breakdown:
     events, steps = trace.events, len(budget.steps)
     entries, number = entry_numbers(trace, roles)
     row, entry = budget.row, number[budget.row]
@@ -105,7 +105,7 @@ def make_ledger(trace: Trace, budget: Budget, roles: Roles, costs: EventCosts) -
     calls = np.bincount(number[:-1][inside & roles.is_call], minlength=size) / steps
     between = np.array([each.role == Role.OVERHEAD and each.op_class != Class.RUNTIME for each in entries])
     pause = between[entry] & (budget.ns >= _SHORTEST_WAIT_NS)
-    return Ledger(
+    return Breakdown(
         entries,
         us,
         cost_us,
