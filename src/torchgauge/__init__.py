@@ -42,7 +42,7 @@ _EXPORTS = {
     "diff": "api.diff",
     "eager": "modes",
     "estimate": "api.estimate",
-    "formula": "cost.declared",
+    "formula": "operators.declared",
     "jit_script": "modes",
     "jit_trace": "modes",
     "load": "records.files",
