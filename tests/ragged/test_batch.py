@@ -2,6 +2,7 @@
 
 import copy
 import doctest
+import io
 import math
 import pickle
 
@@ -127,6 +128,34 @@ def test_indexing_the_batch_picks_items():
         batch[4]
     with pytest.raises(RaggedError, match="no item"):
         batch[2:2]
+
+
+def test_index_select_and_repeat_interleave_pick_items():
+    items = sequences(3, 1, 4)
+    batch = Ragged(items)
+    assert_close(list(batch.index_select(0, torch.tensor([2, 0]))), [items[2], items[0]])
+    assert_close(list(batch.repeat_interleave(2, 0)), [item for item in items for _ in range(2)])
+    with pytest.raises(IndexError):
+        batch.index_select(0, torch.tensor([3]))
+
+
+def test_torch_load_takes_a_batch_by_default():
+    items, file = sequences(3, 1), io.BytesIO()
+    torch.save([Ragged(items), Ragged([items, items[:1]])], file)
+    file.seek(0)
+    flat, nested = torch.load(file, weights_only=True)
+    assert_close([list(flat), *map(list, nested)], [items, items, items[:1]])
+
+
+def test_a_compiled_model_runs_a_batch_eagerly(matches_loop):
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    compiled = torch.compile(layer, backend="aot_eager")
+    for lengths in [(3, 5), (2, 6, 4)]:
+        matches_loop(
+            lambda x: (compiled if isinstance(x, Ragged) else layer)(x),
+            sequences(*lengths),
+            parameters=list(layer.parameters()),
+        )
 
 
 def test_masks_and_lengths_of_the_usual_kinds():
@@ -257,6 +286,19 @@ def test_two_levels():
     for mixing in (lambda x: x.sum(1), lambda x: x.softmax(0), lambda x: x[:, 0], lambda x: x.sum((1, 2))):
         with pytest.raises(RaggedError, match="two-level"):
             mixing(batch)
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        lambda z: F.scaled_dot_product_attention(z, z, z),
+        lambda z: F.group_norm(z, 1),
+        lambda z: torch.cdist(z, z),
+    ],
+)
+def test_pooled_leaves_of_different_groups_never_meet(mixing):
+    with pytest.raises(RaggedError, match="two-level"):
+        mixing(Ragged([sequences(3, 1), sequences(4, 2, 5)]).mean(2))
 
 
 def test_data_loader_workers():

@@ -71,6 +71,7 @@ F.batch_norm(x.mT, v, v.abs(), v, v), F.group_norm(x.mT, 2, v, v), F.instance_no
 F.scaled_dot_product_attention(x, x, x), F.scaled_dot_product_attention(x, x, x, x @ x.mT)
 F.mse_loss(x, x.sin(), reduction="none"), F.cross_entropy(x.mT, x.argmax(-1), reduction="none")
 torch.distributions.Categorical(logits=x).entropy(), torch.distributions.Normal(x, 1).log_prob(x.sin())
+x[:, : (x[..., 0] > -9).sum(1) - 1].mT.contiguous(), x[:, : (x[..., 0] > -9).sum(1) - 1].flip(1)
 F.dropout(x, 0.5, training=False), x.contiguous(), x.clone(), x.detach(), x.double()
 """.strip().splitlines()
 
@@ -139,7 +140,18 @@ x[:, None] - x[None]
 torch.einsum("ald,bld->ab", x, x)
 torch.vstack([x, x])
 F.pad(x, (0, 0, 0, 0, 1, 0))
-x.index_select(0, torch.tensor([1, 0, 2]))
+F.max_pool1d(x.permute(1, 2, 0), 3, 1, 1)
+F.avg_pool1d(x.permute(1, 2, 0), 3, 1, 1, count_include_pad=False)
+F.scaled_dot_product_attention(*[x.transpose(0, 1)] * 3)
+F.scaled_dot_product_attention(*[x.transpose(0, 1)] * 3, dropout_p=0.1)
+F.scaled_dot_product_attention(x, x.mean(1)[None], x.mean(1)[None])
+torch.nn.MultiheadAttention(D, 2, dropout=0.1)(x, x, x, need_weights=False)
+F.group_norm(x.permute(1, 2, 0), 1)
+F.group_norm(0 * x.permute(1, 2, 0), 1)
+F.instance_norm(x.permute(2, 0, 1)[None])
+F.local_response_norm(x.transpose(0, 1), 3)
+F.pad(x.permute(1, 2, 0), (1, -1), mode="circular")
+F.interpolate(x.permute(1, 2, 0), size=3)
 torch.zeros(3, 5, 4).add_(x)
 x.item()
 torch.isin(torch.arange(3), x)
@@ -249,6 +261,20 @@ def test_mixing_unequal_items_is_refused(source):
         "torch.fft.fftn(x)",
         "F.batch_norm(x, None, None, training=True).to_dense() if isinstance(x, Ragged) else F.batch_norm(x, None, None, training=True)",
         "x.clone().cumsum_(0) + 0",
+        "F.scaled_dot_product_attention(x, x, x)",
+        "F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True)",
+        "F.max_pool1d(x.T, 3, 1, 1)",
+        "F.group_norm(x.T[None], 1)",
+        "F.instance_norm(x.T[None])",
+        "F.local_response_norm(x[None], 3)",
+        "F.one_hot(x.argmax(1))",
+        "x[x[:, 0] > 99]",
+        "x.H.ravel()",
+        "torch.isin(x.argmax(1), x.argmin(1))",
+        "torch.searchsorted(x[:, 0].sort()[0], x[:, 1].sort()[0])",
+        "(torch.manual_seed(0), torch.nn.TransformerEncoderLayer(D, 2, 8, 0.0, batch_first=True)(x[None]))[1]",
+        "(torch.manual_seed(0), torch.nn.GRU(D, 2, batch_first=True)(x[None])[0])[1]",
+        "(torch.manual_seed(0), torch.nn.LSTM(D, 2)(x)[0])[1]",
     ],
 )
 def test_mixing_pooled_items_means_what_it_does_on_a_tensor(source):
@@ -293,6 +319,14 @@ def test_recurrent_layers_get_their_own_initial_state(matches_loop, kind, length
         return out, (state[0] if kind is torch.nn.LSTM else state).transpose(0, 1)
 
     matches_loop(model, [torch.randn(length, D) for length in lengths], parameters=list(layer.parameters()))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_cross_entropy_over_ragged_positions(reduction):
+    items, target = [torch.randn(length) for length in (3, 5, 2)], torch.tensor([2, 4, -100])
+    padded = Ragged(items).to_padded(-math.inf)[0]
+    losses = [F.cross_entropy(x, target, reduction=reduction) for x in (Ragged(items), padded)]
+    torch.testing.assert_close(*losses)
 
 
 def test_fallbacks_names_what_ran_item_by_item():

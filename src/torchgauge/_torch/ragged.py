@@ -40,6 +40,16 @@ def write_count(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def write_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose `write_count` goes on following that of another."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return write_counter(tensor)
+    counter = tensor.detach()
+    counter.data = counter.new_empty(0)
+    return counter
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that autograd takes this one to be a view of."""
     return tensor._base

@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from torchgauge._torch.ragged import operator_signatures
 
-from .batch import Ragged
+from .batch import Ragged, is_ordinary, wrap
 from .dispatch import Function, name_of
 from .errors import RaggedError
-from .sizes import RaggedSize
+from .sizes import RaggedSize, each, product
+from .storage import Loose
 
 NESTS = (list, tuple, dict, slice)
 _DIM_PARAMETERS = frozenset(["dim", "dims", "dim0", "dim1", "dim2", "dimension"])
@@ -84,7 +87,7 @@ def per_item(value: Any, n: int, written: Any = None) -> Sequence[Any]:
 
 def written_by(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The argument that a call changes in place, if any."""
-    if kwargs.get("out") is not None:
+    if kwargs and kwargs.get("out") is not None:
         return kwargs["out"]
     return args[0] if args and (kwargs.get("inplace") or _is_in_place(func)) else None
 
@@ -126,6 +129,24 @@ def _dim_parameters(func: Function) -> list[tuple[int, str, Any]]:
         for position, (name, default) in enumerate(signature)
         if name in _DIM_PARAMETERS
     ]
+
+
+def cut(operand: Tensor | Ragged, dim: int, batch: Ragged) -> Ragged:
+    """Give each item its own part of an operand whose dimension `dim` runs along the batch."""
+    if not isinstance(operand, Ragged):
+        return batch._split_like(operand, dim)
+    assert batch._batch is not None
+    extents = each(batch._data.dims[batch._batch], batch._data.n)
+    pairs = enumerate(zip(operand._data.slices(), extents, strict=True))
+    return wrap(Loose([part.narrow(dim, item * extent, extent) for item, (part, extent) in pairs]), dim)
+
+
+def runs_along(operand: Any, dim: int, batch: Ragged) -> bool:
+    """Whether a dimension of an operand without a batch dimension is as long as the batch."""
+    if is_ordinary(operand):
+        return batch._fits(operand, dim)
+    assert batch._batch is not None
+    return bool(operand._data.dims[dim] == product([batch._data.dims[batch._batch], batch._data.n]))
 
 
 def normalized(dim: Any, rank: int) -> int:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from torchgauge._torch.ragged import hollow_tensor, inside_custom_function, write_count
 
-from . import convert, dispatch
+from . import convert, dispatch, first_item
+from .copies import SharedInLoop, missed_write
 from .errors import RaggedError
 from .sizes import Dim, Shape, product, public, total, transform
-from .storage import Loose, Packed, Rows, Storage, tail_of
+from .storage import Loose, Packed, Rows, Storage, memory_of, tail_of
+from .strides import Placement
 
 # The sizes of a Ragged are not all ints, so to a type checker its methods cannot be overrides of a tensor's.
 _Tensor: Any = Tensor
@@ -41,12 +43,13 @@ class Ragged(_Tensor):
     _data: Storage
     # Where the batch dimension is now. None for what varies by item but has none, like `arange(length)`.
     _batch: int | None
-    # The batch that this is a view of, and those that should share memory with this one but could not.
+    # The batch that this is a view of.
     _root: "Ragged | None" = None
-    _twins: "tuple[weakref.ref[Ragged], ...]" = ()
-    # For a permuted view, each dimension's place in the loop's memory, or () once that is lost track of. It
-    # decides whether `reshape` and `contiguous` copy.
-    _order: tuple[int, ...] | None = None
+    # Copies that share memory with this batch in the loop. While a twin lives, writes are refused outright.
+    _links: tuple[SharedInLoop, ...] = ()
+    _twins: "tuple[weakref.ref[Tensor], ...]" = ()
+    # How the items lie in memory in the loop; None if they are contiguous.
+    _placement: Placement | None = None
 
     def __new__(cls, items: "Iterable[Tensor] | Iterable[Iterable[Tensor]]") -> "Ragged":
         parts = convert.listed(items)
@@ -63,9 +66,22 @@ class Ragged(_Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            torch.compiler.is_dynamo_compiling()
+        ):  # Plans and sizes are Python's work, which no graph can hold.
+            return torch.compiler.disable(Ragged.__torch_function__)(func, types, args, kwargs)
         if inside_custom_function():
             _refuse_lost_gradients(func, (*args, *(kwargs or {}).values()))
-        return dispatch.call(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if first_item.reader.get() is not None:
+            first_item.check_reader(dispatch.name_of(func), args)
+        outdated = SharedInLoop.count and _any_outdated((*args, *kwargs.values()))
+        result = dispatch.call(func, args, kwargs)
+        if outdated and not _only_views(result, args):
+            raise missed_write(dispatch.name_of(func))
+        if follower := dispatch.followers.get(func):
+            follower(result, args, kwargs)
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,6 +134,7 @@ class Ragged(_Tensor):
                 f"to_dense needs items of one size, but the shape is {self.shape}; use to_padded"
             )
         assert self._batch is not None
+        self._check_current("to_dense")
         return self._data.pack((self._batch,)).movedim(0, self._batch)
 
     def map(self, fn: Callable[..., Any], *others: Any) -> Any:
@@ -176,6 +193,7 @@ class Ragged(_Tensor):
     T = property(lambda self: self.permute(*reversed(range(self.dim()))))
     mT = property(lambda self: self.transpose(-2, -1))
     mH = property(lambda self: self.mT.conj())
+    H = property(lambda self: self.t().conj())
     real, imag = property(torch.real), property(torch.imag)
     data = property(Tensor.detach)
 
@@ -208,9 +226,11 @@ class Ragged(_Tensor):
         return format(repr(self), spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ragged":
+        self._check_current("deepcopy")
         return self._holding(copy.deepcopy(list(self._data.tensors), memo))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        self._check_current("pickle")
         data = self._packed()
         values = data.values
         if not values.is_leaf and all(tensor.is_leaf for tensor in self._data.tensors):
@@ -323,6 +343,7 @@ class Ragged(_Tensor):
                 f"{operation} needs the batch, and only the batch, in dimension 0, but got {self!r}; "
                 "transpose or reshape it back first"
             )
+        self._check_current(operation)
         return data
 
     def _items(self, operation: str) -> Sequence[Any]:
@@ -340,12 +361,45 @@ class Ragged(_Tensor):
         assert self._batch is not None
         return from_dense(tensor, dim, self._data.n, self._data.dims[self._batch])
 
-    def _view(self, data: Storage, batch: int | None) -> "Ragged":
+    def _view(self, data: Storage, batch: int | None, how: Any = None, *args: Any) -> "Ragged":
+        """A view of this batch. The loop takes it by `how(slice, *args)`, or has the same strides."""
         view = wrap(data, batch)
         view._root = self if self._root is None else self._root
-        if self._order is not None:
-            view._order = self._order if len(data.dims) == len(self._order) else ()
+        placement = self._placement
+        view._placement = (
+            placement if how is None else (placement or Placement(self._data.dims)).then(how, args)
+        )
         return view
+
+    def _view_of_items(self, data: Storage, chosen: Sequence[int]) -> "Ragged":
+        view = self._view(data, self._batch)
+        view._placement = self._placement and self._placement.then(None, chosen)
+        return view
+
+    def _shares_memory(self, tensor: Tensor) -> bool:
+        return memory_of(tensor) == memory_of(self._data.tensors[0])
+
+    def _note_copy(self, copy: Tensor, items: Sequence[int] = (0,), refuse_writes: bool = False) -> None:
+        """Keep track of a copy that in the loop shares memory with this batch, at least for these items."""
+        root = self if self._root is None else self._root
+        tensors = copy._data.tensors if isinstance(copy, Ragged) else [copy]
+        link = SharedInLoop((root, root._data.tensors), (copy, tensors), self._placement, items)
+        root._links = tuple(earlier for earlier in root._links if earlier.matters_to(root))
+        for earlier in root._links:
+            link.join(earlier)
+        for one, other in (root, copy), (copy, root):
+            if isinstance(one, Ragged):
+                one._links += (link,)
+                if refuse_writes:
+                    one._twins = (*(twin for twin in one._twins if twin() is not None), weakref.ref(other))
+
+    def _is_outdated(self) -> bool:
+        root = self if self._root is None else self._root
+        return root._links != () and any(link.outdates(root, self._placement) for link in root._links)
+
+    def _check_current(self, operation: str) -> None:
+        if SharedInLoop.count and self._is_outdated():
+            raise missed_write(operation)
 
     def _check_writable(self, func: dispatch.Function) -> None:
         root = self if self._root is None else self._root
@@ -354,6 +408,8 @@ class Ragged(_Tensor):
                 f"{dispatch.name_of(func)} writes to a batch that should share memory with a reshaped one, "
                 "but the packed layout made that a copy; use the out-of-place form"
             )
+        for link in root._links:
+            link.note_write(root)
 
 
 def wrap(data: Storage, batch: int | None) -> Ragged:
@@ -421,6 +477,22 @@ def _made_contiguous(grad: Tensor | None) -> Tensor | None:
 
 def _unpickle(values: Tensor, n: int, dims: tuple[Dim, ...], rows: Rows, batch: int | None) -> Ragged:
     return wrap(Packed(values, n, dims, rows), batch)
+
+
+torch.serialization.add_safe_globals([_unpickle])
+
+
+def _any_outdated(operands: Iterable[Any]) -> bool:
+    for x in operands:
+        if _any_outdated(x) if type(x) in (list, tuple) else isinstance(x, Ragged) and x._is_outdated():
+            return True
+    return False
+
+
+def _only_views(result: Any, args: Sequence[Any]) -> bool:
+    """Whether a call has read no values. A view may well be of a part that is up to date."""
+    outs = result if isinstance(result, tuple) else (result,)
+    return all(isinstance(x, Ragged) and x._root is not None and not (args and x is args[0]) for x in outs)
 
 
 def _refuse_lost_gradients(func: dispatch.Function, operands: Iterable[Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .errors import RaggedError
+from .pieces import unbind
 from .sizes import Dim, Shape, dim_of, each, private, product
 from .storage import Loose, Packed, Rows, Storage, tail_of
 
@@ -116,12 +117,12 @@ def crop(padded: Tensor, mask: Tensor | Sequence[int]) -> list[Tensor]:
         for index, length in enumerate(lengths):
             if not 0 <= length <= padded.shape[1]:
                 raise RaggedError(f"item {index} has length {length}, outside 0 to {padded.shape[1]}")
-        return [item[:length] for item, length in zip(padded.unbind(), lengths, strict=True)]
+        return [item[:length] for item, length in zip(unbind(padded), lengths, strict=True)]
     if mask.dtype != torch.bool and (mask.is_floating_point() or ((mask != 0) & (mask != 1)).any()):
         raise RaggedError("the mask must be boolean, or integers that are all 0 or 1")
     items = []
     for index, (item, real) in enumerate(
-        zip(padded.unbind(), _aligned(mask.bool().cpu(), padded), strict=True)
+        zip(unbind(padded), _aligned(mask.bool().cpu(), padded), strict=True)
     ):
         spanned = [dim for dim in range(item.dim()) if real.shape[dim] != 1]
         if not spanned and not real.all():

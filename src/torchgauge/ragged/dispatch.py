@@ -16,6 +16,7 @@ OTHERWISE: Any = object()
 """The key of the handler that takes what no other does."""
 
 _handlers: dict[Any, Function] = {}
+followers: dict[Any, Function] = {}
 _counters: ContextVar[tuple[Counter[str], ...]] = ContextVar("ragged_fallbacks", default=())
 
 
@@ -39,6 +40,16 @@ def handles(*functions: Any) -> Callable[[_Handler], _Handler]:
     def register(handler: _Handler) -> _Handler:
         _handlers.update(dict.fromkeys(functions, handler))
         return handler
+
+    return register
+
+
+def follows(*functions: Any) -> Callable[[_Handler], _Handler]:
+    """Register what runs after these functions, and gets the result, the arguments and the keywords."""
+
+    def register(follower: _Handler) -> _Handler:
+        followers.update(dict.fromkeys(functions, follower))
+        return follower
 
     return register
 

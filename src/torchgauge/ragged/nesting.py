@@ -56,6 +56,15 @@ class Nest(Ragged):
         written = written_by(func, args, kwargs)
         if written is not None and result is not None:
             return written
+        # A plain result that still has both batch dimensions comes from mixing the leaves of all groups.
+        mixed = (out.shape[:2] == (1, first._data.n) for out in leaves(result) if is_ordinary(out))
+        if (
+            len(first._counts) > 1
+            and first._is_dense()
+            and not name_of(func).startswith("new_")
+            and any(mixed)
+        ):
+            raise _unsupported(func)
         return substitute(result, lambda x: first._alike(x, func) if isinstance(x, Ragged) else x)
 
     @property
@@ -104,7 +113,7 @@ class Nest(Ragged):
 
     def _flat(self) -> Ragged:
         flat = wrap(self._data, 1)
-        flat._root, flat._twins = self._root, self._twins
+        flat._root, flat._placement = self if self._root is None else self._root, self._placement
         return flat
 
     def _leaves(self) -> Ragged:
@@ -122,14 +131,14 @@ class Nest(Ragged):
         raise RaggedError(f"{operation} takes one level of nesting; call it on each item of unbind()")
 
     def _items(self, operation: str) -> tuple[Ragged, ...]:
-        data = self._leaves()._data
-        bounds = itertools.pairwise([0, *itertools.accumulate(self._counts)])
-        return tuple(self._view(data.subset(start, stop), 0) for start, stop in bounds)
+        flat, bounds = self._leaves(), [0, *itertools.accumulate(self._counts)]
+        return tuple(map(flat._view_of_items, flat._data.subsets(bounds), map(range, bounds, bounds[1:])))
 
     def _pick(self, index: int | slice | list[int]) -> Ragged:
-        groups = self._items("indexing")
         if isinstance(index, int):
-            return groups[index]
+            start = sum(self._counts[:index])
+            return self._leaves()[start : start + self._counts[index]]
+        groups = self._items("indexing")
         return nest(convert.listed(groups[index] if isinstance(index, slice) else [groups[i] for i in index]))
 
 
@@ -155,9 +164,13 @@ def _unsupported(func: Any) -> RaggedError:
 
 def _nested(flat: Ragged, counts: tuple[int, ...]) -> Nest:
     result: Nest = hollow_tensor(Nest)
-    result._data, result._batch, result._root, result._twins = flat._data, 1, flat._root, flat._twins
+    result._data, result._batch, result._placement = flat._data, 1, flat._placement
+    result._root = flat if flat._root is None else flat._root
     result._counts = counts
     return result
+
+
+torch.serialization.add_safe_globals([_nested])
 
 
 def nest(groups: Sequence[Any]) -> Nest:
@@ -175,5 +188,4 @@ def nest(groups: Sequence[Any]) -> Nest:
         listed.append(items)
     convert.check_items([items[0] for items in listed])
     flat = Ragged(itertools.chain.from_iterable(listed)).unsqueeze(0)
-    flat._root = None
     return _nested(flat, tuple(map(len, listed)))

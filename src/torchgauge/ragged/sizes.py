@@ -1,5 +1,6 @@
 """Sizes that differ from item to item: `Dim` inside the package, `RaggedSize` and `Shape` for users."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -32,6 +33,11 @@ def total(dim: Dim, n: int) -> int:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    return _product(*dims)
+
+
+@functools.lru_cache(maxsize=32)
+def _product(*dims: Dim) -> Dim:
     factor = 1
     varying: tuple[int, ...] | None = None
     for dim in dims:
@@ -96,8 +102,17 @@ class RaggedSize:
     def __repr__(self) -> str:
         return describe(self.values)
 
-    def __hash__(self) -> int:
-        return hash(self.values)
+    def __hash__(self) -> NoReturn:
+        self._refuse("a key of a dictionary, a set or a cache")
+
+    def __len__(self) -> NoReturn:
+        raise RaggedError(
+            f"a ragged size ({self!r}) is neither one number nor a sequence. "
+            "For a tensor with a value per item, write torch.tensor(size.tolist())."
+        )
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        self.__len__()  # With this method `torch.tensor` asks for a length, and so gives that message.
 
     def _refuse(self, use: str) -> NoReturn:
         raise RaggedError(

@@ -4,6 +4,7 @@ Both hold one *slice* per item: the tensor that the per-item loop would have at 
 batch dimension and all. Neither knows which dimension that is.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -12,18 +13,25 @@ from torch import Tensor
 
 from torchgauge._torch.ragged import write_count
 
+from .pieces import split, unbind
 from .sizes import Dim, dim_of, dims_of, each, product, total
 
 Rows = tuple[int, ...]
 
 
-def tail_of(rank: int, rows: Rows) -> list[int]:
+@functools.cache
+def tail_of(rank: int, rows: Rows) -> tuple[int, ...]:
     """The dimensions that are not flattened into rows."""
-    return [dim for dim in range(rank) if dim not in rows]
+    return tuple(dim for dim in range(rank) if dim not in rows)
 
 
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that is the same for a tensor and for all of its aliases, while one of them lives."""
+    return id(tensor.untyped_storage())
 
 
 def _pack_slices(slices: Sequence[Tensor], dims: tuple[Dim, ...], rows: Rows) -> Tensor:
@@ -83,23 +91,32 @@ class Packed:
         if writable:
             return self._shaped([self.values[start:end] for start, end in itertools.pairwise(self.offsets)])
         if self.rows == (0, 1) and self.dims[0] == 1:
-            return self.values.unsqueeze(0).split_with_sizes(counts, 1)
-        return self._shaped(self.values.split_with_sizes(counts))
+            return split(self.values.unsqueeze(0), counts, 1)
+        return self._shaped(split(self.values, counts))
 
     def items(self) -> Sequence[Tensor]:
         """The slices without their first dimension, which must have size 1."""
         if self.rows == (0, 1):
-            return self.values.split_with_sizes(self.counts)
+            return split(self.values, self.counts)
         if self.rows == (0,):
-            return self.values.unbind()
+            return unbind(self.values)
         rows = tuple(dim - 1 for dim in self.rows if dim)
         values = self.values if 0 in self.rows else self.values.squeeze(1)
         return Packed(values, self.n, self.dims[1:], rows).slices()
 
     def subset(self, start: int, stop: int) -> "Packed":
         """A view of some neighbouring items."""
+        return self._part(self.values[self.offsets[start] : self.offsets[stop]], start, stop)
+
+    def subsets(self, bounds: Sequence[int]) -> Sequence["Packed"]:
+        """Views of the runs of items between these bounds, which start at 0 and end at `n`."""
+        runs = list(itertools.pairwise(bounds))
+        parts = split(self.values, [self.offsets[stop] - self.offsets[start] for start, stop in runs])
+        return [self._part(part, *run) for part, run in zip(parts, runs, strict=True)]
+
+    def _part(self, values: Tensor, start: int, stop: int) -> "Packed":
         dims = tuple(dim_of(dim[start:stop]) if isinstance(dim, tuple) else dim for dim in self.dims)
-        return Packed(self.values[self.offsets[start] : self.offsets[stop]], stop - start, dims, self.rows)
+        return Packed(values, stop - start, dims, self.rows)
 
     def _shaped(self, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(self.rows) == 1 and self.rows[0] == 0:
@@ -140,7 +157,7 @@ class Packed:
 class Loose:
     """A tensor per item, as operations that ran item by item leave them. Packing it makes a copy."""
 
-    __slots__ = ("_dims", "_tensors", "_writes", "bare", "n", "rederive")
+    __slots__ = ("_dims", "_tensors", "_writable", "_writes", "bare", "n", "rederive")
 
     def __init__(
         self,
@@ -148,11 +165,15 @@ class Loose:
         dims: tuple[Dim, ...] | None = None,
         *,
         bare: bool = False,
-        rederive: Callable[[], Sequence[Tensor]] | None = None,
+        rederive: Callable[[bool], Sequence[Tensor]] | None = None,
     ) -> None:
-        """`bare` tensors lack a leading dimension of size 1. `rederive` makes views anew, writable."""
+        """`bare` tensors lack a leading dimension of size 1. `rederive` makes views anew, maybe writable."""
         self._tensors = tensors
-        self._writes = rederive and list(map(write_count, tensors))
+        # Views outside autograd only enter it by a write to all of them, which the first one shows.
+        self._writes = (
+            list(map(write_count, tensors if tensors[0].requires_grad else tensors[:1])) if rederive else []
+        )
+        self._writable: Sequence[Tensor] | None = None
         self.n = len(tensors)
         self.bare = bare
         self.rederive = rederive
@@ -161,14 +182,12 @@ class Loose:
     @property
     def tensors(self) -> Sequence[Tensor]:
         # Autograd also bars reading the views of `split` once their base has been written to.
-        if self.rederive is not None and self._writes != list(map(write_count, self._tensors)):
-            self._make_writable()
+        if self.rederive is not None and self._tensors[0].requires_grad:
+            writes = list(map(write_count, self._tensors))
+            if writes[: len(self._writes)] != self._writes:
+                with torch.enable_grad():
+                    self._tensors, self._writes = self.rederive(False), writes
         return self._tensors
-
-    def _make_writable(self) -> None:
-        if self.rederive is not None:
-            with torch.enable_grad():
-                self._tensors, self.rederive = self.rederive(), None
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -181,8 +200,11 @@ class Loose:
         return Loose(tensors, self._dims, bare=self.bare)
 
     def slices(self, writable: bool = False) -> Sequence[Tensor]:
-        if writable:
-            self._make_writable()
+        if writable and self.rederive is not None:
+            if self._writable is None:
+                with torch.enable_grad():
+                    self._writable = self.rederive(True)
+            return self._writable
         return [tensor.unsqueeze(0) for tensor in self.tensors] if self.bare else self.tensors
 
     def items(self) -> Sequence[Tensor]:
@@ -191,8 +213,12 @@ class Loose:
 
     def subset(self, start: int, stop: int) -> "Loose":
         """A view of some neighbouring items."""
-        rederive = self.rederive and (lambda: self.slices(writable=True)[start:stop])
+        rederive = self.rederive and (lambda writable: self.slices(writable)[start:stop])
         return Loose(self.tensors[start:stop], bare=self.bare, rederive=rederive)
+
+    def subsets(self, bounds: Sequence[int]) -> Sequence["Loose"]:
+        """Views of the runs of items between these bounds."""
+        return [self.subset(start, stop) for start, stop in itertools.pairwise(bounds)]
 
     def pack(self, rows: Rows) -> Tensor:
         dims = self.dims

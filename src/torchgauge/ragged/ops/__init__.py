@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     indexing,
     inspection,
     losses,
+    memory,
     pointwise,
     recurrent,
     reductions,

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import count_items, per_item, sizes_given
+from ..arguments import count_items, cut, per_item, runs_along, sizes_given
 from ..batch import Ragged, from_dense, wrap
 from ..dispatch import Function, handles
-from ..fallback import cut, runs_along
 from ..sizes import RaggedSize, private, product, total
 from ..storage import Loose, Packed, tail_of
 from .views import expand

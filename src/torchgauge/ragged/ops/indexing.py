@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import first_item
 from ..arguments import count_items, leaves, normalized, per_item
 from ..batch import Ragged, from_rows, is_ordinary, wrap
 from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across, item_by_item
-from ..sizes import RaggedSize
+from ..sizes import Dim, RaggedSize
 from ..storage import Loose, Packed, tail_of
 from .pointwise import has_large_items
 from .views import spellings, unsqueeze, view_each
 
 _ALL = slice(None)
+# Parts that are cut one by one can be written to under autograd, but each gets a gradient of the whole size.
+_FEW_PARTS = 16
 
 
 @handles(Tensor.__getitem__)
@@ -43,15 +46,16 @@ def _getitem(func: Function, x: Any, index: Any) -> Any:
 def _setitem(func: Function, x: Any, index: Any, value: Any) -> Any:
     if not isinstance(x, Ragged):
         return NotImplemented
-    x._check_writable(func)
     entries = _entries(x, index)
     at = _batch_entry(x, entries)
     if all(map(_is_basic, entries)):
         if at is not None and _is_integer(entries[at]) and x._data.dims[x._batch or 0] == 1:
+            x._check_writable(func)
             target = _pick(x, entries, at, writable=True)
         else:
             target = _getitem(Tensor.__getitem__, x, index)
         if is_ordinary(target) and at is not None and x._data.dims[x._batch or 0] != 1:
+            del target  # It may be a copy, and no write is allowed while that lives.
             return across(func, (x, index, value), {})
         while isinstance(value, Tensor) and value.dim() > target.dim() and value.shape[0] == 1:
             value = value[0]
@@ -163,7 +167,7 @@ def _basic(x: Ragged, entries: Sequence[Any], batch: int | None) -> Ragged:
     for dim, entry in enumerate(entry for entry in entries if not _is_integer(entry)):
         if entry is None:
             out = unsqueeze(Tensor.unsqueeze, out, dim)
-    return x._view(out._data, batch)
+    return x._view(out._data, batch, operator.getitem, tuple(entries))
 
 
 def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any:
@@ -181,29 +185,46 @@ def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any
             raise IndexError(f"index {entry} is out of range for a batch of {data.n} items")
         item = entry % data.n
         (part,) = data.subset(item, item + 1).slices(writable=writable or isinstance(data, Packed))
-        return part[per_item((*entries[:at], 0, *entries[at + 1 :]), data.n)[item]]
+        own = (*entries[:at], 0, *entries[at + 1 :])
+        if not all(type(one) is int or _is_whole(one) for one in own):
+            own = per_item(own, data.n)[item]
+        if entry not in (0, -1) or writable:
+            return part[own]
+        along = iter(data.dims)
+        sizes = [1 if one is None else next(along) for one in own]
+        kept = [(one, size) for one, size in zip(own, sizes, strict=True) if not _is_integer(one)]
+        return first_item.watched(part[own], [dim for dim, pair in enumerate(kept) if _stays_ragged(*pair)])
     if any(isinstance(leaf, RaggedSize) for leaf in leaves(rest)):
         return _getitem(Tensor.__getitem__, x, tuple(rest))[
             (*[_ALL] * sum(not _is_integer(other) for other in entries[:at]), entry)
         ]
     chosen = range(data.n)[entry] if isinstance(entry, slice) else torch.arange(data.n)[entry.cpu()].tolist()
+    if not chosen and x._is_dense():
+        return across(Tensor.__getitem__, (x, tuple(entries)), {})
     if not chosen:
         raise RaggedError("the index selects no item, and a Ragged cannot be empty")
     if isinstance(chosen, range) and chosen.step == 1:
-        subset = x._view(data.subset(chosen.start, chosen.stop), x._batch)
+        subset = x._view_of_items(data.subset(chosen.start, chosen.stop), chosen)
     else:
-        slices = data.slices()
-        tracked = torch.is_grad_enabled() and x.requires_grad
-        rederive = (lambda: _take(data.slices(True), chosen)) if tracked else None
-        picked = Loose(_take(slices, chosen), rederive=rederive)
-        subset = x._view(picked, x._batch)
+
+        def take(writable: bool) -> list[Tensor]:
+            slices = data.slices(writable)
+            return [slices[item] for item in chosen]
+
+        subset = x._view_of_items(
+            Loose(take(False), rederive=take if torch.is_grad_enabled() else None), chosen
+        )
         if not isinstance(entry, slice):
             subset = wrap(subset._packed(), x._batch)  # A copy, as from any indexing by a tensor.
     return subset if all(map(_is_whole, rest)) else _getitem(Tensor.__getitem__, subset, tuple(rest))
 
 
-def _take(slices: Sequence[Tensor], chosen: Sequence[int]) -> list[Tensor]:
-    return [slices[item] for item in chosen]
+def _stays_ragged(entry: Any, size: Dim) -> bool:
+    if not isinstance(size, tuple) or _is_whole(entry):
+        return isinstance(size, tuple)
+    return any(isinstance(leaf, Tensor | RaggedSize) for leaf in leaves(entry)) or (
+        len(range(min(size))[entry]) != len(range(max(size))[entry])
+    )
 
 
 def _along(x: Ragged, dim: int, entry: Any) -> Any:
@@ -213,6 +234,15 @@ def _along(x: Ragged, dim: int, entry: Any) -> Any:
 @handles(*spellings("select"))
 def _select(func: Function, x: Any, dim: int, index: Any) -> Any:
     return _along(x, dim, index) if isinstance(x, Ragged) else NotImplemented
+
+
+@handles(*spellings("index_select"))
+def _index_select(func: Function, x: Any, dim: int, index: Any) -> Any:
+    if not isinstance(x, Ragged) or not is_ordinary(index) or normalized(dim, x.dim()) != x._batch:
+        return NotImplemented
+    if x._is_dense() or x._data.dims[x._batch] != 1:
+        return NotImplemented
+    return _along(x, dim, torch.arange(x._data.n, device="cpu").index_select(0, index.cpu()))
 
 
 @handles(*spellings("narrow"))
@@ -234,10 +264,12 @@ def _unbind(func: Function, x: Ragged, dim: int = 0) -> Any:
         return tuple(data.tensors)
     dim = normalized(dim, x.dim())
     if dim == x._batch:
-        if data.dims[dim] != 1:
+        if isinstance(data.dims[dim], tuple):
             raise RaggedError(
-                f"unbind: another dimension was folded into the batch ({x.shape}); reshape it back first"
+                f"unbind: a ragged dimension was folded into the batch ({x.shape}); reshape it back first"
             )
+        if data.dims[dim] != 1:
+            return tuple(row for part in data.slices() for row in part.unbind(dim))
         return tuple(data.items() if dim == 0 else (part.squeeze(dim) for part in data.slices()))
     size = data.dims[dim]
     if isinstance(size, tuple):
@@ -248,7 +280,7 @@ def _unbind(func: Function, x: Ragged, dim: int = 0) -> Any:
         return tuple(_along(x, dim, position) for position in range(size))
     parts = data.values.unbind(1 + tail_of(x.dim(), data.rows).index(dim))
     outs = [from_rows(part, x, data.rows, [dim]) for part in parts]
-    return tuple(x._view(out._data, out._batch) for out in outs)
+    return tuple(x._view(out._data, out._batch, Tensor.select, dim, at) for at, out in enumerate(outs))
 
 
 @handles(*spellings("chunk", "split", "split_with_sizes", "tensor_split"))
@@ -262,9 +294,19 @@ def _split(func: Function, x: Any, how: Any, dim: int = 0) -> Any:
         return NotImplemented  # Its pieces may overlap.
     if not isinstance(data, Packed) or dim in data.rows or dim == x._batch:
         ends = itertools.accumulate(map(len, func(torch.empty(x.shape[dim]), how, 0)))
-        return tuple(_along(x, dim, slice(start, end)) for start, end in itertools.pairwise([0, *ends]))
-    parts = func(data.values, how, 1 + tail_of(x.dim(), data.rows).index(dim))
-    return tuple(x._view(from_rows(part, x, data.rows)._data, x._batch) for part in parts)
+        bounds = [0, *ends]
+        if dim == x._batch and len(set(bounds)) == len(bounds) and len(bounds) > _FEW_PARTS:
+            return tuple(map(x._view_of_items, data.subsets(bounds), map(range, bounds, bounds[1:])))
+        return tuple(_along(x, dim, slice(start, end)) for start, end in itertools.pairwise(bounds))
+    at = 1 + tail_of(x.dim(), data.rows).index(dim)
+    views, start = [], 0
+    for part in func(data.values, how, at):
+        length = part.shape[at]
+        views.append(
+            x._view(from_rows(part, x, data.rows)._data, x._batch, Tensor.narrow, dim, start, length)
+        )
+        start += length
+    return tuple(views)
 
 
 @handles(torch.cat, torch.concat, torch.concatenate)

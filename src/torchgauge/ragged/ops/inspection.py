@@ -23,11 +23,6 @@ def _numel(func: Function, x: Ragged) -> int:
     return x.numel()
 
 
-@handles(Tensor.is_contiguous)
-def _is_contiguous(func: Function, x: Ragged, **options: Any) -> bool:
-    return all(func(part, **options) for part in x._data.slices())
-
-
 @handles(Tensor.tolist)
 def _tolist(func: Function, x: Ragged) -> Any:
     return x.to_dense().tolist() if x._is_dense() else [item.tolist() for item in x._items("tolist")]
@@ -43,6 +38,13 @@ def _compare(func: Function, x: Any, other: Any, *args: Any, **kwargs: Any) -> b
     if (x._data.n, x._batch) != (other._data.n, other._batch):
         return False
     return all(func(*pair) for pair in per_item((x, other), count_items(func, x)))
+
+
+@handles(torch.as_strided_copy)
+def _as_strided_copy(func: Function, x: Ragged, *args: Any, **kwargs: Any) -> Any:
+    if not x._is_dense() or x._root is not None or x._placement is not None:
+        _refuse(func)
+    return func(x.to_dense().clone(memory_format=torch.contiguous_format), *args, **kwargs)
 
 
 @handles(

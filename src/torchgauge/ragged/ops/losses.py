@@ -70,6 +70,12 @@ def _per_row(func: Function, *args: Any, **options: Any) -> Any:
 
 @handles(F.cross_entropy, F.nll_loss)
 def _cross_entropy(func: Function, x: Any, target: Any, **options: Any) -> Any:
+    if isinstance(x, Ragged) and x._is_plain() and 1 in x.ragged_dims and options.get("weight") is None:
+        # The classes are the positions, as where a model points at the start of an answer.
+        reduction = _reduction(options)
+        losses = item_by_item(func, x, target, **options, reduction="none")
+        counted = None if target.is_floating_point() else target != options.get("ignore_index", -100)
+        return _reduced(func, losses, reduction, counted)
     if not isinstance(x, Ragged) or x._batch != 0 or not x._is_uniform([1]) or not is_shared(options):
         return NotImplemented
     if is_ordinary(target) and x._fits(target, 0):

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import dispatch
-from ..arguments import count_items, written_by
+from ..arguments import count_items, cut, runs_along, written_by
 from ..batch import Ragged, from_rows, is_ordinary, wrap
 from ..dispatch import Function, handles, named
-from ..fallback import across, cut, run_each, runs_along
+from ..fallback import across, run_each
 from ..sizes import Dim, RaggedSize, each, product
 from ..storage import Loose, Packed, Rows
+from ..strides import Placement, largest
 from .views import unsqueeze
 
 LARGE_ITEM = 32_768
@@ -48,7 +49,8 @@ _CONVERSIONS = """
     real imag resolve_conj short to type type_as xpu share_memory empty_like full_like ones_like rand_like
     randint_like randn_like zeros_like
 """
-
+POINTWISE = [*named(_ARITHMETIC + _ACTIVATIONS + _RANDOM), *named(_SPECIAL, torch.special), Tensor.normal_]
+CONVERSIONS = named(_CONVERSIONS, torch, Tensor)
 
 _SCALARS = frozenset([bool, int, float, str, type(None)])
 
@@ -67,7 +69,7 @@ def prefers_items(x: Ragged, growth: float = 1) -> bool:
     return unreused and values.is_cpu and has_large_items(x)
 
 
-@handles(*named(_ARITHMETIC + _ACTIVATIONS + _RANDOM), *named(_SPECIAL, torch.special), Tensor.normal_)
+@handles(*POINTWISE)
 def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     written = written_by(func, args, kwargs)
     if written is not None:
@@ -77,9 +79,9 @@ def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     lead = args[0] if args else None
     if not isinstance(lead, Ragged) or not isinstance(data := lead._data, Packed):
         return _broadcast(func, args, kwargs, written)
-    if written is None and prefers_items(lead):
+    if written is None and data.values.nbytes >= _UNREUSED_BYTES and prefers_items(lead):
         return _broadcast(func, args, kwargs, written)
-    if _SCALARS.issuperset(map(type, (*args[1:], *kwargs.values()))):
+    if (len(args) == 1 and not kwargs) or _SCALARS.issuperset(map(type, (*args[1:], *kwargs.values()))):
         out = func(data.values, *args[1:], **kwargs)
     elif values := _aligned_values(lead, data, (*args, *kwargs.values())):
         out = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
@@ -216,7 +218,7 @@ def _where(func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
     return pointwise(func, first, *args, **kwargs) if args or kwargs else NotImplemented
 
 
-@handles(*named(_CONVERSIONS, torch, Tensor))
+@handles(*CONVERSIONS)
 def _convert(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The same function of each stored tensor; another batch among the arguments only lends its type."""
     if any(isinstance(value, RaggedSize) for value in (*args, *kwargs.values())):
@@ -225,24 +227,25 @@ def _convert(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs = {name: _specimen(value) for name, value in kwargs.items()}
     if not isinstance(x, Ragged):
         return func(x, *args, **kwargs)
-    kwargs.pop("memory_format", None)
+    memory_format = kwargs.pop("memory_format", None)
     if func is Tensor.type and not args and not kwargs:
         return func(x._data.tensors[0])
     tensors = [func(tensor, *args, **kwargs) for tensor in x._data.tensors]
     if all(new is old for new, old in zip(tensors, x._data.tensors, strict=True)):
-        return x
-    if dispatch.name_of(func) in ("detach", "conj", "real", "imag"):
+        if memory_format is None:
+            return x
+        shadow = (x._placement or Placement(x._data.dims)).shadow(largest(x._data.dims))
+        return x if shadow.to(memory_format=memory_format) is shadow else x.clone(memory_format=memory_format)
+    if dispatch.name_of(func) in ("real", "imag"):
+        return x._view(x._data.holding(tensors), x._batch, _every_other)
+    if dispatch.name_of(func) in ("detach", "conj"):
         return x._view(x._data.holding(tensors), x._batch)
     return x._holding(tensors)
 
 
+def _every_other(shadow: Tensor) -> Tensor:
+    return shadow.new_empty_strided(shadow.shape, [2 * stride for stride in shadow.stride()])
+
+
 def _specimen(value: Any) -> Any:
     return value._data.tensors[0] if isinstance(value, Ragged) else value
-
-
-@handles(Tensor.contiguous)
-def _contiguous(func: Function, x: Ragged, memory_format: Any = None) -> Ragged:
-    """The layout stays ours. A view that is permuted, cut or expanded is copied, as it is in a batch."""
-    if x._order is None and (x._root is None or x._root.numel() == x.numel()):
-        return x
-    return x._holding([tensor.clone(memory_format=torch.contiguous_format) for tensor in x._data.tensors])

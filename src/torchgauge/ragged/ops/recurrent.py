@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pack_sequence
 from ..batch import Ragged, from_dense, wrap
 from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
+from ..fallback import across
 from ..sizes import each, has_empty
 from ..storage import Packed
 from .rowwise import is_shared
@@ -18,6 +19,8 @@ from .rowwise import is_shared
 def _recurrent(func: Function, x: Any, initial: Any, *settings: Any) -> Any:
     """Never declines: these kernels trust their caller about shapes, and a trial could crash them."""
     *settings_of_packed, batch_first = settings
+    if isinstance(x, Ragged) and x._is_dense() and x._batch != 1 - batch_first:
+        return across(func, (x, initial, *settings), {})
     if isinstance(x, Ragged) and not batch_first:
         x = x.transpose(0, 1)
     if not (isinstance(x, Ragged) and x._is_plain() and x._is_uniform([2]) and is_shared(settings)):

@@ -5,15 +5,14 @@ copies of it, and the dimension in which the batch lands is then divided by `n`.
 """
 
 import functools
+import itertools
 import math
-import weakref
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from torchgauge._torch.ragged import view_base
 
 from ..arguments import normalized, sizes_given
 from ..batch import Ragged, from_dense, is_ordinary
@@ -21,7 +20,8 @@ from ..dispatch import Function, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across
 from ..sizes import Dim, RaggedSize, dim_of, each, has_empty, private, product, public, total, transform
-from ..storage import Packed, Rows, inverse, tail_of
+from ..storage import Packed, Rows, memory_of, tail_of
+from ..strides import largest, sizes_of
 from .views import spellings, view_each
 
 
@@ -80,46 +80,51 @@ def _batch_place(before: Sequence[Dim], extent: Dim, dims: Sequence[Dim], n: int
 
 def _reshaped(func: Function, x: Ragged, dims: tuple[Dim, ...], batch: int | None) -> Ragged:
     data = x._data
-    out: Ragged
+    sizes = tuple(map(public, dims))
     if isinstance(data, Packed) and (matched := _rows_after(data.n, data.dims, data.rows, dims, batch)):
         old_rows, rows = matched
         tail: list[Any] = [dims[dim] for dim in tail_of(len(dims), rows)]
         values = data.pack(old_rows)
-        out = x._view(Packed(values.reshape(len(values), *tail), data.n, dims, rows), batch)
-        copied = _storage(out._data.tensors[0]) != _storage(data.values)
+        values = values.reshape(len(values), *tail)
+        out = x._view(Packed(values, data.n, dims, rows), batch, x._placement and Tensor.reshape, sizes)
+        copies = [not x._shares_memory(values)]
     else:
-        out = view_each(x, Tensor.reshape, batch, tuple(map(public, dims)))
-        sources = set(map(_storage, data.tensors))
-        copied = any(tensor.numel() and _storage(tensor) not in sources for tensor in out._data.tensors)
-    if not copied and func is not Tensor.view and _loop_copies(x, dims):
-        return out._holding([tensor.clone() for tensor in out._data.tensors])
-    if x._order is not None and dims != data.dims:
-        out._order = ()
-    if copied:
-        out._root = out._order = None
-        if not isinstance(out._data, Packed):
-            out._data.rederive = None
-        # In the loop this would share memory: for certain after `view`, and as a rule after `reshape` of
-        # something that is no view itself. Writing to either one is refused while the other lives.
-        if func is Tensor.view or x._root is None:
-            root = x if x._root is None else x._root
-            out._twins = (weakref.ref(root),)
-            root._twins = (*(twin for twin in root._twins if twin() is not None), weakref.ref(out))
-    return out
+        out = view_each(x, Tensor.reshape, batch, sizes)
+        sources = set(map(memory_of, data.tensors))
+        copies = [tensor.numel() > 0 and memory_of(tensor) not in sources for tensor in out._data.tensors]
+    viewed = _viewed_items(func, x, dims)
+    if all(viewed.values()) and not any(copies):
+        return out
+    # Where only some items were copied, a write must not reach the others either.
+    parts = zip(out._data.tensors, copies, strict=True)
+    copy = out._holding([part if copied else part.clone() for part, copied in parts])
+    if any(viewed.values()):
+        certain = all(viewed.values()) and (func is Tensor.view or (x._root is None and x._placement is None))
+        x._note_copy(copy, [item for item in viewed if viewed[item]], refuse_writes=certain)
+        copy._placement = out._placement
+    return copy
 
 
-def _loop_copies(x: Ragged, dims: tuple[Dim, ...]) -> bool:
-    """Whether reshaping a permuted view makes a copy in the loop, so that a write must not reach the base."""
-    if x._order is None:
-        return False
-    old, new = ([each(size, 1)[0] for size in sizes] for sizes in (x._data.dims, dims))
-    if not x._order:
-        return len(new) < len(old)
-    return view_base(torch.empty_permuted(old, inverse(x._order), device="meta").reshape(new)) is None
+def _viewed_items(func: Function, x: Ragged, dims: tuple[Dim, ...]) -> dict[int, bool]:
+    """Whether the loop reshapes the largest item without a copy, and then, the likely exceptions."""
+    if x._placement is None or func is Tensor.view:
+        return {0: True}
+    item = largest(x._data.dims)
+    old, new = (
+        set(itertools.accumulate(sizes_of(sizes, item), operator.mul)) for sizes in (x._data.dims, dims)
+    )
+    if old <= new | {1}:  # No dimensions are merged.
+        return {item: True}
+    return {
+        item: _is_viewable(x._placement.shadow(item), sizes_of(dims, item))
+        for item in x._placement.telling_items(x._data.dims)
+    }
 
 
-def _storage(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage())
+@functools.lru_cache(maxsize=256)
+def _is_viewable(shadow: Tensor, sizes: tuple[int, ...]) -> bool:
+    reshaped = shadow.reshape(sizes)
+    return memory_of(reshaped) == memory_of(shadow)
 
 
 @functools.lru_cache(maxsize=256)
@@ -168,7 +173,7 @@ def _flatten(func: Function, x: Ragged, start_dim: int = 0, end_dim: int = -1) -
     if start > end:
         raise RaggedError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
     if batch is not None and start < batch <= end and product(dims[start:batch]) != 1:
-        return across(func, (x, start, end), {})
+        return across(Tensor.flatten, (x, start, end), {})
     if batch is not None and batch > start:
         batch = max(start, batch - (end - start))
     return _reshaped(func, x, (*dims[:start], product(dims[start : end + 1]), *dims[end + 1 :]), batch)

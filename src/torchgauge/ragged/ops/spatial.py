@@ -17,6 +17,7 @@ from ..batch import Ragged, from_dense, from_rows, wrap
 from ..buckets import by_bucket
 from ..dispatch import Function, handles, name_of, named
 from ..fallback import across
+from ..pieces import split
 from ..planning import equal_groups, plan, seconds
 from ..products import rows_times
 from ..sizes import Dim, RaggedSize, each, has_empty, transform
@@ -298,7 +299,7 @@ def _by_equal_size(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
             outs[group[0]] = func(slices[group[0]], *own_args, **own_kwargs)
             continue
         out = func(torch.cat([slices[item] for item in group]), *own_args, **own_kwargs)
-        for item, part in zip(group, out.split(1), strict=True):
+        for item, part in zip(group, split(out, [1] * len(group)), strict=True):
             outs[item] = part
     result = wrap(Loose(outs), 0)
     return wrap(result._packed(), 0) if stacking_pays else result

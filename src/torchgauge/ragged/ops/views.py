@@ -25,12 +25,11 @@ def view_each(x: Ragged, view: Callable[..., Tensor], batch: int | None, *args: 
     data = x._data
     columns = per_item(args, data.n)
 
-    def derive(writable: bool = True) -> list[Tensor]:
+    def derive(writable: bool) -> list[Tensor]:
         return [view(part, *own) for part, own in zip(data.slices(writable), columns, strict=True)]
 
-    views = derive(False)
-    tracked = torch.is_grad_enabled() and x.requires_grad
-    return x._view(Loose(views, rederive=derive if tracked else None), batch)
+    views = Loose(derive(False), rederive=derive if torch.is_grad_enabled() else None)
+    return x._view(views, batch, view, *args)
 
 
 @handles(*spellings("permute"))
@@ -42,20 +41,17 @@ def permute(func: Function, x: Ragged, *order: Any, dims: Sequence[int] | None =
     return _permuted(x, order)
 
 
-def _permuted(x: Ragged, order: Sequence[int]) -> Ragged:
+def _permuted(x: Ragged, order: tuple[int, ...]) -> Ragged:
     batch = None if x._batch is None else order.index(x._batch)
     data = x._data
-    if isinstance(data, Packed):
-        tail = tail_of(len(order), data.rows)
-        values = data.values.permute(0, *[1 + tail.index(dim) for dim in order if dim in tail])
-        sizes = tuple([data.dims[dim] for dim in order])
-        out = x._view(Packed(values, data.n, sizes, tuple(map(order.index, data.rows))), batch)
-    else:
-        out = view_each(x, Tensor.permute, batch, order)
-    if x._order != ():
-        places = [x._order[dim] for dim in order] if x._order else list(order)
-        out._order = None if places == sorted(places) else tuple(places)
-    return out
+    if not isinstance(data, Packed):
+        return view_each(x, Tensor.permute, batch, order)
+    tail = tail_of(len(order), data.rows)
+    values = data.values.permute(0, *[1 + tail.index(dim) for dim in order if dim in tail])
+    sizes = tuple([data.dims[dim] for dim in order])
+    return x._view(
+        Packed(values, data.n, sizes, tuple(map(order.index, data.rows))), batch, Tensor.permute, order
+    )
 
 
 @handles(*spellings("transpose", "swapaxes", "swapdims"))
@@ -63,7 +59,7 @@ def _transpose(func: Function, x: Ragged, dim0: int, dim1: int) -> Ragged:
     order = list(range(x.dim()))
     first, second = normalized(dim0, len(order)), normalized(dim1, len(order))
     order[first], order[second] = second, first
-    return _permuted(x, order)
+    return _permuted(x, tuple(order))
 
 
 @handles(*spellings("t"))
@@ -86,7 +82,8 @@ def unsqueeze(func: Function, x: Ragged, dim: int) -> Ragged:
         return view_each(x, Tensor.unsqueeze, batch, dim)
     values = data.values.unsqueeze(1 + len(tail_of(dim, data.rows)))
     rows = tuple(row + (dim <= row) for row in data.rows)
-    return x._view(Packed(values, data.n, (*data.dims[:dim], 1, *data.dims[dim:]), rows), batch)
+    dims = (*data.dims[:dim], 1, *data.dims[dim:])
+    return x._view(Packed(values, data.n, dims, rows), batch, x._placement and Tensor.unsqueeze, dim)
 
 
 @handles(*spellings("squeeze"))
@@ -109,7 +106,8 @@ def squeeze(func: Function, x: Ragged, *given: Any, dim: Any = None) -> Any:
         return view_each(x, Tensor.squeeze, batch, tuple(dims))
     tail = tail_of(x.dim(), data.rows)
     values = data.values.squeeze(tuple(1 + tail.index(one) for one in dims if one in tail))
-    return x._view(from_rows(values, x, x._rows(keep=dims), dims)._data, batch)
+    out = from_rows(values, x, x._rows(keep=dims), dims)
+    return x._view(out._data, batch, x._placement and Tensor.squeeze, tuple(dims))
 
 
 @handles(Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_, Tensor.t_, Tensor.swapaxes_, Tensor.swapdims_)
@@ -117,7 +115,7 @@ def _relabel_in_place(func: Function, x: Ragged, *args: Any, **kwargs: Any) -> R
     view = getattr(x, name_of(func)[:-1])(*args, **kwargs)
     if not isinstance(view, Ragged):
         raise RaggedError(f"{name_of(func)} cannot drop the batch dimension in place")
-    x._data, x._batch, x._order = view._data, view._batch, view._order
+    x._data, x._batch, x._placement = view._data, view._batch, view._placement
     return x
 
 
@@ -135,15 +133,15 @@ def expand(x: Ragged, sizes: Sequence[Any]) -> Any:
         return across(Tensor.expand, (x, sizes), {})
     wanted[x._batch] = data.dims[x._batch]
     changed = [dim for dim, size in enumerate(wanted) if size != data.dims[dim]]
+    own = tuple([-1 if dim == x._batch else size for dim, size in enumerate(sizes)])
     if isinstance(data, Packed) and all(
         data.dims[dim] == 1 and isinstance(wanted[dim], int) for dim in changed
     ):
         rows = x._rows(keep=changed)
         tail: list[Any] = [wanted[dim] for dim in tail_of(x.dim(), rows)]
-        return x._view(Packed(data.pack(rows).expand(-1, *tail), data.n, tuple(wanted), rows), x._batch)
-    return view_each(
-        x, Tensor.expand, x._batch, [-1 if dim == x._batch else size for dim, size in enumerate(sizes)]
-    )
+        expanded = Packed(data.pack(rows).expand(-1, *tail), data.n, tuple(wanted), rows)
+        return x._view(expanded, x._batch, Tensor.expand, own)
+    return view_each(x, Tensor.expand, x._batch, own)
 
 
 @handles(*spellings("repeat", "tile"))
