@@ -20,7 +20,7 @@ from torchgauge.estimates.summary import summarize
 from torchgauge.estimates.terms import Terms
 from torchgauge.estimates.timing import kernel_seconds, limits
 from torchgauge.operators.declared import declared_cost, formula
-from torchgauge.operators.formulas import FORMULAS, work_of
+from torchgauge.operators.formulas import OPERATORS, work_of
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.oplog import Allocation, Call, Event, ModuleOrder, OpLog, TensorSpec
 
@@ -81,7 +81,7 @@ def test_a_trace_without_outputs_gets_the_same_work_as_a_capture(toy_cpu):
 
 
 @given(
-    st.sampled_from(sorted(FORMULAS)),
+    st.sampled_from(sorted(OPERATORS)),
     st.lists(
         st.sampled_from(
             [

@@ -12,7 +12,7 @@ from torchgauge._torch.profiler import argument_count
 from torchgauge.estimates import devices
 from torchgauge.explain.pricing import as_call, price, work_rows
 from torchgauge.explain.recording.capture import Capture
-from torchgauge.explain.tables import Analysis, replaced_operators
+from torchgauge.explain.tables import Analysis
 from torchgauge.records.oplog import Constant, TensorSpec
 from torchgauge.records.profile import Detail, EventCosts
 from torchgauge.reports import to_document
@@ -236,24 +236,6 @@ def test_recorded_arguments():
         TensorSpec((2, 3), "bfloat16", (1, 2)), Constant("float64"), (True, False), 1, None,
     )  # fmt: skip
     assert math.isclose(small, 1e-5) and [each.shape for each in listed] == [(2,), (3,)]
-
-
-@pytest.mark.parametrize(
-    ("kernel", "operators"),
-    [
-        ("cpp_fused_add_mul_sin_0", "add mul sin"),
-        (
-            "graph_1_cpp_fused__log_softmax_native_layer_norm_backward_12",
-            "_log_softmax native_layer_norm_backward",
-        ),
-        ("triton_poi_fused__to_copy_add_threshold_backward_3", "_to_copy add threshold_backward"),
-        ("triton_red_fused_ones_like_sum_0", "ones_like sum"),
-        ("cpp_fused_0", ""),
-        ("ampere_sgemm_128x64_nn", ""),
-    ],
-)
-def test_what_a_fused_kernel_replaces(kernel, operators):
-    assert replaced_operators(kernel) == [f"aten::{name}" for name in operators.split()]
 
 
 @pytest.mark.gpu

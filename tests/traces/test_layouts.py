@@ -28,6 +28,7 @@ def found(sketch, operator, kernel, dims=None, strides=None, us=400):
         ("aten::mm", [[1001, 64], [64, 64]], None, {1001: 1008}),
         ("aten::mm", [[64, 64], [64, 64]], [[65, 1], [64, 1]], {}),
         ("aten::mm", [["a", 1], 3], "b", {}),
+        ("aten::_cudnn_rnn", [[7, 3, 100], [1, 3]], None, {}),
         ("Torch-Compiled Region: 0/0", [[3, 3], [3, 3]], None, {}),
     ],
 )

@@ -19,7 +19,7 @@ from torchgauge._torch.fakes import schema_of
 from torchgauge.estimates.capture.calls import tensors_in
 from torchgauge.estimates.steps import SMALL_CALL_BYTES
 from torchgauge.measure import steadying
-from torchgauge.operators.formulas.table import total_bytes
+from torchgauge.operators.formulas.calls import total_bytes
 from torchgauge.records.oplog import Call, Constant, TensorSpec
 from torchgauge.workers import machine
 

@@ -10,15 +10,8 @@ import numpy as np
 
 from torchgauge.estimates import timing
 from torchgauge.explain.breakdown import Entry, Floats, entry_numbers
-from torchgauge.explain.roles import (
-    FUSED,
-    Roles,
-    called_by_torchscript,
-    child_counts,
-    outermost,
-    real_operators,
-)
-from torchgauge.operators.classes import Class
+from torchgauge.explain.roles import Roles, called_by_torchscript, child_counts, outermost, real_operators
+from torchgauge.operators.classes import FUSED_KERNEL, Class
 from torchgauge.operators.declared import declared_work
 from torchgauge.operators.formulas import by_bytes, work_of
 from torchgauge.operators.work import Work
@@ -92,7 +85,7 @@ def price(trace: Trace, inside: Mask, declared: Declared, arity: Arity) -> tuple
             count = arity(call.name, [isinstance(each, TensorSpec) for each in call.args])
             call = Call(call.name, call.args[len(call.args) - count :])
         calls.append(call)
-    fused = events.named(FUSED)[rows[examples]].tolist()
+    fused = events.named(FUSED_KERNEL)[rows[examples]].tolist()
     works = [_work(call, is_fused, declared) for call, is_fused in zip(calls, fused, strict=True)]
     for number, row in enumerate(rows[examples].tolist()):
         # A trace does not say how many elements a sparse tensor has.

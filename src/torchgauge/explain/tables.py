@@ -9,9 +9,8 @@ import numpy as np
 
 from torchgauge.explain import pricing
 from torchgauge.explain.breakdown import Breakdown, Entry, break_down, recording_cost_ns
-from torchgauge.explain.roles import FUSED, find_roles, outermost, real_operators
-from torchgauge.operators.classes import Class
-from torchgauge.operators.formulas.table import FORMULAS
+from torchgauge.explain.roles import find_roles, outermost, real_operators
+from torchgauge.operators.classes import FUSED_KERNEL, Class, replaced_operators
 from torchgauge.records.base import Labels
 from torchgauge.records.device import Device
 from torchgauge.records.findings import Finding
@@ -115,7 +114,7 @@ class Analysis:
         trace, n = self.trace, self.steps
         rows = tables.kernel_rows(trace, self.inside, DEVICE_WORK)
         if not len(trace.work):
-            rows = tables.kernel_rows(trace, self.inside & trace.events.named(FUSED), (Kind.OPERATOR,))
+            rows = tables.kernel_rows(trace, self.inside & trace.events.named(FUSED_KERNEL), (Kind.OPERATOR,))
         return [
             Kernel(
                 row.name,
@@ -231,21 +230,3 @@ class Analysis:
 
 def ran_nothing(trace: Trace, chosen: Mask) -> bool:
     return not (chosen & trace.events.of_kind(Kind.OPERATOR, *DEVICE_WORK)).any()
-
-
-def replaced_operators(kernel: str) -> list[str]:
-    """The operators that a compiler joined with underscores to name a fused kernel."""
-    if not re.match(FUSED, kernel) or "fused_" not in kernel:
-        return []
-    rest = re.sub(r"(^|_)\d+$", "", kernel.partition("fused_")[2])
-    found = []
-    while rest:
-        # The longest name that has a formula, or else one word.
-        ends = [match.start() for match in re.finditer(r"(?<=[^_])_|$", rest)]
-        known = [
-            end for end in ends if rest[:end] in FORMULAS or rest[:end].removesuffix("_backward") in FORMULAS
-        ]
-        end = max(known, default=ends[0])
-        found.append(f"aten::{rest[:end]}")
-        rest = rest[end + 1 :]
-    return list(dict.fromkeys(found))

@@ -1,39 +1,10 @@
-"""Sort operators and kernels into classes by name."""
+"""What a name in a trace says: by the table of operators, or else by patterns."""
 
 import re
-from enum import IntEnum
 from functools import lru_cache
 
-
-class Class(IntEnum):
-    """The kind of work that an event does."""
-
-    OTHER = 0
-    MATMUL = 1
-    CONVOLUTION = 2
-    ATTENTION = 3
-    POINTWISE = 4
-    REDUCTION = 5
-    """Also normalisation, softmax, pooling, sorting and losses."""
-    COPY = 6
-    COMMUNICATION = 7
-    OPTIMIZER = 8
-    INDEXING = 9
-    VIEW = 10
-    """Views and allocations: operators that touch no data."""
-    AUTOGRAD = 11
-    """The engine and its nodes, apart from the operators that they call."""
-    INPUT = 12
-    COMPILATION = 13
-    RUNTIME = 14
-    PYTHON = 15
-    """Time inside an annotation and outside every operator."""
-
-    @property
-    def label(self) -> str:
-        """The name used in records."""
-        return self.name.lower()
-
+from torchgauge.operators.formulas import OPERATORS
+from torchgauge.operators.table import Class as Class
 
 ENCLOSING = (
     Class.INPUT,
@@ -47,52 +18,16 @@ ENCLOSING = (
 
 _TELLING_LENGTH = 400  # the rest of a name changes no class, and would slow the patterns down
 STEP_MARK = r"ProfilerStep#\d+"
-FUSED_KERNEL = r"(graph_\d+_)?(triton_|cpp_fused|fused_)|TensorExpr|CudaCodeGen"
+FUSED_KERNEL = r"(graph_\d+_)?(triton_|cpp_|fused_)|TensorExpr|CudaCodeGen"
 COMPILED_GRAPH = r"## Call CompiledFxGraph"
 """An operator in some versions of torch and an annotation in others. On the CPU it hides its kernels."""
-
-
-def _table(words: dict[Class, str]) -> dict[str, Class]:
-    return {word: found for found, text in words.items() for word in text.split()}
 
 
 def _rules(*rules: tuple[Class, str]) -> list[tuple[Class, re.Pattern[str]]]:
     return [(found, re.compile(pattern)) for found, pattern in rules]
 
 
-_WORDS = _table({
-    Class.MATMUL: """mm bmm addmm addbmm baddbmm matmul linear bilinear trilinear mv addmv dot vdot
-        einsum tensordot addr outer ger inner addmm_activation scaled_mm int_mm grouped_mm
-        scaled_grouped_mm mkldnn_linear linear_pointwise mkl_linear""",
-    Class.POINTWISE: """abs acos acosh add addcdiv addcmul and angle arange asin asinh atan atan2
-        atanh bernoulli ceil celu clamp clamp_max clamp_min clip copysign cos cosh digamma div
-        divide dropout elu eq erf erfc erfinv exp exp2 expm1 exponential fill floor floor_divide
-        fmax fmin fmod frac full full_like fused_dropout ge gelu glu gt hardshrink hardsigmoid
-        hardswish hardtanh heaviside hypot isfinite isinf isnan le leaky_relu lerp lgamma linspace
-        log log10 log1p log2 log_sigmoid logaddexp logit lt masked_fill masked_scale maximum minimum
-        mish mul multiply nan_to_num native_dropout ne neg new_full new_ones new_zeros normal ones
-        ones_like or pow prelu prelu_kernel rand rand_like randint randn randn_like random
-        reciprocal relu relu6 remainder round rrelu rsqrt rsub selu sgn sigmoid sign silu sin sinh
-        softplus softshrink sqrt square sub subtract tan tanh threshold tril triu true_divide trunc
-        uniform where xlogy xor zero zeros zeros_like""",
-    Class.REDUCTION: """all amax amin aminmax any argmax argmin argsort bincount count_nonzero
-        cummax cummin cumprod cumsum equal histc kthvalue logsumexp max mean median min mode nanmean
-        nansum prod sort std std_mean sum topk unique unique2 var var_mean""",
-    Class.COPY: """cat clone concat constant_pad_nd contiguous copy copy_from flip item
-        local_scalar_dense is_nonzero pad pin_memory repeat repeat_interleave roll select_backward
-        slice_backward stack tile to to_copy to_cpu type_as flatten_dense_tensors foreach_copy
-        to_padded_tensor pad_sequence nested_from_padded nested_tensor_from_tensor_list
-        jagged_to_padded_dense padded_dense_to_jagged""",
-    Class.INDEXING: "masked_select masked_scatter nonzero one_hot take put bucketize searchsorted",
-    Class.VIEW: """alias as_strided broadcast_tensors broadcast_to chunk conj detach diagonal empty
-        empty_like empty_permuted empty_strided expand expand_as flatten is_pinned lift_fresh
-        movedim mT narrow new_empty new_empty_strided numpy_T permute record_stream reshape
-        reshape_alias reshape_as resize resize_as resolve_conj resolve_neg result_type scalar_tensor
-        select set size slice split split_with_sizes squeeze stride t transpose unbind unflatten
-        unfold unsafe_split unsafe_view unsqueeze view view_as view_as_complex view_as_real
-        reinterpret_tensor""",
-})  # fmt: skip
-
+_WORDS = {name.strip("_"): known.op_class for name, known in OPERATORS.items()}
 _MARKERS = _rules(
     (Class.INPUT, r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|.*\.(train|val)_dataloader_next$"),
     (Class.INPUT, r"(?i)\W*(data[ _]?load(er|ing)?|(next|get|load|fetch)[ _](batch|data))\W*$"),
@@ -116,7 +51,7 @@ _FUSED = _rules(
     (Class.POINTWISE, r"^triton_|^cpp_fused|^fused_|^TensorExpr|^CudaCodeGen"),
 )
 _COLLECTIVE = r"(?<!sm)all_?(reduce|gather)|reduce_?scatter|all_?(to|2)_?all"
-_OPERATORS = _rules(
+_UNLISTED = _rules(
     (Class.COMMUNICATION, _COLLECTIVE),
     (Class.OPTIMIZER, r"^fused_(adam|sgd|adagrad)"),
     (Class.ATTENTION, r"attention|flash_attn|fmha|sdpa"),
@@ -175,7 +110,7 @@ def operator_class(name: str) -> Class:
         return fused
     word = name.rpartition("::")[2].partition(".")[0].strip("_")
     stem = re.sub(r"^foreach_|_(backward|forward)(_data)?$", "", word)
-    return _WORDS.get(word) or _WORDS.get(stem) or _first(_OPERATORS, word.lower()) or Class.OTHER
+    return _WORDS.get(word) or _WORDS.get(stem) or _first(_UNLISTED, word.lower()) or Class.OTHER
 
 
 def kernel_class(name: str) -> Class:
@@ -190,3 +125,19 @@ def kernel_class(name: str) -> Class:
         return Class.COMMUNICATION
     found = _first(_KERNELS, head.lower()) or operator_class(head.partition("-dtype")[0])
     return Class.OTHER if found in (Class.VIEW, Class.AUTOGRAD, Class.INPUT) else found
+
+
+def replaced_operators(kernel: str) -> list[str]:
+    """The operators that a compiler joined with underscores to name a fused kernel."""
+    if not re.match(FUSED_KERNEL, kernel) or "fused_" not in kernel:
+        return []
+    rest = re.sub(r"(^|_)\d+$", "", kernel.partition("fused_")[2])
+    found = []
+    while rest:
+        # The longest name in the table, or else one word.
+        ends = [match.start() for match in re.finditer(r"(?<=[^_])_|$", rest)]
+        known = [end for end in ends if OPERATORS.keys() & {rest[:end], rest[:end].removesuffix("_backward")}]
+        end = max(known, default=ends[0])
+        found.append(f"aten::{rest[:end]}")
+        rest = rest[end + 1 :]
+    return list(dict.fromkeys(found))

@@ -136,6 +136,8 @@ def _callers(e: Evidence, rows: Ints, op_class: Class) -> list[_Caller]:
 
 def _operands(operator: str, inputs: Inputs) -> list[_Operand]:
     """The two factors of a product, or a convolution's input and weight."""
+    if re.search(r"_rnn|cdist|_dist$", operator):  # Their products are not of their first arguments.
+        return []
     # What comes before them is the term to add, or the gradient of the output.
     first = 1 if re.search(r"addb?mm|convolution_backward$", operator) else 0
     found = []

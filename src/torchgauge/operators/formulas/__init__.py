@@ -7,12 +7,13 @@ output shapes where the call has them.
 from msgspec.structs import replace
 
 from torchgauge.operators.formulas import elementwise, movement, products, rows
+from torchgauge.operators.formulas.calls import written
 from torchgauge.operators.formulas.layouts import staged_bytes
-from torchgauge.operators.formulas.table import FORMULAS, written
+from torchgauge.operators.table import OPERATORS
 from torchgauge.operators.work import NO_WORK, Work
 from torchgauge.records.oplog import Call
 
-__all__ = ["by_bytes", "elementwise", "movement", "products", "rows", "work_of"]
+__all__ = ["OPERATORS", "by_bytes", "elementwise", "movement", "products", "rows", "work_of"]
 
 
 def work_of(call: Call) -> Work | None:
@@ -39,8 +40,9 @@ def _apply(call: Call) -> Work | None:
     if namespace in ("profiler", "prim"):
         return NO_WORK
     if namespace == "aten":
-        if formula := FORMULAS.get(name) or FORMULAS.get(name.removesuffix("_")):
-            return formula(call)
+        known = OPERATORS.get(name) or OPERATORS.get(name.removesuffix("_"))
+        if known and known.formula:
+            return known.formula(call)
         if name.startswith("_foreach_"):
             return elementwise.foreach(call, _apply)
     if call.tag == "pointwise":

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from torchgauge.operators.formulas.table import in_place, prices, short_name, total_bytes, written
+from torchgauge.operators.formulas.calls import in_place, short_name, total_bytes, written
+from torchgauge.operators.table import Class, prices
 from torchgauge.operators.work import Access, Work
 from torchgauge.records.oplog import Call, Constant, TensorSpec, item_bytes, specs_in
 
@@ -22,8 +23,7 @@ _STYLES = {
         hardtanh hardtanh_backward relu6 leaky_relu leaky_relu_backward _prelu_kernel _prelu_kernel_backward \
         hardswish hardswish_backward hardsigmoid hardsigmoid_backward sigmoid_backward tanh_backward \
         bitwise_and bitwise_or bitwise_xor bitwise_not __and__ __or__ __xor__ __iand__ __ior__ __lshift__ \
-        __rshift__ nan_to_num mse_loss_backward smooth_l1_loss_backward huber_loss_backward complex \
-        native_dropout_backward conj_physical _conj_physical",
+        __rshift__ nan_to_num complex native_dropout_backward conj_physical _conj_physical",
     ),
     "compare": (1, _COMPARISONS),
     "select": (1, "where masked_fill tril triu"),
@@ -38,7 +38,7 @@ _STYLES = {
     "pow": (
         1,
         "pow remainder fmod floor_divide atan2 softplus mish mish_backward erfinv lgamma digamma xlogy logit \
-        logaddexp log_sigmoid_forward polar binary_cross_entropy_backward",
+        logaddexp log_sigmoid_forward polar",
     ),
 }
 _STYLE_OF = {name.strip("_"): style for style, (_, names) in _STYLES.items() for name in names.split()}
@@ -87,10 +87,14 @@ def _result(call: Call) -> TensorSpec:
     return TensorSpec(shape, dtype)
 
 
-@prices(" ".join(names for _, names in _STYLES.values()))
+@prices(Class.POINTWISE, " ".join(names for _, names in _STYLES.values()))
+@prices(
+    Class.REDUCTION,
+    "mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward",
+)
 def pointwise(call: Call) -> Work:
     name, result = short_name(call).strip("_"), _result(call)
-    style = _STYLE_OF.get(name, "")
+    style = _STYLE_OF.get(name, "pow" if "entropy" in name else "")
     if name == "pow" and call.arg(1) in (2, 3, -1, -2, 0.5, -0.5, 1):
         style = ""  # torch turns these into multiplications and roots.
     elif name.startswith("gelu") and "tanh" in call.args:
@@ -116,7 +120,7 @@ def pointwise(call: Call) -> Work:
     )
 
 
-@prices("glu glu_backward")
+@prices(Class.POINTWISE, "glu glu_backward")
 def gated(call: Call) -> Work:
     halves = call.inputs[-1]
     output = written(call, halves.nbytes // (1 if "backward" in call.name else 2))
@@ -125,8 +129,9 @@ def gated(call: Call) -> Work:
 
 
 @prices(
+    Class.POINTWISE,
     "_thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell \
-    _thnn_fused_gru_cell_backward"
+    _thnn_fused_gru_cell_backward",
 )
 def recurrent_gates(call: Call) -> Work:
     gates = max(call.inputs, key=lambda spec: spec.numel)
@@ -143,12 +148,12 @@ def _copy(source: TensorSpec, target: TensorSpec) -> Work:
     return Work("copy", 0.0, source.nbytes, target.nbytes, target.dtype, target.numel, style, access, row)
 
 
-@prices("copy")
+@prices(Class.COPY, "copy")
 def copy_into(call: Call) -> Work:
     return _copy(call.args[1], call.args[0])
 
 
-@prices("clone _to_copy lift_fresh_copy")
+@prices(Class.COPY, "clone _to_copy lift_fresh_copy")
 def copy_out(call: Call) -> Work:
     source, dtype = call.args[0], call.arg(1)
     if call.outputs:
@@ -167,17 +172,20 @@ def _made(call: Call) -> TensorSpec:
 
 
 @prices(
-    "fill zero zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor \
-    arange linspace eye"
+    Class.POINTWISE,
+    "fill zero zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full arange linspace \
+    eye",
 )
+@prices(Class.VIEW, "scalar_tensor")
 def fill(call: Call) -> Work:
     made = _made(call)
     return Work("copy", 0.0, 0, made.nbytes, made.dtype, made.numel, "fill")
 
 
 @prices(
+    Class.POINTWISE,
     "bernoulli uniform rand rand_like random randint randint_like normal randn randn_like exponential \
-    randperm"
+    randperm",
 )
 def random(call: Call) -> Work:
     made, name = _made(call), short_name(call)
@@ -191,7 +199,7 @@ def random(call: Call) -> Work:
     return Work("random", 0.0, 0, made.nbytes, made.dtype, made.numel, style)
 
 
-@prices("native_dropout _fused_dropout")
+@prices(Class.POINTWISE, "native_dropout _fused_dropout")
 def dropout(call: Call) -> Work:
     x = call.args[0]
     return Work("random", float(x.numel), x.nbytes, x.nbytes + x.numel, x.dtype, x.numel, "bernoulli")
@@ -226,7 +234,8 @@ def foreach(call: Call, single: Callable[[Call], Work | None]) -> Work | None:
     )
 
 
-@prices("_fused_adam _fused_adamw _fused_sgd _fused_adagrad _amp_foreach_non_finite_check_and_unscale")
+@prices(Class.OPTIMIZER, "_fused_adam _fused_adamw _fused_sgd _fused_adagrad")
+@prices(Class.POINTWISE, "_amp_foreach_non_finite_check_and_unscale")
 def fused_update(call: Call) -> Work:
     """Reads every list, and writes all but the gradients."""
     updated = specs_in(call.args[0])
@@ -239,6 +248,6 @@ def fused_update(call: Call) -> Work:
     )  # fmt: skip
 
 
-@prices("_amp_update_scale")
+@prices(Class.POINTWISE, "_amp_update_scale")
 def update_scale(call: Call) -> Work:
     return Work("pointwise", 1.0, 12, 8, elements=1)

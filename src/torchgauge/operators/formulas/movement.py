@@ -2,24 +2,27 @@
 
 import math
 
-from torchgauge.operators.formulas.table import in_place, prices, short_name, total_bytes, written
+from torchgauge.operators.formulas.calls import in_place, short_name, total_bytes, written
+from torchgauge.operators.table import Class, prices
 from torchgauge.operators.work import NO_WORK, Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
 
 
 @prices(
+    Class.VIEW,
     "view _unsafe_view _reshape_alias view_as t transpose permute expand expand_as squeeze unsqueeze select \
     slice narrow split split_with_sizes unsafe_split unsafe_split_with_sizes chunk unbind as_strided alias \
     detach unfold diagonal view_as_real view_as_complex _conj _neg_view lift_fresh set resize resize_as \
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided _efficientzerotensor \
-    _local_scalar_dense is_same_size record_stream is_pinned _assert_async _assert_tensor_metadata \
-    resolve_conj resolve_neg _has_compatible_shallow_copy_type _has_same_storage_numel _linalg_check_errors"
+    is_same_size record_stream is_pinned _assert_async _assert_tensor_metadata resolve_conj resolve_neg \
+    _has_compatible_shallow_copy_type _has_same_storage_numel _linalg_check_errors",
 )
+@prices(Class.COPY, "_local_scalar_dense")
 def nothing(call: Call) -> Work:
     return NO_WORK
 
 
-@prices("cat stack")
+@prices(Class.COPY, "cat stack")
 def concatenate(call: Call) -> Work:
     parts = specs_in(call.args[0])
     size, elements = total_bytes(parts), sum(part.numel for part in parts)
@@ -50,9 +53,10 @@ def _placed(call: Call) -> int:
 
 
 @prices(
-    "constant_pad_nd slice_backward select_backward diagonal_backward unfold_backward diag_embed \
-    slice_scatter select_scatter as_strided_scatter"
+    Class.COPY,
+    "constant_pad_nd slice_backward select_backward diagonal_backward unfold_backward diag_embed",
 )
+@prices(Class.INDEXING, "slice_scatter select_scatter as_strided_scatter")
 def fill_then_copy(call: Call) -> Work:
     x = call.args[0]
     output = _placed(call) * item_bytes(x.dtype) + x.nbytes
@@ -62,10 +66,12 @@ def fill_then_copy(call: Call) -> Work:
 
 
 @prices(
+    Class.COPY,
     "repeat roll flip pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im _pack_padded_sequence \
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d \
-    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward \
-    replication_pad2d_backward replication_pad3d_backward _transform_bias_rescale_qkv"
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d \
+    replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward \
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward \
+    _transform_bias_rescale_qkv",
 )
 def rearrange(call: Call) -> Work:
     x = call.args[0]
@@ -90,7 +96,8 @@ def _gathered(call: Call) -> int:
     return index.numel
 
 
-@prices("embedding index_select index _unsafe_index gather take masked_select repeat_interleave")
+@prices(Class.INDEXING, "embedding index_select index _unsafe_index gather take masked_select")
+@prices(Class.COPY, "repeat_interleave")
 def gather(call: Call) -> Work:
     """Reads only the entries that it returns."""
     table, elements = call.args[0], _gathered(call)
@@ -99,7 +106,7 @@ def gather(call: Call) -> Work:
     return Work("index", 0.0, size + total_bytes(call.inputs[1:]), size, table.dtype, elements, style)
 
 
-@prices("_embedding_bag _embedding_bag_forward_only")
+@prices(Class.INDEXING, "_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(call: Call) -> Work:
     table, index, offsets = call.args[:3]
     row = table.shape[1] * item_bytes(table.dtype)
@@ -108,7 +115,7 @@ def embedding_bag(call: Call) -> Work:
     return Work("index", float(elements), read, offsets.numel * row, table.dtype, elements, "rows")
 
 
-@prices("embedding_dense_backward _embedding_bag_dense_backward _embedding_bag_backward")
+@prices(Class.INDEXING, "embedding_dense_backward _embedding_bag_dense_backward _embedding_bag_backward")
 def embedding_backward(call: Call) -> Work:
     """Clears a gradient as large as the table, then adds a row per index."""
     grad, index = call.args[:2]
@@ -119,8 +126,9 @@ def embedding_backward(call: Call) -> Work:
 
 
 @prices(
+    Class.INDEXING,
     "index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill index_reduce scatter \
-    scatter_add scatter_reduce masked_scatter put"
+    scatter_add scatter_reduce masked_scatter put",
 )
 def scatter(call: Call) -> Work:
     target, others = call.args[0], call.inputs[1:]
@@ -133,20 +141,21 @@ def scatter(call: Call) -> Work:
     )  # fmt: skip
 
 
-@prices("nonzero bincount histc isin")
+@prices(Class.INDEXING, "nonzero isin")
+@prices(Class.REDUCTION, "bincount histc")
 def search(call: Call) -> Work:
     x = call.args[0]
     return Work("index", 0.0, total_bytes(call.inputs), written(call, 0), x.dtype, x.numel, kernels=2)
 
 
-@prices("nll_loss_forward nll_loss2d_forward")
+@prices(Class.REDUCTION, "nll_loss_forward nll_loss2d_forward")
 def pick_targets(call: Call) -> Work:
     scores, targets = call.args[:2]
     read = targets.nbytes + targets.numel * item_bytes(scores.dtype)
     return Work("index", float(targets.numel), read, written(call, 0), scores.dtype, targets.numel)
 
 
-@prices("nll_loss_backward nll_loss2d_backward")
+@prices(Class.REDUCTION, "nll_loss_backward nll_loss2d_backward")
 def pick_targets_backward(call: Call) -> Work:
     scores, targets = call.args[1:3]
     return Work("copy", 0.0, targets.nbytes, scores.nbytes, scores.dtype, scores.numel, "fill", kernels=2)

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from torchgauge.operators.formulas.table import image_access, prices, short_name, spread, total_bytes, written
+from torchgauge.operators.formulas.calls import image_access, short_name, spread, total_bytes, written
+from torchgauge.operators.table import Class, prices
 from torchgauge.operators.work import AttentionShape, Convolution, Product, Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
 
@@ -32,24 +33,24 @@ def _multiply(call: Call, left: TensorSpec, right: TensorSpec) -> Work:
     return _product(call, left, right, math.prod(map(max, pairs)), m, n, k)
 
 
-@prices("mm bmm mv dot vdot matmul _int_mm _scaled_mm")
+@prices(Class.MATMUL, "mm bmm mv dot vdot matmul _int_mm _scaled_mm")
 def matmul(call: Call) -> Work:
     return _multiply(call, call.args[0], call.args[1])
 
 
-@prices("addmm baddbmm addbmm addmv _addmm_activation")
+@prices(Class.MATMUL, "addmm baddbmm addbmm addmv _addmm_activation")
 def matmul_and_add(call: Call) -> Work:
     return _multiply(call, call.args[1], call.args[2])
 
 
-@prices("linear")
+@prices(Class.MATMUL, "linear")
 def linear(call: Call) -> Work:
     rows, weight = call.args[:2]
     k = weight.shape[-1]
     return _product(call, rows, weight, 1, rows.numel // k, weight.numel // k, k)
 
 
-@prices("_grouped_mm _scaled_grouped_mm")
+@prices(Class.MATMUL, "_grouped_mm _scaled_grouped_mm")
 def grouped_matmul(call: Call) -> Work:
     """The groups share out a dimension of a two-dimensional operand; they are taken to be equal."""
     left, right = call.args[:2]
@@ -64,7 +65,7 @@ def grouped_matmul(call: Call) -> Work:
     return _product(call, left, right, groups, m, n, math.ceil(k / groups))
 
 
-@prices("_euclidean_dist _cdist_forward")
+@prices(Class.MATMUL, "_euclidean_dist _cdist_forward")
 def distances(call: Call) -> Work:
     left, right = call.args[:2]
     return _product(call, left, right, math.prod(left.shape[:-2]), left.shape[-2], *right.shape[-2:])
@@ -127,7 +128,7 @@ _CONVOLUTION_ARGS = {
 }
 
 
-@prices(" ".join(_CONVOLUTION_ARGS))
+@prices(Class.CONVOLUTION, " ".join(_CONVOLUTION_ARGS))
 def convolution(call: Call) -> Work:
     image, weight = call.args[:2]
     given: list[Any] = [None if at is None else call.args[at] for at in _CONVOLUTION_ARGS[short_name(call)]]
@@ -158,7 +159,7 @@ def convolution(call: Call) -> Work:
     return _convolution(image, weight, result, stride, bool(transposed), has_bias, ("forward",))
 
 
-@prices("convolution_backward")
+@prices(Class.CONVOLUTION, "convolution_backward")
 def convolution_backward(call: Call) -> Work:
     grad, image, weight = call.args[:3]
     wanted = call.arg(10, (True, True, False))
@@ -181,7 +182,7 @@ _ATTENTION_ARGS = {
 }
 
 
-@prices(" ".join(_ATTENTION_ARGS))
+@prices(Class.ATTENTION, " ".join(_ATTENTION_ARGS))
 def attention(call: Call) -> Work:
     """FLOPs as torch's own counter has them: a causal mask saves none, and backward recomputes the scores."""
     first, mask_at, dropout_at, causal_at = _ATTENTION_ARGS[short_name(call)]
@@ -233,12 +234,12 @@ def _recurrent(call: Call, weights: list[TensorSpec], state: TensorSpec, cells: 
     )
 
 
-@prices("mkldnn_rnn_layer mkldnn_rnn_layer_backward")
+@prices(Class.MATMUL, "mkldnn_rnn_layer mkldnn_rnn_layer_backward")
 def recurrent_layer(call: Call) -> Work:
     return _recurrent(call, list(call.args[1:3]), call.args[5], 1)
 
 
-@prices("_cudnn_rnn _cudnn_rnn_backward miopen_rnn")
+@prices(Class.MATMUL, "_cudnn_rnn _cudnn_rnn_backward miopen_rnn")
 def recurrent_stack(call: Call) -> Work:
     state = call.args[3 if short_name(call) == "miopen_rnn" else 4]
     return _recurrent(call, specs_in(call.args[1]), state, state.shape[0])

@@ -2,7 +2,8 @@
 
 import math
 
-from torchgauge.operators.formulas.table import image_access, prices, short_name, spread, total_bytes, written
+from torchgauge.operators.formulas.calls import image_access, short_name, spread, total_bytes, written
+from torchgauge.operators.table import Class, prices
 from torchgauge.operators.work import Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes
 
@@ -20,8 +21,9 @@ def _reduced_dims(call: Call, x: TensorSpec) -> list[int]:
 
 
 @prices(
+    Class.REDUCTION,
     "sum mean nansum prod amax amin aminmax max min argmax argmin any all count_nonzero norm \
-    linalg_vector_norm var std var_mean std_mean logsumexp equal _is_all_true _is_any_true trace"
+    linalg_vector_norm var std var_mean std_mean logsumexp equal _is_all_true _is_any_true trace",
 )
 def reduction(call: Call) -> Work:
     x, name = call.args[0], short_name(call)
@@ -43,15 +45,16 @@ def reduction(call: Call) -> Work:
     )  # fmt: skip
 
 
-@prices("cumsum cumprod cummax cummin logcumsumexp")
+@prices(Class.REDUCTION, "cumsum cumprod cummax cummin logcumsumexp")
 def scan(call: Call) -> Work:
     x = call.args[0]
     return Work("reduction", float(x.numel), x.nbytes, written(call, x.nbytes), x.dtype, x.numel, "scan")
 
 
 @prices(
-    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits "
-    "soft_margin_loss"
+    Class.REDUCTION,
+    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits \
+    soft_margin_loss",
 )
 def loss(call: Call) -> Work:
     """Computes the loss of every element, then reduces those."""
@@ -62,7 +65,8 @@ def loss(call: Call) -> Work:
 
 
 @prices(
-    "_softmax _log_softmax _safe_softmax _masked_softmax _softmax_backward_data _log_softmax_backward_data"
+    Class.REDUCTION,
+    "_softmax _log_softmax _safe_softmax _masked_softmax _softmax_backward_data _log_softmax_backward_data",
 )
 def softmax(call: Call) -> Work:
     x, backward = call.args[0], "backward" in call.name
@@ -91,21 +95,25 @@ def _norm(call: Call, style: str, row: int = 0) -> Work:
     )
 
 
-@prices("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
+@prices(
+    Class.REDUCTION,
+    "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward",
+)
 def layer_norm(call: Call) -> Work:
     normalized = call.arg(2 if "backward" in call.name else 1, call.args[0].shape[-1:])
     return _norm(call, "layer", math.prod(normalized))
 
 
-@prices("native_group_norm native_group_norm_backward")
+@prices(Class.REDUCTION, "native_group_norm native_group_norm_backward")
 def group_norm(call: Call) -> Work:
     return _norm(call, "group")
 
 
 @prices(
+    Class.REDUCTION,
     "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _batch_norm_with_update \
     _native_batch_norm_legit_no_training _batch_norm_no_update native_batch_norm_backward \
-    cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward"
+    cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward",
 )
 def batch_norm(call: Call) -> Work:
     """With stored statistics, batch norm is one multiply-add per element."""
@@ -113,7 +121,7 @@ def batch_norm(call: Call) -> Work:
     return _norm(call, "batch" if training or "backward" in call.name else "affine")
 
 
-@prices("_weight_norm_interface _weight_norm_interface_backward")
+@prices(Class.REDUCTION, "_weight_norm_interface _weight_norm_interface_backward")
 def weight_norm(call: Call) -> Work:
     weight = _largest(call)
     return _norm(call, "layer", weight.numel // weight.shape[0])
@@ -133,8 +141,9 @@ def _window(call: Call, image: TensorSpec, pooled: int, taps: float) -> Work:
 
 
 @prices(
+    Class.REDUCTION,
     "max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d max_pool2d_with_indices_backward \
-    max_pool3d_with_indices_backward avg_pool2d_backward avg_pool3d_backward"
+    max_pool3d_with_indices_backward avg_pool2d_backward avg_pool3d_backward",
 )
 def pool(call: Call) -> Work:
     backward, dims = "backward" in call.name, 3 if "3d" in call.name else 2
@@ -149,9 +158,10 @@ def pool(call: Call) -> Work:
 
 
 @prices(
+    Class.REDUCTION,
     "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d \
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward \
-    adaptive_max_pool3d_backward"
+    adaptive_max_pool3d_backward",
 )
 def adaptive_pool(call: Call) -> Work:
     backward = "backward" in call.name
@@ -167,7 +177,7 @@ _UPSAMPLERS = "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsampl
     grid_sampler_2d grid_sampler_3d"
 
 
-@prices(" ".join(f"{name} {name}_backward" for name in _UPSAMPLERS.split()))
+@prices(Class.INDEXING, " ".join(f"{name} {name}_backward" for name in _UPSAMPLERS.split()))
 def resample(call: Call) -> Work:
     x, backward = call.args[0], "backward" in call.name
     if backward:
@@ -194,7 +204,8 @@ def resample(call: Call) -> Work:
     )
 
 
-@prices("sort topk kthvalue median multinomial _unique2 unique_dim unique_consecutive searchsorted bucketize")
+@prices(Class.REDUCTION, "sort topk kthvalue median multinomial _unique2 unique_dim unique_consecutive")
+@prices(Class.INDEXING, "searchsorted bucketize")
 def sort(call: Call) -> Work:
     """`elements` counts comparisons."""
     x, name = _largest(call), short_name(call)
@@ -205,7 +216,7 @@ def sort(call: Call) -> Work:
     return Work("sort", 0.0, total_bytes(call.inputs), output, x.dtype, x.numel * depth, row=row, kernels=3)
 
 
-@prices("_fft_r2c _fft_c2r _fft_c2c")
+@prices(Class.REDUCTION, "_fft_r2c _fft_c2r _fft_c2c")
 def fourier(call: Call) -> Work:
     x = call.args[0]
     length = math.prod(x.shape[dim] for dim in call.args[1])

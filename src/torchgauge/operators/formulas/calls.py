@@ -1,22 +1,9 @@
-"""The table from operator names to formulas, and what formulas share."""
+"""What formulas ask of a call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from torchgauge.operators.work import Access, Work
+from torchgauge.operators.work import Access
 from torchgauge.records.oplog import Call, TensorSpec
-
-Formula = Callable[[Call], Work]
-
-# Keyed by the name after `aten::`. An in-place operator falls back on the name without its underscore.
-FORMULAS: dict[str, Formula] = {}
-
-
-def prices(names: str) -> Callable[[Formula], Formula]:
-    def register(formula: Formula) -> Formula:
-        FORMULAS.update(dict.fromkeys(names.split(), formula))
-        return formula
-
-    return register
 
 
 def short_name(call: Call) -> str:
