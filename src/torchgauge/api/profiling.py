@@ -17,9 +17,9 @@ from torchgauge.explain import findings
 from torchgauge.explain.captures import cost_factor
 from torchgauge.explain.recording.capture import Capture, event_costs, refuse_second_profiler
 from torchgauge.explain.recording.heap import holes_for_records
-from torchgauge.explain.recording.marks import ModuleMarks, living_models
 from torchgauge.explain.tables import Analysis, Pricing, ran_nothing
 from torchgauge.operators.declared import declared_cost
+from torchgauge.operators.naming import ModuleNames, living_models
 from torchgauge.records.atomic import check_writable, write_atomically
 from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord, ProfileResult, check_count
@@ -128,8 +128,8 @@ class Profiling:
             devices, detail = machine.devices_in_use(self._device), self._options.detail
             self._fences = holes_for_records()
             self._costs = event_costs(devices, detail)
-            self._marks = ModuleMarks(self._models, living_models())
-            self._capture = Capture(devices, detail, self._marks)
+            self._names = ModuleNames(self._models, living_models())
+            self._capture = Capture(devices, detail, self._names)
             self._recording = True
         elif self._recording and self._capture and self._count - self._warmup == self._options.steps:
             self._recording = False
@@ -161,9 +161,7 @@ class Profiling:
                 float(breakdown.cost_us.sum()), result.step_us, median(by_step) / result.step_us
             )
         prices = Pricing(declared_cost, argument_count, self._known, numeric_settings())
-        analysis.fill(result, self._options.detail, prices, factor)
-        for module in result.modules:
-            module.class_name = self._marks.classes.get(module.name)
+        analysis.fill(result, self._options.detail, prices, factor, self._names.classes)
         result.trace_file = None if self._keep is None else Path(self._keep).name
         if not self._before[1:]:
             result.findings.append(_no_steps_before(bool(outside)))

@@ -124,9 +124,8 @@ class _Variant:
         )
         prices = Pricing(declared, arity, self._limits, measured.pilot.facts.settings)
         factor = next((each.cost_factor for each in self._captures(measured)), 1.0)
-        self._amounts = analysis.fill(self.result, recording.detail, prices, factor)
-        for module in self.result.modules:
-            module.class_name = recording.rehearsal.module_classes.get(module.name)
+        classes = recording.rehearsal.module_classes
+        self._amounts = analysis.fill(self.result, recording.detail, prices, factor, classes)
         if not recording.rehearsal.tracks_modules:
             self.result.findings.append(findings.untracked_modules())
         elif analysis.breakdown.regions and any(each.kind == "module" for each in self.result.modules):

@@ -69,7 +69,12 @@ class Analysis:
         return break_down(self.trace, self.budget, self.roles, self.costs)
 
     def fill(
-        self, result: ProfileResult, detail: Detail, prices: Pricing, cost_factor: float = 1.0
+        self,
+        result: ProfileResult,
+        detail: Detail,
+        prices: Pricing,
+        cost_factor: float = 1.0,
+        module_classes: dict[str, str] | None = None,
     ) -> dict[Entry, pricing.Amount]:
         """Put the tables into a result, and give the work behind each entry of the breakdown."""
         trace, steps = self.trace, self.steps
@@ -79,6 +84,8 @@ class Analysis:
         result.operator_calls = int((outermost(trace, real_operators(trace)) & self.inside).sum()) / steps
         result.operators, result.kernels = self._operators(), self._kernels()
         result.modules, result.coverage = self._modules(result.profiled_step_us)
+        for module in result.modules:
+            module.class_name = (module_classes or {}).get(module.name)
         result.findings += self._findings()
         if detail.stacks:
             result.functions = self._functions()

@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from torchgauge._torch.overrides import next_node_number, running_node
 from torchgauge.estimates.capture.calls import tensors_in
 from torchgauge.estimates.capture.reads import CannotCapture
 from torchgauge.estimates.capture.storages import Ledger
+from torchgauge.operators.naming import CallSite, ModuleNames, living_models
 from torchgauge.records.oplog import Event, ModuleOrder, Phase
 
 
@@ -27,13 +27,8 @@ class _Visit:
     name: str
     parent: "_Visit | None"
     depth: int
-    paths: dict[int, str]
     first: int | None = None
     last: int = 0
-
-
-def _class_name(module: torch.nn.Module) -> str:
-    return getattr(module, "original_name", type(module).__name__)  # a scripted module's own class
 
 
 class Position:
@@ -45,17 +40,15 @@ class Position:
 
     def __init__(self, ledger: Ledger) -> None:
         self.backward_starts: list[int] = []
-        self.classes: dict[str, str] = {}
+        self.names = ModuleNames(owners=living_models())
         self.leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._ledger, self._order = ledger, ModuleOrder()
-        self._stack: list[_Visit] = []
+        # The running calls. One without a name repeats the site and the visit of its caller.
+        self._stack: list[tuple[CallSite | None, _Visit | None, bool]] = []
         self._thread = threading.get_ident()
         self._floors: list[int] = []  # the stack's height when each running backward pass began
         self._optimizing = self._entered = 0
-        self._names: dict[int, str] = {}
-        self._roots: Counter[str] = Counter()
-        self._paths: dict[int, dict[int, str]] = {}
-        self._seen: list[torch.nn.Module] = []  # kept alive, so that no other module takes their ids
+        self._outermost: set[CallSite] = set()
         self._bounds, self._owners = [next_node_number()], list[_Visit | None]([None])
         self._node: int | None = None
         self._node_owner: _Visit | None = None
@@ -105,7 +98,7 @@ class Position:
     def _current(self) -> _Visit | None:
         if self._floors and len(self._stack) == self._floors[-1]:
             return self._node_owner
-        return self._stack[-1] if self._stack else None
+        return self._stack[-1][1] if self._stack else None
 
     def _claim_nodes(self, visit: _Visit | None) -> int:
         """Give `visit` the autograd nodes made since the last claim."""
@@ -144,38 +137,25 @@ class Position:
             self._follow_node()
         parent = self._current()
         self._claim_nodes(parent)
-        if id(module) not in self._paths:
-            self._seen.append(module)
-            self._paths[id(module)] = {id(child): path for path, child in module.named_modules() if path}
-            if parent is None:
-                self._ledger.assign(module.parameters(), "parameters")
-        name = self._names[id(module)] = self._name(module)
-        self.classes[name] = _class_name(module)
-        self._stack.append(_Visit(name, parent, parent.depth + 1 if parent else 0, self._paths[id(module)]))
         self._entered += 1
+        caller = self._stack[-1][0] if len(self._stack) > (self._floors[-1] if self._floors else 0) else None
+        site = self.names.site(module, caller)
+        if parent is None and site not in self._outermost:
+            self._outermost.add(site)
+            self._ledger.assign(module.parameters(), "parameters")
+        if not site.name:
+            self._stack.append((caller, parent, False))
+            return
+        self._stack.append((site, _Visit(site.name, parent, parent.depth + 1 if parent else 0), True))
         if not self._floors:
-            self._order.forward_pre.append(name)
+            self._order.forward_pre.append(site.name)
 
     def _leave(self, *_: Any) -> None:
         if self._stack:
-            visit = self._stack.pop()
+            _site, visit, named = self._stack.pop()
             self._claim_nodes(visit)
-            if not self._floors:
+            if visit and named and not self._floors:
                 self._order.forward_post.append(visit.name)
-
-    def _name(self, module: torch.nn.Module) -> str:
-        """A shared module is named under whichever of its owners is calling it."""
-        callers = self._stack[self._floors[-1] if self._floors else 0 :]
-        for caller in reversed(callers):
-            if path := caller.paths.get(id(module)):
-                return f"{caller.name}.{path}"
-        if callers:
-            return f"{callers[-1].name}.{type(module).__name__}"
-        if id(module) in self._names:
-            return self._names[id(module)]
-        kind = _class_name(module)
-        self._roots[kind] += 1
-        return kind if self._roots[kind] == 1 else f"{kind}#{self._roots[kind]}"
 
     def _enter_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._optimizing += 1

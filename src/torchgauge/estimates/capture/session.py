@@ -109,7 +109,7 @@ class Capture:
             {at: cost for at, call in enumerate(calls) if (cost := declared_cost(call))},
             self._reads.findings() + list(self._findings()),
             step.items,
-            position.classes,
+            position.names.classes,
         )
 
     def _follow(self, run: Callable[[], Any], position: Position) -> None:

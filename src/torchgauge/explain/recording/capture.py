@@ -13,8 +13,9 @@ from torch.profiler import ProfilerActivity
 
 from torchgauge._torch import profiler
 from torchgauge.errors import InputError
-from torchgauge.explain.recording.marks import ModuleMarks
+from torchgauge.explain.recording.marks import marking_modules
 from torchgauge.explain.roles import RECOMPUTATION
+from torchgauge.operators.naming import ModuleNames
 from torchgauge.records.profile import Detail, EventCosts
 
 _PROBE_CALLS, _PROBE_REPEATS, _LEAST_EVENT_US = 25, 11, 0.1
@@ -42,7 +43,7 @@ def quietly() -> Iterator[None]:
 class Capture:
     """Records from construction until `stop`. Without `marks`, modules are not tracked."""
 
-    def __init__(self, devices: list[torch.device], detail: Detail, marks: ModuleMarks | None) -> None:
+    def __init__(self, devices: list[torch.device], detail: Detail, marks: ModuleNames | None) -> None:
         refuse_second_profiler()
         self._devices, self._steps = devices, 0
         self._step: Any = None
@@ -56,7 +57,7 @@ class Capture:
             with quietly():
                 stack.enter_context(self.profiler)
             if marks:
-                stack.enter_context(marks.marking())
+                stack.enter_context(marking_modules(marks))
             stack.enter_context(profiler.marking_recomputation(RECOMPUTATION))
             stack.enter_context(profiler.recording_custom_operators())
             stack.enter_context(profiler.marking_fused_kernels(detail.shapes))
@@ -94,7 +95,7 @@ class Capture:
 def event_costs(devices: list[torch.device], detail: Detail) -> EventCosts:
     """Time an operator and a module that do next to nothing, recorded and not in turn."""
     x, module, unmarked = torch.zeros(1, device="cpu"), torch.nn.Identity(), torch.nn.Module.__call__
-    capture = Capture(devices, detail, ModuleMarks())
+    capture = Capture(devices, detail, ModuleNames())
     try:
         operator_us = max(_added_us(lambda: torch.add(x, x), lambda: torch.add(x, x)), _LEAST_EVENT_US)
         mark_us = _added_us(lambda: unmarked(module, x), lambda: module(x))

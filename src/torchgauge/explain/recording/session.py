@@ -9,11 +9,11 @@ from torchgauge._torch import compiler, profiler
 from torchgauge.explain.captures import Rehearsal, Turn
 from torchgauge.explain.recording import heap
 from torchgauge.explain.recording.capture import Capture, event_costs
-from torchgauge.explain.recording.marks import ModuleMarks, living_models
 from torchgauge.measure import resources
 from torchgauge.measure.measurements import Block
 from torchgauge.measure.timing import open_timer
 from torchgauge.operators.declared import declared_cost
+from torchgauge.operators.naming import ModuleNames, living_models
 from torchgauge.records.oplog import Call
 from torchgauge.records.profile import Detail
 from torchgauge.workers import machine
@@ -54,7 +54,7 @@ class Session(Subject):
     def rehearse(self, detail: Detail) -> Rehearsal:
         """Profile a step and throw it away: that starts the profiler's machinery and names the modules."""
         self._detail, self._devices = detail, machine.devices_in_use(self.timer.device)
-        self._marks: ModuleMarks | None = ModuleMarks(owners=living_models())
+        self._marks: ModuleNames | None = ModuleNames(owners=living_models())
         # A step that takes page faults without the profiler must be left to take them.
         self._roomy = detail.shapes and not self._devices and self.block(1).page_faults < _FEW_FAULTS
         self._fences = [heap.holes_for_records(), self._roomy and heap.room_for_tensors()]

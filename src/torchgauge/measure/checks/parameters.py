@@ -40,21 +40,3 @@ def trainable() -> list[torch.Tensor]:
 def may_have_trained() -> bool:
     """Whether anything in this process has made a gradient, or could use one."""
     return backward.passes() > 0 or bool(alive(torch.optim.Optimizer))
-
-
-def names() -> dict[int, str]:
-    """Each module's parameters by `id`, as a path from its outermost module."""
-    modules = [each for each in alive(nn.Module) if {"_modules", "_parameters"} <= vars(each).keys()]
-    modules = [
-        each for each in modules if not type(each).__module__.startswith(("torch._dynamo", "torch.fx"))
-    ]
-    inner = {id(child) for each in modules for child in each.children()}
-    found: dict[int, str] = {}
-    for root in sorted((each for each in modules if id(each) not in inner), key=_class_name):
-        for path, parameter in root.named_parameters():
-            found.setdefault(id(parameter), f"{_class_name(root)}.{path.replace('_orig_mod.', '')}")
-    return found
-
-
-def _class_name(module: Any) -> str:
-    return getattr(module, "original_name", None) or type(module).__name__

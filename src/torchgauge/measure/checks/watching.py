@@ -13,6 +13,7 @@ from torchgauge._torch import compiler, modes
 from torchgauge.measure.checks import parameters, summaries
 from torchgauge.measure.checks.precision import dtype_name
 from torchgauge.measure.checks.witnessed import Gradient, ParameterState
+from torchgauge.operators.naming import parameter_names
 
 
 class _Watched:
@@ -61,7 +62,7 @@ class Training:
 
     def __init__(self) -> None:
         held = {id(x) for each in parameters.alive(torch.optim.Optimizer) for x in parameters.held_by(each)}
-        names = parameters.names()
+        names = parameter_names()
         with _as_stored():
             found = [_Watched(x, names.get(id(x)), id(x) in held) for x in parameters.trainable()]
         found.sort(key=lambda each: (each.name, each.start.tobytes()))
@@ -96,7 +97,7 @@ class Training:
             factor = 1.0 if scale is None else 1 / float(scale)
             for x in filter(parameters.is_plain, parameters.held_by(optimizer)):
                 if id(x) not in self._watched:  # made by the step itself, as lazy modules do
-                    self._watched[id(x)] = _Watched(x, parameters.names().get(id(x)), held=True)
+                    self._watched[id(x)] = _Watched(x, parameter_names().get(id(x)), held=True)
                 self._watched[id(x)].held = True
                 self._watched[id(x)].note(x.grad, "optimizer", factor)
 
