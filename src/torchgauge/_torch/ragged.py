@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 
+VALIDATIONS = [torch._is_all_true, torch._is_any_true, torch.Tensor._is_all_true, torch.Tensor._is_any_true]
+"""How `torch.distributions` checks its arguments."""
+
 
 def inside_custom_function() -> bool:
     """Whether this runs in the `forward` of a `torch.autograd.Function`.

@@ -1,6 +1,6 @@
 """Batches of tensors of unequal sizes that pass through unmodified models. See docs/ragged.md."""
 
-from . import layouts, ops  # noqa: F401 (importing `ops` registers the operations)
+from . import layouts, nesting, ops  # noqa: F401 (importing the last two registers their handlers)
 from .batch import Ragged
 from .dispatch import fallbacks
 from .errors import RaggedError

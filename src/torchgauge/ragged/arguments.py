@@ -10,7 +10,7 @@ from torch import Tensor
 from torchgauge._torch.ragged import operator_signatures
 
 from .batch import Ragged, is_ordinary, wrap
-from .dispatch import Function, name_of
+from .dispatch import TorchOp, name_of
 from .errors import RaggedError
 from .sizes import RaggedSize, each, product
 from .storage import Loose
@@ -57,7 +57,7 @@ def rebuild(like: Any, parts: list[Any]) -> Any:
     return type(like)(parts) if hasattr(like, "n_fields") else tuple(parts)
 
 
-def count_items(func: Function, operands: Any) -> int:
+def count_items(func: TorchOp, operands: Any) -> int:
     """The number of items, on which all batches and ragged sizes among the operands must agree."""
     counts = {
         leaf._data.n if isinstance(leaf, Ragged) else len(leaf.values)
@@ -85,7 +85,7 @@ def per_item(value: Any, n: int, written: Any = None) -> Sequence[Any]:
     return list(map(list, rows)) if isinstance(value, list) else list(rows)
 
 
-def written_by(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def written_by(func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The argument that a call changes in place, if any."""
     if kwargs and kwargs.get("out") is not None:
         return kwargs["out"]
@@ -93,7 +93,7 @@ def written_by(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_in_place(func: Function) -> bool:
+def _is_in_place(func: TorchOp) -> bool:
     name = name_of(func).split(".")[0]
     if name.endswith("__"):
         return name == "__setitem__" or (name.startswith("__i") and name not in _NOT_IN_PLACE)
@@ -103,7 +103,7 @@ def _is_in_place(func: Function) -> bool:
 _NOT_IN_PLACE = frozenset(["__int__", "__index__", "__invert__", "__iter__"])
 
 
-def named_dims(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+def named_dims(func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
     """The dimensions that a call works along, whether given or by default, as written (negative ones too)."""
     given: list[Any] = [value for name, value in kwargs.items() if name in _DIM_PARAMETERS]
     defaults: list[Any] = []
@@ -117,7 +117,7 @@ def named_dims(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 
 @functools.lru_cache(maxsize=4096)
-def _dim_parameters(func: Function) -> list[tuple[int, str, Any]]:
+def _dim_parameters(func: TorchOp) -> list[tuple[int, str, Any]]:
     signatures = operator_signatures(name_of(func).split(".")[0])
     if inspect.isfunction(func):
         parameters = inspect.signature(func).parameters.values()

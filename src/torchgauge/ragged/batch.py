@@ -15,7 +15,7 @@ from .copies import SharedInLoop, missed_write
 from .errors import RaggedError
 from .sizes import Dim, Shape, product, public, total, transform
 from .storage import Loose, Packed, Rows, Storage, memory_of, tail_of
-from .strides import Placement
+from .strides import Strides
 
 # The sizes of a Ragged are not all ints, so to a type checker its methods cannot be overrides of a tensor's.
 _Tensor: Any = Tensor
@@ -49,14 +49,12 @@ class Ragged(_Tensor):
     _links: tuple[SharedInLoop, ...] = ()
     _twins: "tuple[weakref.ref[Tensor], ...]" = ()
     # How the items lie in memory in the loop; None if they are contiguous.
-    _placement: Placement | None = None
+    _placement: Strides | None = None
 
     def __new__(cls, items: "Iterable[Tensor] | Iterable[Iterable[Tensor]]") -> "Ragged":
         parts = convert.listed(items)
         if isinstance(parts[0], Ragged | list | tuple):
-            from .nesting import nest  # It defines a subclass.
-
-            return nest(parts)
+            return dispatch.call(Ragged, (parts,), {})  # `nesting` handles this, with a subclass.
         convert.check_items(parts)
         try:
             return wrap(wrap(Loose(parts, bare=True), 0)._packed(), 0)
@@ -367,7 +365,7 @@ class Ragged(_Tensor):
         view._root = self if self._root is None else self._root
         placement = self._placement
         view._placement = (
-            placement if how is None else (placement or Placement(self._data.dims)).then(how, args)
+            placement if how is None else (placement or Strides(self._data.dims)).then(how, args)
         )
         return view
 
@@ -401,7 +399,7 @@ class Ragged(_Tensor):
         if SharedInLoop.count and self._is_outdated():
             raise missed_write(operation)
 
-    def _check_writable(self, func: dispatch.Function) -> None:
+    def _check_writable(self, func: dispatch.TorchOp) -> None:
         root = self if self._root is None else self._root
         if root._twins and any(twin() is not None for twin in root._twins):
             raise RaggedError(
@@ -495,7 +493,7 @@ def _only_views(result: Any, args: Sequence[Any]) -> bool:
     return all(isinstance(x, Ragged) and x._root is not None and not (args and x is args[0]) for x in outs)
 
 
-def _refuse_lost_gradients(func: dispatch.Function, operands: Iterable[Any]) -> None:
+def _refuse_lost_gradients(func: dispatch.TorchOp, operands: Iterable[Any]) -> None:
     if any(isinstance(operand, Tensor) and operand.requires_grad for operand in operands):
         raise RaggedError(
             f"{dispatch.name_of(func)} was called on a Ragged inside a torch.autograd.Function, which "

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .batch import Ragged, from_dense, wrap
-from .planning import MOST_PADDING, Groups, rounded
+from .planning import MOST_PADDING, Bins, rounded
 from .sizes import Dim, each
 from .storage import Loose, Packed, inverse, tail_of
 
@@ -22,7 +22,7 @@ _INDEXED_ELEMENTS = {"cpu": 16_384}
 _INDEXED_ROWS_ELSEWHERE = 16_384
 
 
-class _Index(NamedTuple):
+class _RowMap(NamedTuple):
     sources: Sequence[Tensor]  # Per bucket, the packed row for each of its rows,
     holes: Sequence[Tensor]  # and the padding among them.
     back: Tensor  # For each packed row, its place in the buckets put end to end.
@@ -31,7 +31,7 @@ class _Index(NamedTuple):
 class Tiling:
     """Where each packed row lies in the padded buckets. `spread` and `collect` are each other's adjoints."""
 
-    def __init__(self, sizes: tuple[Dim, ...], groups: Groups, extents: tuple[tuple[int, ...], ...]) -> None:
+    def __init__(self, sizes: tuple[Dim, ...], groups: Bins, extents: tuple[tuple[int, ...], ...]) -> None:
         n = sum(map(len, groups))
         self.groups = groups
         self.extents = extents
@@ -42,7 +42,7 @@ class Tiling:
             for group, extent in zip(groups, extents, strict=True)
         ]
         self._biases: dict[tuple[torch.device, torch.dtype], list[Tensor | None]] = {}
-        self._indices: dict[torch.device, _Index] = {}
+        self._indices: dict[torch.device, _RowMap] = {}
 
     def spread(self, values: Tensor, fill: float | None) -> Iterator[Tensor]:
         """Packed rows to one tensor (items, *extents, *tail) per bucket, each made when it is asked for.
@@ -124,7 +124,7 @@ class Tiling:
             masks.append(mask)
         return masks
 
-    def _index(self, device: torch.device) -> _Index:
+    def _index(self, device: torch.device) -> _RowMap:
         if device in self._indices:
             return self._indices[device]
         order = np.concatenate(self.groups)
@@ -137,7 +137,7 @@ class Tiling:
         back[rows] = np.flatnonzero(real)
         sources = torch.from_numpy(source).to(device).split_with_sizes([mask.size for mask in self._masks])
         holes = [torch.from_numpy(np.flatnonzero(~mask)).to(device) for mask in self._masks]
-        index = _Index(sources, holes, torch.from_numpy(back).to(device))
+        index = _RowMap(sources, holes, torch.from_numpy(back).to(device))
         if type(index.back) is Tensor:  # A fake tensor must not outlive its mode.
             self._indices[device] = index
         return index
@@ -147,7 +147,7 @@ _tiling = functools.lru_cache(maxsize=256)(Tiling)
 
 
 @functools.lru_cache(maxsize=256)
-def tiling(sizes: tuple[Dim, ...], groups: Groups, step: int) -> Tiling:
+def tiling(sizes: tuple[Dim, ...], groups: Bins, step: int) -> Tiling:
     """Buckets just large enough for rows of these sizes, or where memory allows, a multiple of `step`."""
 
     def extent(size: Dim, group: Sequence[int]) -> int:
@@ -197,7 +197,7 @@ def _collect(tiles: Tiling, blocks: list[Tensor]) -> Tensor:
 def by_bucket(
     op: Callable[..., Tensor | tuple[Tensor, ...]],
     operands: Sequence[Ragged],
-    groups: Groups,
+    groups: Bins,
     results: Sequence[dict[int, Dim]],
     fill: float | None = 0,
     step: int = 1,
@@ -226,7 +226,7 @@ def _several(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _padded(x: Ragged, groups: Groups, fill: float | None, step: int) -> Iterable[Tensor]:
+def _padded(x: Ragged, groups: Bins, fill: float | None, step: int) -> Iterable[Tensor]:
     data = x._data
     rows = (0, *(dim for dim in x._rows() if dim))
     blocks = _spread(tiling(tuple(data.dims[dim] for dim in rows[1:]), groups, step), data.pack(rows), fill)
@@ -234,7 +234,7 @@ def _padded(x: Ragged, groups: Groups, fill: float | None, step: int) -> Iterabl
     return blocks if back == sorted(back) else (block.permute(back) for block in blocks)
 
 
-def _real_part(blocks: list[Tensor], groups: Groups, sizes: dict[int, Dim], n: int) -> Ragged:
+def _real_part(blocks: list[Tensor], groups: Bins, sizes: dict[int, Dim], n: int) -> Ragged:
     rows = (0, *sizes)
     order = [*rows, *tail_of(blocks[0].dim(), rows)]
     dims = (1, *(sizes.get(dim, blocks[0].shape[dim]) for dim in range(1, len(order))))

@@ -10,16 +10,16 @@ from torch import Tensor
 from torchgauge._torch.ragged import write_count, write_counter
 
 from .errors import RaggedError
-from .strides import Placement
+from .strides import Strides
 
 
-class _Watched:
+class _Tracker:
     """Tells whether a batch or a tensor was written to, by any alias, without keeping its memory."""
 
     def __init__(self, owner: Any, tensors: Sequence[Tensor]) -> None:
         self.owner = weakref.ref(owner)
         self.written = False  # Inference mode counts no writes, so those through a batch are also announced.
-        self.copies: list[_Watched] = []  # Of a copy, those that were made from it in turn.
+        self.copies: list[_Tracker] = []  # Of a copy, those that were made from it in turn.
         self.relays: list[Callable[[], bool]] = []  # Of a source, whether its other links brought it a write.
         self._counters = [write_counter(tensor) for tensor in tensors if not tensor.is_inference()]
         self._counts = list(map(write_count, self._counters))
@@ -32,7 +32,7 @@ class _Watched:
         """Whether this was written to, or still can be."""
         return self.owner() is not None or self.changed() or any(copy.matters() for copy in self.copies)
 
-    def changed_in(self, region: Placement | None, view: Placement | None, items: Sequence[int]) -> bool:
+    def changed_in(self, region: Strides | None, view: Strides | None, items: Sequence[int]) -> bool:
         """Whether this copy of a `region` of a batch has changed what another `view` of that batch shows."""
         if not self.changed():
             return False
@@ -49,12 +49,12 @@ class SharedInLoop:
         self,
         source: tuple[Any, Sequence[Tensor]],
         copy: tuple[Any, Sequence[Tensor]],
-        region: Placement | None,
+        region: Strides | None,
         items: Sequence[int],
     ) -> None:
         """`region` is the view that was copied, and `items` are some for which the loop makes no copy."""
         SharedInLoop.count += 1
-        self._source, self._copy = _Watched(*source), _Watched(*copy)
+        self._source, self._copy = _Tracker(*source), _Tracker(*copy)
         self._region, self._items = region, items
 
     def __del__(self) -> None:
@@ -63,7 +63,7 @@ class SharedInLoop:
     def note_write(self, owner: Any) -> None:
         (self._copy if self._copy.owner() is owner else self._source).written = True
 
-    def outdates(self, owner: Any, view: Placement | None) -> bool:
+    def outdates(self, owner: Any, view: Strides | None) -> bool:
         """Whether a view of one side has missed a write to the other."""
         if self._copy.owner() is owner:
             return self._source.changed()
@@ -72,7 +72,7 @@ class SharedInLoop:
     def join(self, earlier: "SharedInLoop") -> None:
         """Pass writes on between this link's copy and the far side of an earlier link of its source."""
         if earlier._copy.owner() is self._source.owner():
-            earlier._copy.copies = [*filter(_Watched.matters, earlier._copy.copies), self._copy]
+            earlier._copy.copies = [*filter(_Tracker.matters, earlier._copy.copies), self._copy]
             self._source.relays.append(earlier._source.changed)
             return
         for one, other in (self, earlier), (earlier, self):

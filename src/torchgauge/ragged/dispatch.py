@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 
-Function = Callable[..., Any]
-_Handler = TypeVar("_Handler", bound=Function)
+TorchOp = Callable[..., Any]
+_Handler = TypeVar("_Handler", bound=TorchOp)
 
 OTHERWISE: Any = object()
 """The key of the handler that takes what no other does."""
 
-_handlers: dict[Any, Function] = {}
-followers: dict[Any, Function] = {}
+_handlers: dict[Any, TorchOp] = {}
+followers: dict[Any, TorchOp] = {}
 _counters: ContextVar[tuple[Counter[str], ...]] = ContextVar("ragged_fallbacks", default=())
 
 
-def named(names: str, *spaces: Any) -> list[Function]:
+def named(names: str, *spaces: Any) -> list[TorchOp]:
     """Every spelling that this torch has of some operators: as a function, as a method, and in place."""
     found = (
         getattr(space, name + suffix, None)
@@ -54,7 +54,7 @@ def follows(*functions: Any) -> Callable[[_Handler], _Handler]:
     return register
 
 
-def call(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(func: TorchOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a torch function that has a `Ragged` or a `RaggedSize` among its arguments."""
     if kwargs:
         if not args and "input" in kwargs:
@@ -79,7 +79,7 @@ def call(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _handlers[OTHERWISE](func, *args, **kwargs)
 
 
-def name_of(func: Function) -> str:
+def name_of(func: TorchOp) -> str:
     """What to call a function in messages and in `fallbacks`."""
     return str(getattr(func, "__name__", None) or getattr(func, "name", func))
 
@@ -102,6 +102,6 @@ def fallbacks() -> Iterator[Counter[str]]:
         _counters.reset(token)
 
 
-def note_fallback(func: Function) -> None:
+def note_fallback(func: TorchOp) -> None:
     for counter in _counters.get():
         counter[name_of(func)] += 1

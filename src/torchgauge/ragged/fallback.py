@@ -13,12 +13,12 @@ from torchgauge._torch.ragged import view_base
 from . import dispatch
 from .arguments import count_items, cut, leaves, named_dims, per_item, rebuild, substitute, written_by
 from .batch import Ragged, from_dense, is_ordinary, wrap
-from .dispatch import Function, name_of
+from .dispatch import TorchOp, name_of
 from .errors import RaggedError
 from .pieces import write_together
 from .sizes import RaggedSize, dims_of
 from .storage import Loose, memory_of
-from .strides import Placement, placed_like
+from .strides import Strides, placed_like
 from .trial import RESIZES_BATCH, BatchTrial, TrialResult
 
 # Their dimension argument counts in the result, or leaves each item's rows together.
@@ -42,7 +42,7 @@ _ATTENDED_DIM = {"scaled_dot_product_attention": -2, "multi_head_attention_forwa
 
 
 def run_each(
-    func: Function, args: Sequence[Any], kwargs: dict[str, Any], n: int, writable: Any = None
+    func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any], n: int, writable: Any = None
 ) -> list[Any]:
     """The result for each item, with no questions asked. Views of the batch `writable` can be written to."""
     written = written_by(func, args, kwargs)
@@ -68,7 +68,7 @@ def run_each(
     return results
 
 
-def across(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def across(func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An operation that mixes the items. It has its usual meaning if they have one size, and else none."""
     written = written_by(func, args, kwargs)
     for leaf in leaves((args, kwargs)):
@@ -99,7 +99,7 @@ def across(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _on_dense(
-    func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, list[tuple[Ragged, Tensor]]]:
     """The result of a call on the plain tensors that some batches are, and each batch with its tensor."""
     dense: dict[int, tuple[Ragged, Tensor]] = {}
@@ -116,7 +116,7 @@ def _on_dense(
 
 
 @dispatch.handles(dispatch.OTHERWISE)
-def item_by_item(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+def item_by_item(func: TorchOp, /, *args: Any, **kwargs: Any) -> Any:
     if name_of(func) in ("__get__", "__set__", "__delete__"):
         return _attribute(func, args[0])
     operands = list(leaves((args, kwargs)))
@@ -159,7 +159,7 @@ def item_by_item(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _gather(func, (args, kwargs), results, tried)
 
 
-def _can_run_at_once(func: Function, operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _can_run_at_once(func: TorchOp, operands: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the items have one size. A call on all of them is then right, whether it mixes them or not."""
     if name_of(func) in RESIZES_BATCH or kwargs.get("scale_grad_by_freq"):
         return False
@@ -183,7 +183,7 @@ def _attribute(accessor: Any, x: Ragged) -> Any:
     raise AttributeError(f"a Ragged has no attribute {name!r} to read or set")
 
 
-def _mixes(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _mixes(func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the name and the arguments already tell that a call works across the batch."""
     name = name_of(func).split(".")[0]
     if isinstance(func, torch.ScriptMethod):
@@ -212,7 +212,7 @@ def _mixes(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def _gather(
-    func: Function,
+    func: TorchOp,
     call: tuple[Sequence[Any], dict[str, Any]],
     results: Sequence[Any],
     tried: Iterator[TrialResult | None],
@@ -246,7 +246,7 @@ def _gather(
 
 
 def _as_view(
-    func: Function,
+    func: TorchOp,
     call: tuple[Sequence[Any], dict[str, Any]],
     path: tuple[int, ...],
     source: Ragged,
@@ -274,7 +274,7 @@ def _as_view(
         return _follow(path, func(*args, **kwargs))
 
     del operands[at]
-    view._placement = (source._placement or Placement(source._data.dims)).then(step, tuple(operands))
+    view._placement = (source._placement or Strides(source._data.dims)).then(step, tuple(operands))
     return view
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from .batch import Ragged
 from .errors import RaggedError
 
-Items = Sequence[Tensor]
+Parts = Sequence[Tensor]
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,31 +31,31 @@ class Layout:
     """
 
     name: str
-    pack: Callable[[Items], Any]
-    unpack: Callable[[Any, Items], list[Tensor]]
+    pack: Callable[[Parts], Any]
+    unpack: Callable[[Any, Parts], list[Tensor]]
     apply: Callable[..., Any] = lambda model, *batches: model(*batches)
 
     def __repr__(self) -> str:
         return self.name
 
 
-def padding_mask(items: Items) -> Tensor:
+def padding_mask(items: Parts) -> Tensor:
     """The mask (items, longest) that marks the padding of `padded.pack(items)`, as attention takes it."""
     lengths = torch.tensor([len(item) for item in items], device=items[0].device)
     return torch.arange(max(map(len, items)), device=lengths.device) >= lengths[:, None]
 
 
-def padding_share(items: Items) -> float:
+def padding_share(items: Parts) -> float:
     """The share of `padded.pack(items)` that is padding."""
     whole = len(items) * math.prod(_largest(items))
     return 1 - sum(item.numel() for item in items) / whole if whole else 0.0
 
 
-def _largest(items: Items) -> list[int]:
+def _largest(items: Parts) -> list[int]:
     return [max(sizes) for sizes in zip(*(item.shape for item in items), strict=True)]
 
 
-def _ragged_dims(items: Items) -> list[int]:
+def _ragged_dims(items: Parts) -> list[int]:
     return [
         dim
         for dim, sizes in enumerate(zip(*(item.shape for item in items), strict=True))
@@ -63,7 +63,7 @@ def _ragged_dims(items: Items) -> list[int]:
     ]
 
 
-def _pad(items: Items) -> Tensor:
+def _pad(items: Parts) -> Tensor:
     if any(item.requires_grad for item in items):
         return Ragged(items).to_padded()[
             0
@@ -74,7 +74,7 @@ def _pad(items: Items) -> Tensor:
     return batch
 
 
-def _crop(output: Tensor, like: Items) -> list[Tensor]:
+def _crop(output: Tensor, like: Parts) -> list[Tensor]:
     largest = _largest(like)
     if output.dim() != len(largest) + 1 and len(_ragged_dims(like)) != 1:
         return list(output.unbind())
@@ -87,7 +87,7 @@ def _crop(output: Tensor, like: Items) -> list[Tensor]:
     return items
 
 
-def _join(items: Items) -> Tensor:
+def _join(items: Parts) -> Tensor:
     """One long item in a batch of one. Ragged dimensions must be neighbours, and fold into the first."""
     dims = _ragged_dims(items) or [int(items[0].dim() > 2)]
     first, last = dims[0], dims[-1]
@@ -95,7 +95,7 @@ def _join(items: Items) -> Tensor:
     return joined.unflatten(first, (-1, *[1] * (last - first)))[None]
 
 
-def _split(output: Tensor, like: Items) -> list[Tensor]:
+def _split(output: Tensor, like: Parts) -> list[Tensor]:
     dims = _ragged_dims(like) or [int(like[0].dim() > 2)]
     first, last = dims[0], dims[-1]
     shapes = [item.shape[first : last + 1] for item in like]
@@ -109,7 +109,7 @@ def _split(output: Tensor, like: Items) -> list[Tensor]:
     return [part.unflatten(first, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _unbind(output: Any, like: Items) -> list[Tensor]:
+def _unbind(output: Any, like: Parts) -> list[Tensor]:
     return list(output.unbind())
 
 

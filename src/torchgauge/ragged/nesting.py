@@ -16,7 +16,7 @@ from torchgauge._torch.ragged import hollow_tensor
 from . import convert
 from .arguments import leaves, named_dims, substitute, written_by
 from .batch import Ragged, is_ordinary, wrap
-from .dispatch import name_of
+from .dispatch import handles, name_of
 from .errors import RaggedError
 from .sizes import Shape, size_of
 from .storage import Storage
@@ -171,6 +171,7 @@ def _nested(flat: Ragged, counts: tuple[int, ...]) -> Nest:
 
 
 torch.serialization.add_safe_globals([_nested])
+handles(Ragged)(lambda _, groups: nest(groups))
 
 
 def nest(groups: Sequence[Any]) -> Nest:

@@ -12,10 +12,10 @@ import torch
 
 from .sizes import Dim, each
 
-Groups = tuple[tuple[int, ...], ...]
+Bins = tuple[tuple[int, ...], ...]
 """The items of each bucket."""
 
-_Shape = tuple[int, ...]
+_Sides = tuple[int, ...]
 
 MOST_PADDING = 2.0
 """No bucket holds more than this many times its real elements."""
@@ -28,11 +28,11 @@ _FLOPS_ELSEWHERE, _COPIES_ELSEWHERE = 2e13, 2e11
 _CALL_S = 4e-5
 
 
-class _Kind(NamedTuple):
+class _Peers(NamedTuple):
     """The items of one size."""
 
-    sizes: _Shape
-    prices: _Shape  # What each of the sizes counts for in a bucket's cost.
+    sizes: _Sides
+    prices: _Sides  # What each of the sizes counts for in a bucket's cost.
     number: int
     items: list[int]
 
@@ -57,7 +57,7 @@ def plan(
     setup_s: float = 0,
     margin: int = 0,
     step: int = 1,
-) -> Groups:
+) -> Bins:
     """Group `n` items for an operator that takes `cell_s` per cell of the box that `sizes` span.
 
     Each call also costs `setup_s`, and moving a cell into a bucket and back costs `copy_s`. `margin` is added
@@ -71,7 +71,7 @@ def plan(
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(sizes: tuple[Dim, ...], n: int, call: float, copy: float, margin: int, step: int) -> Groups:
+def _plan(sizes: tuple[Dim, ...], n: int, call: float, copy: float, margin: int, step: int) -> Bins:
     """Costs are in cells."""
     kinds = _kinds(sizes, n, margin, step)
     buckets = [[kind] for kind in kinds if 0 in kind.sizes]  # Empty items are never padded.
@@ -90,15 +90,15 @@ def _plan(sizes: tuple[Dim, ...], n: int, call: float, copy: float, margin: int,
     return tuple(tuple([item for kind in bucket for item in kind.items]) for bucket in buckets)
 
 
-def equal_groups(keys: Iterable[_Shape]) -> dict[_Shape, list[int]]:
+def equal_groups(keys: Iterable[_Sides]) -> dict[_Sides, list[int]]:
     """The items that share each key."""
-    groups: dict[_Shape, list[int]] = {}
+    groups: dict[_Sides, list[int]] = {}
     for item, key in enumerate(keys):
         groups.setdefault(key, []).append(item)
     return groups
 
 
-def _kinds(sizes: Sequence[Dim], n: int, margin: int, step: int) -> list[_Kind]:
+def _kinds(sizes: Sequence[Dim], n: int, margin: int, step: int) -> list[_Peers]:
     """Axes of equal sizes, as in self-attention, become one axis, raised to a power."""
     powers = Counter(sizes)
     groups = equal_groups(zip(*(each(size, n) for size in powers), strict=True))
@@ -107,10 +107,10 @@ def _kinds(sizes: Sequence[Dim], n: int, margin: int, step: int) -> list[_Kind]:
     prices = zip(
         *([(rounded(size, step) + margin) ** power for size in axis] for axis, power in axes), strict=True
     )
-    return list(map(_Kind, spans, prices, map(len, groups.values()), groups.values()))
+    return list(map(_Peers, spans, prices, map(len, groups.values()), groups.values()))
 
 
-def _running_costs(kinds: Sequence[_Kind]) -> list[int]:
+def _running_costs(kinds: Sequence[_Peers]) -> list[int]:
     """The padded cells of a bucket of the first kind, of the first two, and so on."""
     _, prices, numbers, _ = zip(*kinds, strict=True)
     costs: Iterable[int] = itertools.accumulate(numbers)
@@ -119,7 +119,7 @@ def _running_costs(kinds: Sequence[_Kind]) -> list[int]:
     return list(costs)
 
 
-def _best_split(kinds: list[_Kind], call: float) -> list[list[_Kind]] | None:
+def _best_split(kinds: list[_Peers], call: float) -> list[list[_Peers]] | None:
     """The two buckets, cut along one axis, that pad least; None if one bucket is cheaper and small enough."""
     best, halves = math.inf, []
     for axis in range(len(kinds[0].sizes)):
@@ -135,7 +135,7 @@ def _best_split(kinds: list[_Kind], call: float) -> list[list[_Kind]] | None:
     return halves if best + call < smaller[-1] or _pads_too_much(kinds) else None
 
 
-def _pads_too_much(kinds: list[_Kind]) -> bool:
+def _pads_too_much(kinds: list[_Peers]) -> bool:
     """Whether the box would be padded past the limit. If not, neither is any one side of it."""
     sizes, _, numbers, _ = zip(*kinds, strict=True)
     box = math.prod(map(max, zip(*sizes, strict=True)))

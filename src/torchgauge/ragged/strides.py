@@ -34,17 +34,17 @@ _KEEP_EVERY_ELEMENT = {Tensor.permute, Tensor.reshape, Tensor.squeeze, Tensor.un
 _SLICES = {operator.getitem, Tensor.expand, Tensor.narrow, Tensor.select}
 
 
-class Placement(NamedTuple):
+class Strides(NamedTuple):
     """A dense tensor for each item, and the views that were taken of it. They are only run when asked."""
 
     dims: tuple[Dim, ...]
     order: tuple[int, ...] | None = None  # The dimensions, from the outermost in memory. None if sorted.
     steps: tuple[tuple[Any, Any], ...] = ()  # A function and its arguments, or None and a choice of items.
 
-    def then(self, view: Callable[..., Tensor] | None, args: Any) -> "Placement":
-        return Placement(self.dims, self.order, (*self.steps, (view, args)))
+    def then(self, view: Callable[..., Tensor] | None, args: Any) -> "Strides":
+        return Strides(self.dims, self.order, (*self.steps, (view, args)))
 
-    def copied(self, dims: tuple[Dim, ...]) -> "Placement | None":
+    def copied(self, dims: tuple[Dim, ...]) -> "Strides | None":
         """That of a new tensor which keeps the order of the dimensions, as pointwise results do."""
         if not self.steps or self.steps[-1][0] is _dense_like:
             return self
@@ -85,7 +85,7 @@ class Placement(NamedTuple):
                     items.append(sizes.index(max(sizes)))
         return list(dict.fromkeys(items))
 
-    def overlaps(self, other: "Placement", item: int) -> bool:
+    def overlaps(self, other: "Strides", item: int) -> bool:
         """Whether two views of one tensor may have an element of this item in common."""
         if self.dims != other.dims or any(view is None for view, _ in (*self.steps, *other.steps)):
             return True
@@ -110,13 +110,13 @@ def _shadow(
 _remembered_shadow = functools.lru_cache(maxsize=256)(_shadow)
 
 
-def placed_like(tensor: Tensor, dims: tuple[Dim, ...]) -> Placement | None:
+def placed_like(tensor: Tensor, dims: tuple[Dim, ...]) -> Strides | None:
     """Items whose dimensions lie in the order of this tensor's; None if that is the usual order."""
     if tensor.layout != torch.strided:
         return None
     strides = tensor.stride()
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    return None if order == sorted(order) else Placement(dims, tuple(order))
+    return None if order == sorted(order) else Strides(dims, tuple(order))
 
 
 def largest(dims: Sequence[Dim]) -> int:

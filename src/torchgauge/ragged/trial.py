@@ -17,7 +17,7 @@ from torchgauge._torch.ragged import is_foreign_operator
 
 from .arguments import cut, leaves, runs_along, substitute, written_by
 from .batch import Ragged, is_ordinary
-from .dispatch import Function, name_of
+from .dispatch import TorchOp, name_of
 from .errors import RaggedError
 from .sizes import RaggedSize, each, product, total
 
@@ -42,7 +42,7 @@ class BatchTrial:
     """Runs of one call on copies of a single item, which leave no trace in its arguments or in the seed."""
 
     def __init__(
-        self, func: Function, args: Sequence[Any], kwargs: dict[str, Any], batch: Ragged, vary: bool
+        self, func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any], batch: Ragged, vary: bool
     ) -> None:
         """Without `vary` the copies are equal, which hides mixing by a maximum or by any kind of average."""
         self.vary = vary
@@ -198,7 +198,7 @@ class BatchTrial:
         return list(leaves(result if written is None else written))
 
 
-def _checks_shapes(func: Function) -> bool:
+def _checks_shapes(func: TorchOp) -> bool:
     """Whether wrong shapes are sure to raise. Private and third-party kernels may read out of bounds."""
     name = name_of(func)
     private = name.startswith("_") and not name.endswith("__")

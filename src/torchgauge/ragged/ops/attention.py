@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..batch import Ragged, is_ordinary
 from ..buckets import by_bucket, tiling
-from ..dispatch import Function, handles
+from ..dispatch import TorchOp, handles
 from ..fallback import item_by_item
-from ..planning import Groups, plan, seconds
+from ..planning import Bins, plan, seconds
 from ..sizes import Dim, each
 from .rowwise import is_shared, linear, times_matrix
 from .views import spellings
@@ -28,14 +28,12 @@ def _step(x: Tensor) -> int:
     return _CPU_STEP if x.is_cpu else 16
 
 
-def _plan(x: Ragged, queries: Dim, keys: Dim, width: int) -> Groups:
+def _plan(x: Ragged, queries: Dim, keys: Dim, width: int) -> Bins:
     cell_s = seconds(x.device, flops=4 * width, copied=8)
     return plan([queries, keys], x._data.n, cell_s, copy_s=0, margin=_LINEAR_WORK, step=_step(x))
 
 
-def _masking(
-    groups: Groups, queries: Dim, keys: Dim, causal: bool, step: int
-) -> Callable[..., Tensor | None]:
+def _masking(groups: Bins, queries: Dim, keys: Dim, causal: bool, step: int) -> Callable[..., Tensor | None]:
     """A function from a bucket and its padded queries to the bias, if any, that hides its padded keys."""
     n = sum(map(len, groups))
     # A causal query sees no key past its own position, so it meets no padding unless it outlasts the keys.
@@ -78,7 +76,7 @@ def _are_sequences(batches: Sequence[Any], length_dim: int) -> bool:
 
 @handles(F.scaled_dot_product_attention)
 def _attention(
-    func: Function,
+    func: TorchOp,
     query: Any,
     key: Any,
     value: Any,
@@ -105,9 +103,7 @@ def _attention(
 
 
 @handles(F.multi_head_attention_forward)
-def _multi_head_attention(
-    func: Function, query: Any, key: Any, value: Any, *args: Any, **options: Any
-) -> Any:
+def _multi_head_attention(func: TorchOp, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
     """The batch is dimension 1 here: `nn.MultiheadAttention` has already transposed a batch-first one."""
     width, heads, in_weight, in_bias, bias_k, _, zero_attn, dropout, out_weight, out_bias = args
     mask, causal = options["attn_mask"], options["is_causal"]
@@ -173,7 +169,7 @@ def _attention_weights(q: Tensor, k: Tensor, bias: Tensor | None, dropout: float
 
 
 @handles(*spellings("matmul", "bmm"), torch.linalg.matmul)
-def _matmul(func: Function, left: Any, other: Any) -> Any:
+def _matmul(func: TorchOp, left: Any, other: Any) -> Any:
     if is_ordinary(other):
         shared = 1 <= other.dim() <= 2 and func not in (torch.bmm, Tensor.bmm)
         return times_matrix(left, other) if shared else NotImplemented

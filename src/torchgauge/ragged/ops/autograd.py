@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Ragged
-from ..dispatch import Function, handles
+from ..dispatch import TorchOp, handles
 from ..errors import RaggedError
 
 
@@ -42,7 +42,7 @@ def _seeds(outputs: Sequence[Any], grads: Any) -> list[Tensor | None]:
 
 @handles(torch.autograd.backward)
 def _backward(
-    func: Function,
+    func: TorchOp,
     tensors: Any,
     grad_tensors: Any = None,
     retain_graph: bool | None = None,
@@ -55,13 +55,13 @@ def _backward(
 
 
 @handles(Tensor.backward)
-def _tensor_backward(func: Function, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
+def _tensor_backward(func: TorchOp, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
     _backward(torch.autograd.backward, tensor, gradient, **options)
 
 
 @handles(torch.autograd.grad)
 def _grad(
-    func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
+    func: TorchOp, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
 ) -> tuple[Any, ...]:
     if options.get("is_grads_batched"):
         raise RaggedError("torch.autograd.grad with is_grads_batched=True does not take a Ragged")
@@ -74,13 +74,13 @@ def _grad(
 
 
 @handles(Tensor.retain_grad)
-def _retain_grad(func: Function, x: Ragged) -> None:
+def _retain_grad(func: TorchOp, x: Ragged) -> None:
     for tensor in x._data.tensors:
         tensor.retain_grad()
 
 
 @handles(Tensor.register_hook)
-def _register_hook(func: Function, x: Ragged, hook: Callable[[Ragged], Ragged | None]) -> Any:
+def _register_hook(func: TorchOp, x: Ragged, hook: Callable[[Ragged], Ragged | None]) -> Any:
     if len(x._data.tensors) > 1:
         raise RaggedError(
             "register_hook needs a packed batch; register it on Ragged(batch.unbind()), and use that"

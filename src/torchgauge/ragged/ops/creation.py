@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..arguments import count_items, cut, per_item, runs_along, sizes_given
 from ..batch import Ragged, from_dense, wrap
-from ..dispatch import Function, handles
+from ..dispatch import TorchOp, handles
 from ..sizes import RaggedSize, private, product, total
 from ..storage import Loose, Packed, tail_of
 from .views import expand
@@ -20,7 +20,7 @@ def _is_ragged(sizes: Sequence[Any]) -> bool:
     return any(isinstance(size, RaggedSize) for size in sizes)
 
 
-def _create(make: Function, sizes: Sequence[Any]) -> Any:
+def _create(make: TorchOp, sizes: Sequence[Any]) -> Any:
     """`make(shape)` for ragged sizes. A first size that is the number of items is taken to be the batch."""
     if not _is_ragged(sizes):
         return make(tuple(sizes))
@@ -35,29 +35,29 @@ def _create(make: Function, sizes: Sequence[Any]) -> Any:
 
 
 @handles(*_FILLED_ALIKE)
-def _factory(func: Function, *sizes: Any, size: Any = None, **options: Any) -> Any:
+def _factory(func: TorchOp, *sizes: Any, size: Any = None, **options: Any) -> Any:
     return _create(lambda shape: func(shape, **options), sizes_given(sizes) if size is None else size)
 
 
 @handles(torch.full)
-def _full(func: Function, size: Any, fill_value: Any, **options: Any) -> Any:
+def _full(func: TorchOp, size: Any, fill_value: Any, **options: Any) -> Any:
     if isinstance(fill_value, Ragged | RaggedSize):
         return NotImplemented
     return _create(lambda shape: func(shape, fill_value, **options), size)
 
 
 @handles(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty)
-def _new(func: Function, x: Any, *sizes: Any, size: Any = None, **options: Any) -> Any:
+def _new(func: TorchOp, x: Any, *sizes: Any, size: Any = None, **options: Any) -> Any:
     return _factory(lambda shape: func(_specimen(x), shape, **options), *sizes, size=size)
 
 
 @handles(Tensor.new_full)
-def _new_full(func: Function, x: Any, size: Any, fill_value: Any, **options: Any) -> Any:
+def _new_full(func: TorchOp, x: Any, size: Any, fill_value: Any, **options: Any) -> Any:
     return _full(lambda shape, value: func(_specimen(x), shape, value, **options), size, fill_value)
 
 
 @handles(Tensor.new_tensor)
-def _new_tensor(func: Function, x: Any, data: Any, **options: Any) -> Any:
+def _new_tensor(func: TorchOp, x: Any, data: Any, **options: Any) -> Any:
     return func(_specimen(x), data, **options) if isinstance(x, Ragged) and x is not data else NotImplemented
 
 
@@ -66,7 +66,7 @@ def _specimen(x: Any) -> Any:
 
 
 @handles(Tensor.expand, Tensor.broadcast_to, torch.broadcast_to)
-def _expand(func: Function, x: Any, *given: Any, size: Any = None) -> Any:
+def _expand(func: TorchOp, x: Any, *given: Any, size: Any = None) -> Any:
     sizes = list(sizes_given(given) if size is None else size)
     if isinstance(x, Ragged) and x._batch is not None:
         return expand(x, sizes)
@@ -78,7 +78,7 @@ def _expand(func: Function, x: Any, *given: Any, size: Any = None) -> Any:
 
 
 @handles(Tensor.expand_as)
-def _expand_as(func: Function, x: Any, other: Any) -> Any:
+def _expand_as(func: TorchOp, x: Any, other: Any) -> Any:
     if isinstance(x, Ragged) and x._batch is not None:
         return expand(x, other.shape)
     if not isinstance(other, Ragged) or other._batch is None or x.dim() > other.dim():

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import first_item
 from ..arguments import count_items, leaves, normalized, per_item
 from ..batch import Ragged, from_rows, is_ordinary, wrap
-from ..dispatch import Function, handles, name_of
+from ..dispatch import TorchOp, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across, item_by_item
 from ..sizes import Dim, RaggedSize
@@ -25,7 +25,7 @@ _FEW_PARTS = 16
 
 
 @handles(Tensor.__getitem__)
-def _getitem(func: Function, x: Any, index: Any) -> Any:
+def _getitem(func: TorchOp, x: Any, index: Any) -> Any:
     if not isinstance(x, Ragged):
         return NotImplemented
     entries = _entries(x, index)
@@ -43,7 +43,7 @@ def _getitem(func: Function, x: Any, index: Any) -> Any:
 
 
 @handles(Tensor.__setitem__)
-def _setitem(func: Function, x: Any, index: Any, value: Any) -> Any:
+def _setitem(func: TorchOp, x: Any, index: Any, value: Any) -> Any:
     if not isinstance(x, Ragged):
         return NotImplemented
     entries = _entries(x, index)
@@ -141,7 +141,7 @@ def _pairs_items(x: Ragged, entries: Sequence[Any], at: int) -> bool:
     )
 
 
-def _paired(func: Function, x: Ragged, entries: Sequence[Any], at: int, *value: Any) -> Any:
+def _paired(func: TorchOp, x: Ragged, entries: Sequence[Any], at: int, *value: Any) -> Any:
     shape = [1] * entries[at].dim()
     shape[entries[at].shape.index(x._data.n)] = -1
 
@@ -232,12 +232,12 @@ def _along(x: Ragged, dim: int, entry: Any) -> Any:
 
 
 @handles(*spellings("select"))
-def _select(func: Function, x: Any, dim: int, index: Any) -> Any:
+def _select(func: TorchOp, x: Any, dim: int, index: Any) -> Any:
     return _along(x, dim, index) if isinstance(x, Ragged) else NotImplemented
 
 
 @handles(*spellings("index_select"))
-def _index_select(func: Function, x: Any, dim: int, index: Any) -> Any:
+def _index_select(func: TorchOp, x: Any, dim: int, index: Any) -> Any:
     if not isinstance(x, Ragged) or not is_ordinary(index) or normalized(dim, x.dim()) != x._batch:
         return NotImplemented
     if x._is_dense() or x._data.dims[x._batch] != 1:
@@ -246,7 +246,7 @@ def _index_select(func: Function, x: Any, dim: int, index: Any) -> Any:
 
 
 @handles(*spellings("narrow"))
-def _narrow(func: Function, x: Any, dim: int, start: Any, length: Any) -> Any:
+def _narrow(func: TorchOp, x: Any, dim: int, start: Any, length: Any) -> Any:
     if not isinstance(x, Ragged) or not (_is_integer(start) and _is_integer(length)):
         return NotImplemented
     if normalized(dim, x.dim()) != x._batch:
@@ -258,7 +258,7 @@ def _narrow(func: Function, x: Any, dim: int, start: Any, length: Any) -> Any:
 
 
 @handles(*spellings("unbind"))
-def _unbind(func: Function, x: Ragged, dim: int = 0) -> Any:
+def _unbind(func: TorchOp, x: Ragged, dim: int = 0) -> Any:
     data = x._data
     if dim == 0 and x._batch == 0 and isinstance(data, Loose) and data.bare:
         return tuple(data.tensors)
@@ -284,7 +284,7 @@ def _unbind(func: Function, x: Ragged, dim: int = 0) -> Any:
 
 
 @handles(*spellings("chunk", "split", "split_with_sizes", "tensor_split"))
-def _split(func: Function, x: Any, how: Any, dim: int = 0) -> Any:
+def _split(func: TorchOp, x: Any, how: Any, dim: int = 0) -> Any:
     if not isinstance(x, Ragged) or not all(isinstance(leaf, int) for leaf in leaves(how)):
         return NotImplemented
     data, dim = x._data, normalized(dim, x.dim())
@@ -310,7 +310,7 @@ def _split(func: Function, x: Any, how: Any, dim: int = 0) -> Any:
 
 
 @handles(torch.cat, torch.concat, torch.concatenate)
-def _cat(func: Function, tensors: Sequence[Any], dim: int = 0) -> Any:
+def _cat(func: TorchOp, tensors: Sequence[Any], dim: int = 0) -> Any:
     lead = tensors[0]
     if not all(isinstance(x, Ragged) and (x._batch, x.dim()) == (lead._batch, lead.dim()) for x in tensors):
         return NotImplemented
@@ -333,7 +333,7 @@ def _cat(func: Function, tensors: Sequence[Any], dim: int = 0) -> Any:
 
 
 @handles(torch.stack)
-def _stack(func: Function, tensors: Sequence[Any], dim: int = 0) -> Any:
+def _stack(func: TorchOp, tensors: Sequence[Any], dim: int = 0) -> Any:
     if not all(isinstance(x, Ragged) for x in tensors):
         return NotImplemented
     if len({(x._data.dims, x._data.n) for x in tensors}) > 1:

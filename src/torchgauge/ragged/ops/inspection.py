@@ -7,29 +7,29 @@ from torch import Tensor
 
 from ..arguments import count_items, per_item
 from ..batch import Ragged
-from ..dispatch import Function, handles, name_of, named
+from ..dispatch import TorchOp, handles, name_of, named
 from ..errors import RaggedError
 from .views import spellings
 
 
 @handles(*spellings("is_floating_point", "is_complex", "is_signed", "is_conj", "is_inference"))
 @handles(*spellings("element_size", "get_device", "is_pinned", "is_shared"))
-def _of_any_tensor(func: Function, x: Ragged) -> Any:
+def _of_any_tensor(func: TorchOp, x: Ragged) -> Any:
     return func(x._data.tensors[0])
 
 
 @handles(torch.numel)
-def _numel(func: Function, x: Ragged) -> int:
+def _numel(func: TorchOp, x: Ragged) -> int:
     return x.numel()
 
 
 @handles(Tensor.tolist)
-def _tolist(func: Function, x: Ragged) -> Any:
+def _tolist(func: TorchOp, x: Ragged) -> Any:
     return x.to_dense().tolist() if x._is_dense() else [item.tolist() for item in x._items("tolist")]
 
 
 @handles(*spellings("equal", "allclose"))
-def _compare(func: Function, x: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
+def _compare(func: TorchOp, x: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
     if not (isinstance(x, Ragged) and isinstance(other, Ragged)):
         x, other = (one.to_dense() if isinstance(one, Ragged) else one for one in (x, other))
         return bool(func(x, other, *args, **kwargs))
@@ -41,7 +41,7 @@ def _compare(func: Function, x: Any, other: Any, *args: Any, **kwargs: Any) -> b
 
 
 @handles(torch.as_strided_copy)
-def _as_strided_copy(func: Function, x: Ragged, *args: Any, **kwargs: Any) -> Any:
+def _as_strided_copy(func: TorchOp, x: Ragged, *args: Any, **kwargs: Any) -> Any:
     if not x._is_dense() or x._root is not None or x._placement is not None:
         _refuse(func)
     return func(x.to_dense().clone(memory_format=torch.contiguous_format), *args, **kwargs)
@@ -57,7 +57,7 @@ def _as_strided_copy(func: Function, x: Ragged, *args: Any, **kwargs: Any) -> An
     Tensor.register_post_accumulate_grad_hook,
     Tensor.new,
 )
-def _refuse(func: Function, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(func: TorchOp, *args: Any, **kwargs: Any) -> NoReturn:
     raise RaggedError(
         f"{name_of(func)} depends on how a tensor lies in memory, and a Ragged has a layout of its own; "
         "use Ragged.map, or to_packed for the values"

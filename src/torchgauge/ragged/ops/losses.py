@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from ..batch import Ragged, from_rows, is_ordinary
-from ..dispatch import Function, handles, name_of, named
+from ..dispatch import TorchOp, handles, name_of, named
 from ..errors import RaggedError
 from ..fallback import item_by_item
 from ..sizes import total
@@ -34,7 +34,7 @@ def _reduction(options: dict[str, Any]) -> str:
     return "none" if reduce is False else "sum" if average is False else "mean"
 
 
-def _reduced(func: Function, losses: Any, reduction: str, weight: Any = None) -> Any:
+def _reduced(func: TorchOp, losses: Any, reduction: str, weight: Any = None) -> Any:
     if reduction == "none":
         return losses
     if reduction == "sum":
@@ -49,7 +49,7 @@ def _reduced(func: Function, losses: Any, reduction: str, weight: Any = None) ->
 
 
 @handles(*named(_ELEMENTWISE, F))
-def _elementwise(func: Function, *args: Any, **options: Any) -> Any:
+def _elementwise(func: TorchOp, *args: Any, **options: Any) -> Any:
     reduction = _reduction(options)
     weight = options.get("weight")
     if weight is not None and func in (F.mse_loss, F.l1_loss, F.huber_loss):
@@ -63,13 +63,13 @@ def _elementwise(func: Function, *args: Any, **options: Any) -> Any:
 
 
 @handles(*named(_PER_ROW, F))
-def _per_row(func: Function, *args: Any, **options: Any) -> Any:
+def _per_row(func: TorchOp, *args: Any, **options: Any) -> Any:
     reduction = _reduction(options)
     return _reduced(func, item_by_item(func, *args, **options, reduction="none"), reduction)
 
 
 @handles(F.cross_entropy, F.nll_loss)
-def _cross_entropy(func: Function, x: Any, target: Any, **options: Any) -> Any:
+def _cross_entropy(func: TorchOp, x: Any, target: Any, **options: Any) -> Any:
     if isinstance(x, Ragged) and x._is_plain() and 1 in x.ragged_dims and options.get("weight") is None:
         # The classes are the positions, as where a model points at the start of an answer.
         reduction = _reduction(options)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..batch import Ragged
-from ..dispatch import Function, follows, handles, named
+from ..dispatch import TorchOp, follows, handles, named
 from ..sizes import Dim
-from ..strides import Placement, largest
+from ..strides import Strides, largest
 from .pointwise import CONVERSIONS, POINTWISE
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -21,29 +21,29 @@ _ON_IMAGES = """
 """
 
 
-def _in_format(dims: tuple[Dim, ...], memory_format: torch.memory_format) -> Placement | None:
+def _in_format(dims: tuple[Dim, ...], memory_format: torch.memory_format) -> Strides | None:
     if memory_format == torch.contiguous_format:
         return None
     torch.empty([0] * len(dims), memory_format=memory_format)  # torch says which ranks a format takes.
-    return Placement(dims, (0, *range(2, len(dims)), 1))
+    return Strides(dims, (0, *range(2, len(dims)), 1))
 
 
 def _contiguous_items(x: Ragged, memory_format: torch.memory_format) -> dict[int, bool]:
     """Whether the largest item is contiguous in the loop, and then, whether the likely exceptions are."""
     if x._placement is None and memory_format == torch.contiguous_format:
         return {0: True}
-    placement = x._placement or Placement(x._data.dims)
+    placement = x._placement or Strides(x._data.dims)
     items = placement.telling_items(x._data.dims)
     return {item: placement.shadow(item).is_contiguous(memory_format=memory_format) for item in items}
 
 
 @handles(Tensor.is_contiguous)
-def _is_contiguous(func: Function, x: Ragged, memory_format: Any = torch.contiguous_format) -> bool:
+def _is_contiguous(func: TorchOp, x: Ragged, memory_format: Any = torch.contiguous_format) -> bool:
     return all(_contiguous_items(x, memory_format).values())
 
 
 @handles(Tensor.contiguous)
-def _contiguous(func: Function, x: Ragged, memory_format: Any = torch.contiguous_format) -> Ragged:
+def _contiguous(func: TorchOp, x: Ragged, memory_format: Any = torch.contiguous_format) -> Ragged:
     """The layout stays ours, but this copies where the loop does."""
     kept = _contiguous_items(x, memory_format)
     if all(kept.values()):

@@ -10,11 +10,11 @@ from torch import Tensor
 from .. import dispatch
 from ..arguments import count_items, cut, runs_along, written_by
 from ..batch import Ragged, from_rows, is_ordinary, wrap
-from ..dispatch import Function, handles, named
+from ..dispatch import TorchOp, handles, named
 from ..fallback import across, run_each
 from ..sizes import Dim, RaggedSize, each, product
 from ..storage import Loose, Packed, Rows
-from ..strides import Placement, largest
+from ..strides import Strides, largest
 from .views import unsqueeze
 
 LARGE_ITEM = 32_768
@@ -70,7 +70,7 @@ def prefers_items(x: Ragged, growth: float = 1) -> bool:
 
 
 @handles(*POINTWISE)
-def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+def pointwise(func: TorchOp, /, *args: Any, **kwargs: Any) -> Any:
     written = written_by(func, args, kwargs)
     if written is not None:
         if not isinstance(written, Ragged):
@@ -93,7 +93,7 @@ def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @handles(F.dropout)
-def _dropout(func: Function, x: Any, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+def _dropout(func: TorchOp, x: Any, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
     if type(p) in (int, float) and (p == 0 or (0 <= p <= 1 and not training)):
         return x
     return pointwise(func, x, p=p, training=training, inplace=inplace)
@@ -124,7 +124,7 @@ def _aligned_values(lead: Ragged, data: Packed, operands: Sequence[Any]) -> list
     return values
 
 
-def _broadcast(func: Function, args: Sequence[Any], kwargs: dict[str, Any], written: Ragged | None) -> Any:
+def _broadcast(func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any], written: Ragged | None) -> Any:
     operands = [*args, *kwargs.values()]
     rank = max(operand.dim() if isinstance(operand, Tensor) else 0 for operand in operands)
     batches = [operand for operand in operands if isinstance(operand, Ragged) and operand._batch is not None]
@@ -163,7 +163,7 @@ def _beside(operand: Any, x: Ragged, batch: int, rank: int) -> Ragged | Tensor |
     return cut(operand, batch, x) if runs_along(operand, batch, x) else None
 
 
-def _on_rows(func: Function, operands: list[Any], names: list[str], written: Ragged | None) -> Ragged | None:
+def _on_rows(func: TorchOp, operands: list[Any], names: list[str], written: Ragged | None) -> Ragged | None:
     """One call for all items, if every operand is either whole or constant over the row dimensions."""
     batches = [operand for operand in operands if isinstance(operand, Ragged)]
     if any(isinstance(operand, RaggedSize) for operand in operands) or not all(x.dim() for x in batches):
@@ -214,12 +214,12 @@ def _rows_of(operand: Any, lead: Ragged, rows: Rows) -> Any:
 
 
 @handles(torch.where, Tensor.where)
-def _where(func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+def _where(func: TorchOp, first: Any, *args: Any, **kwargs: Any) -> Any:
     return pointwise(func, first, *args, **kwargs) if args or kwargs else NotImplemented
 
 
 @handles(*CONVERSIONS)
-def _convert(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _convert(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The same function of each stored tensor; another batch among the arguments only lends its type."""
     if any(isinstance(value, RaggedSize) for value in (*args, *kwargs.values())):
         return NotImplemented
@@ -234,7 +234,7 @@ def _convert(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     if all(new is old for new, old in zip(tensors, x._data.tensors, strict=True)):
         if memory_format is None:
             return x
-        shadow = (x._placement or Placement(x._data.dims)).shadow(largest(x._data.dims))
+        shadow = (x._placement or Strides(x._data.dims)).shadow(largest(x._data.dims))
         return x if shadow.to(memory_format=memory_format) is shadow else x.clone(memory_format=memory_format)
     if dispatch.name_of(func) in ("real", "imag"):
         return x._view(x._data.holding(tensors), x._batch, _every_other)

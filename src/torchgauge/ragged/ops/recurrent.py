@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_sequence
 
 from ..batch import Ragged, from_dense, wrap
-from ..dispatch import Function, handles, name_of
+from ..dispatch import TorchOp, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across
 from ..sizes import each, has_empty
@@ -16,7 +16,7 @@ from .rowwise import is_shared
 
 
 @handles(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-def _recurrent(func: Function, x: Any, initial: Any, *settings: Any) -> Any:
+def _recurrent(func: TorchOp, x: Any, initial: Any, *settings: Any) -> Any:
     """Never declines: these kernels trust their caller about shapes, and a trial could crash them."""
     *settings_of_packed, batch_first = settings
     if isinstance(x, Ragged) and x._is_dense() and x._batch != 1 - batch_first:

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchgauge._torch.ragged import VALIDATIONS
+
 from ..arguments import normalized, rebuild
 from ..batch import Ragged, from_rows, is_ordinary
 from ..buckets import by_bucket
-from ..dispatch import Function, handles, name_of
+from ..dispatch import TorchOp, handles, name_of
 from ..fallback import across
-from ..planning import Groups, plan, seconds
+from ..planning import Bins, plan, seconds
 from ..sizes import each, has_empty, product
 from ..storage import tail_of
 from .pointwise import pointwise
@@ -29,31 +31,30 @@ _Reduce = Callable[[Tensor, Any], Any]
 
 
 @handles(*spellings(*_NEUTRAL, *_OF_DIMS.split()))
-def _reduction(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _reduction(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     return _reduce(func, x, args, kwargs, position=0)
 
 
-@handles(*spellings("_is_all_true", "_is_any_true"))
-def _validation(func: Function, x: Ragged) -> Any:
-    """How `torch.distributions` checks its arguments."""
+@handles(*VALIDATIONS)
+def _validation(func: TorchOp, x: Ragged) -> Any:
     return func(x._packed().values)
 
 
 @handles(torch.norm, Tensor.norm, torch.linalg.vector_norm)
-def _norm(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _norm(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     if (args[0] if args else kwargs.get("p")) == "nuc":
         return NotImplemented
     return _reduce(func, x, args, kwargs, position=1)
 
 
 @handles(*spellings("max", "min"))
-def _extreme(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _extreme(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(args[0] if args else kwargs.get("other"), Tensor):
         return pointwise(func, x, *args, **kwargs)
     return _reduce(func, x, args, kwargs, position=0)
 
 
-def _reduce(func: Function, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], position: int) -> Any:
+def _reduce(func: TorchOp, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], position: int) -> Any:
     """`position` is that of the dimension among the arguments after the input."""
     if not isinstance(x, Ragged) or not x.dim() or not is_shared(args, kwargs):
         return NotImplemented
@@ -105,7 +106,7 @@ def _pooled(x: Ragged, dims: Sequence[int], reduce: _Reduce) -> Any:
     return _each(out, lambda part: part.reshape(kept) if part.dim() == values.dim() else part)  # type: ignore[arg-type]
 
 
-def _groups(x: Ragged, passes: int) -> Groups:
+def _groups(x: Ragged, passes: int) -> Bins:
     """Buckets for an operation that goes over the elements this many times."""
     data = x._data
     width = math.prod(size for size in data.dims if isinstance(size, int))
@@ -137,7 +138,7 @@ def mean(x: Ragged, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | Non
 
 
 @handles(F.softmax, F.log_softmax, *spellings("softmax", "log_softmax"), torch.special.softmax)
-def _softmax(func: Function, x: Ragged, dim: int | None = None, *args: Any, **kwargs: Any) -> Any:
+def _softmax(func: TorchOp, x: Ragged, dim: int | None = None, *args: Any, **kwargs: Any) -> Any:
     if not x.dim():
         return NotImplemented
     if dim is None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..arguments import normalized, sizes_given
 from ..batch import Ragged, from_dense, is_ordinary
-from ..dispatch import Function, handles, name_of
+from ..dispatch import TorchOp, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across
 from ..sizes import Dim, RaggedSize, dim_of, each, has_empty, private, product, public, total, transform
@@ -26,7 +26,7 @@ from .views import spellings, view_each
 
 
 @handles(Tensor.view, *spellings("reshape"))
-def reshape(func: Function, x: Any, *sizes: Any, shape: Any = None, size: Any = None) -> Any:
+def reshape(func: TorchOp, x: Any, *sizes: Any, shape: Any = None, size: Any = None) -> Any:
     sizes = tuple(shape or size or sizes_given(sizes))
     if not isinstance(x, Ragged) or not all(isinstance(one, int | RaggedSize) for one in sizes):
         return NotImplemented
@@ -48,7 +48,7 @@ def reshape(func: Function, x: Any, *sizes: Any, shape: Any = None, size: Any = 
     return _reshaped(func, x, tuple(dims), batch)
 
 
-def _resolved(func: Function, x: Ragged, dims: list[Dim], copies: int) -> list[Dim] | None:
+def _resolved(func: TorchOp, x: Ragged, dims: list[Dim], copies: int) -> list[Dim] | None:
     """The sizes with -1 worked out; None if they do not fit."""
     n = x._data.n
     if any(isinstance(dim, tuple) and len(dim) != n for dim in dims):
@@ -78,7 +78,7 @@ def _batch_place(before: Sequence[Dim], extent: Dim, dims: Sequence[Dim], n: int
     return places[0] if places else None
 
 
-def _reshaped(func: Function, x: Ragged, dims: tuple[Dim, ...], batch: int | None) -> Ragged:
+def _reshaped(func: TorchOp, x: Ragged, dims: tuple[Dim, ...], batch: int | None) -> Ragged:
     data = x._data
     sizes = tuple(map(public, dims))
     if isinstance(data, Packed) and (matched := _rows_after(data.n, data.dims, data.rows, dims, batch)):
@@ -105,7 +105,7 @@ def _reshaped(func: Function, x: Ragged, dims: tuple[Dim, ...], batch: int | Non
     return copy
 
 
-def _viewed_items(func: Function, x: Ragged, dims: tuple[Dim, ...]) -> dict[int, bool]:
+def _viewed_items(func: TorchOp, x: Ragged, dims: tuple[Dim, ...]) -> dict[int, bool]:
     """Whether the loop reshapes the largest item without a copy, and then, the likely exceptions."""
     if x._placement is None or func is Tensor.view:
         return {0: True}
@@ -155,7 +155,7 @@ def _rows_after(
 
 
 @handles(Tensor.view_as, Tensor.reshape_as)
-def _reshape_as(func: Function, x: Any, other: Any) -> Any:
+def _reshape_as(func: TorchOp, x: Any, other: Any) -> Any:
     if is_ordinary(x):
         if not other._is_dense():
             return across(func, (x, other), {})
@@ -165,7 +165,7 @@ def _reshape_as(func: Function, x: Any, other: Any) -> Any:
 
 
 @handles(*spellings("flatten", "ravel"))
-def _flatten(func: Function, x: Ragged, start_dim: int = 0, end_dim: int = -1) -> Any:
+def _flatten(func: TorchOp, x: Ragged, start_dim: int = 0, end_dim: int = -1) -> Any:
     if x.dim() == 0:
         return NotImplemented
     start, end = normalized(start_dim, x.dim()), normalized(end_dim, x.dim())
@@ -180,7 +180,7 @@ def _flatten(func: Function, x: Ragged, start_dim: int = 0, end_dim: int = -1) -
 
 
 @handles(torch.unflatten, Tensor.unflatten)
-def _unflatten(func: Function, x: Any, dim: int, sizes: Sequence[Any]) -> Any:
+def _unflatten(func: TorchOp, x: Any, dim: int, sizes: Sequence[Any]) -> Any:
     if not isinstance(x, Ragged):
         return NotImplemented
     dim = normalized(dim, x.dim())

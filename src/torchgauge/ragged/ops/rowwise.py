@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arguments import NESTS, normalized, parts_of, rebuild
 from ..batch import Ragged, from_rows, is_ordinary, wrap
-from ..dispatch import Function, handles
+from ..dispatch import TorchOp, handles
 from ..fallback import across
 from ..products import rows_times
 from ..sizes import RaggedSize, product, total
@@ -45,7 +45,7 @@ def on_last_dims(x: Any, count: int, op: Callable[[Tensor], Tensor]) -> Any:
 
 
 @handles(F.linear)
-def linear(func: Function, x: Any, weight: Any, bias: Any = None) -> Any:
+def linear(func: TorchOp, x: Any, weight: Any, bias: Any = None) -> Any:
     if not is_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         return NotImplemented
     return on_last_dims(x, 1, lambda values: rows_times(values, weight, bias))
@@ -60,12 +60,12 @@ def times_matrix(x: Any, matrix: Tensor) -> Any:
 
 
 @handles(*spellings("mm"))
-def _mm(func: Function, x: Any, mat2: Any) -> Any:
+def _mm(func: TorchOp, x: Any, mat2: Any) -> Any:
     return times_matrix(x, mat2) if is_shared(mat2) and x.dim() == mat2.dim() == 2 else NotImplemented
 
 
 @handles(*spellings("addmm"))
-def _addmm(func: Function, bias: Any, mat1: Any, mat2: Any, **scales: Any) -> Any:
+def _addmm(func: TorchOp, bias: Any, mat1: Any, mat2: Any, **scales: Any) -> Any:
     if not is_shared(bias, mat2, scales) or bias.dim() > 1 or mat1.dim() != 2:
         return NotImplemented
     return on_last_dims(
@@ -76,7 +76,7 @@ def _addmm(func: Function, bias: Any, mat1: Any, mat2: Any, **scales: Any) -> An
 
 
 @handles(F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm)
-def _layer_norm(func: Function, x: Any, normalized_shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def _layer_norm(func: TorchOp, x: Any, normalized_shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     if not is_shared(normalized_shape, args, kwargs):
         return NotImplemented
     return on_last_dims(
@@ -85,7 +85,7 @@ def _layer_norm(func: Function, x: Any, normalized_shape: Sequence[Any], *args: 
 
 
 @handles(F.embedding)
-def _embedding(func: Function, x: Any, weight: Any, **options: Any) -> Any:
+def _embedding(func: TorchOp, x: Any, weight: Any, **options: Any) -> Any:
     # Frequencies would be counted over the batch, and the loop counts them per item.
     if not is_shared(weight) or options.get("scale_grad_by_freq"):
         return NotImplemented
@@ -93,7 +93,7 @@ def _embedding(func: Function, x: Any, weight: Any, **options: Any) -> Any:
 
 
 @handles(F.one_hot)
-def _one_hot(func: Function, x: Ragged, num_classes: int = -1) -> Any:
+def _one_hot(func: TorchOp, x: Ragged, num_classes: int = -1) -> Any:
     if num_classes == -1 or not is_shared(num_classes):
         return NotImplemented
     return _with_new_last_dim(x, lambda values: func(values, num_classes))
@@ -124,7 +124,7 @@ def _per_channel(x: Ragged, op: Callable[[Tensor], Tensor], pooled: bool) -> Any
 
 
 @handles(F.batch_norm)
-def _batch_norm(func: Function, x: Any, *args: Any, training: bool = False, **options: Any) -> Any:
+def _batch_norm(func: TorchOp, x: Any, *args: Any, training: bool = False, **options: Any) -> Any:
     if not isinstance(x, Ragged) or not is_shared(args, options):
         return NotImplemented
     out = _per_channel(x, lambda values: func(values, *args, training=training, **options), pooled=training)
@@ -135,7 +135,7 @@ def _batch_norm(func: Function, x: Any, *args: Any, training: bool = False, **op
 
 @handles(torch.batch_norm)
 def _native_batch_norm(
-    func: Function,
+    func: TorchOp,
     x: Any,
     weight: Any,
     bias: Any,
@@ -151,7 +151,7 @@ def _native_batch_norm(
 
 
 @handles(*spellings("prelu"))
-def _prelu(func: Function, x: Any, weight: Any) -> Any:
+def _prelu(func: TorchOp, x: Any, weight: Any) -> Any:
     if not is_shared(weight):
         return NotImplemented
     if weight.numel() == 1:
@@ -170,10 +170,10 @@ def along_even_dim(x: Ragged, dim: int, op: Callable[[Tensor, int], Any]) -> Any
     return rebuild(out, [from_rows(part, x, rows) for part in out])
 
 
-def _along(default: int | None) -> Function:
+def _along(default: int | None) -> TorchOp:
     """A handler for functions whose first argument after the input is the dimension."""
 
-    def handler(func: Function, x: Any, dim: Any = default, **options: Any) -> Any:
+    def handler(func: TorchOp, x: Any, dim: Any = default, **options: Any) -> Any:
         if not isinstance(x, Ragged) or type(dim) is not int or not x.dim() or not is_shared(options):
             return NotImplemented
         return along_even_dim(x, normalized(dim, x.dim()), lambda values, at: func(values, dim=at, **options))
@@ -187,7 +187,7 @@ handles(F.normalize)(_along(1))
 
 
 @handles(*spellings("topk"))
-def _topk(func: Function, x: Any, k: Any, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+def _topk(func: TorchOp, x: Any, k: Any, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
     if not is_shared(k) or not x.dim():
         return NotImplemented
     return along_even_dim(

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..arguments import count_items, leaves, per_item
 from ..batch import Ragged, from_dense, from_rows, wrap
 from ..buckets import by_bucket
-from ..dispatch import Function, handles, name_of, named
+from ..dispatch import TorchOp, handles, name_of, named
 from ..fallback import across
 from ..pieces import split
 from ..planning import equal_groups, plan, seconds
@@ -33,7 +33,7 @@ _STACKED_ELEMENTS_ELSEWHERE = 1 << 20
 _MANY_PIXELS = 512  # Enough for one item's product with a weight to run at full speed.
 
 
-def _spatial_rank(func: Function, x: Any) -> int | None:
+def _spatial_rank(func: TorchOp, x: Any) -> int | None:
     """The 2 of `conv2d`, if `x` is a batch of images for it with even channels and no empty item."""
     rank = next(int(letter) for letter in name_of(func) if letter.isdigit())
     fits = isinstance(x, Ragged) and x.dim() == rank + 2 and x._is_plain() and x._is_uniform([1])
@@ -102,7 +102,7 @@ def _of_pixels(x: Ragged, weight: Tensor, bias: Tensor | None) -> Ragged:
 
 @handles(F.conv1d, F.conv2d, F.conv3d)
 def _convolution(
-    func: Function,
+    func: TorchOp,
     x: Any,
     weight: Any,
     bias: Any = None,
@@ -140,7 +140,7 @@ def _convolution(
 
 @handles(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 def _transposed_convolution(
-    func: Function,
+    func: TorchOp,
     x: Any,
     weight: Any,
     bias: Any = None,
@@ -184,7 +184,7 @@ def _pooled(
 
 @handles(F.max_pool1d, F.max_pool2d, F.max_pool3d)
 def _max_pool(
-    func: Function,
+    func: TorchOp,
     x: Any,
     kernel_size: Any,
     stride: Any = None,
@@ -204,7 +204,7 @@ def _max_pool(
 
 @handles(F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 def _avg_pool(
-    func: Function,
+    func: TorchOp,
     x: Any,
     kernel_size: Any,
     stride: Any = None,
@@ -226,7 +226,7 @@ def _avg_pool(
 
 
 @handles(F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
-def _adaptive_avg_pool(func: Function, x: Any, output_size: Any) -> Any:
+def _adaptive_avg_pool(func: TorchOp, x: Any, output_size: Any) -> Any:
     rank = _spatial_rank(func, x)
     if rank is None:
         return NotImplemented
@@ -236,7 +236,7 @@ def _adaptive_avg_pool(func: Function, x: Any, output_size: Any) -> Any:
 
 
 @handles(F.pad)
-def _pad(func: Function, x: Any, pad: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def _pad(func: TorchOp, x: Any, pad: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Ragged) or len(pad) // 2 >= x.dim():
         return NotImplemented
     return _by_equal_size(func, x, pad, *args, **kwargs)
@@ -244,7 +244,7 @@ def _pad(func: Function, x: Any, pad: Sequence[Any], *args: Any, **kwargs: Any) 
 
 @handles(F.instance_norm)
 def _instance_norm(
-    func: Function, x: Any, running_mean: Any = None, running_var: Any = None, **options: Any
+    func: TorchOp, x: Any, running_mean: Any = None, running_var: Any = None, **options: Any
 ) -> Any:
     def normalize(part: Tensor, *running: Any, **options: Any) -> Tensor:
         # With one spatial dimension, since the CPU's backward is wrong for one image with channels last.
@@ -267,7 +267,7 @@ def _instance_norm(
 
 
 @handles(*named("group_norm interpolate local_response_norm pixel_shuffle pixel_unshuffle unfold", F))
-def _on_images(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_images(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     lowest = 4 if name_of(func) in ("pixel_shuffle", "pixel_unshuffle", "unfold") else 2
     return _by_equal_size(func, x, *args, **kwargs) if x.dim() >= lowest else NotImplemented
 
@@ -275,11 +275,11 @@ def _on_images(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 @handles(
     *named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d lp_pool1d lp_pool2d lp_pool3d", F)
 )
-def _other_pool(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _other_pool(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if _spatial_rank(func, x) is None else _by_equal_size(func, x, *args, **kwargs)
 
 
-def _by_equal_size(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _by_equal_size(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     """For operators that no padding leaves exact: a bucket holds items of one size only."""
     options = list(leaves((args, kwargs)))
     if not isinstance(x, Ragged) or not x._is_plain() or any(isinstance(leaf, Ragged) for leaf in options):

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ..arguments import normalized, per_item, sizes_given
 from ..batch import Ragged, from_rows
-from ..dispatch import Function, handles, name_of
+from ..dispatch import TorchOp, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across
 from ..sizes import Dim, private
 from ..storage import Loose, Packed, tail_of
 
 
-def spellings(*names: str) -> list[Function]:
+def spellings(*names: str) -> list[TorchOp]:
     """The function and the method of each name, without the in-place forms."""
     return [getattr(space, name) for name in names for space in (torch, Tensor) if hasattr(space, name)]
 
@@ -33,7 +33,7 @@ def view_each(x: Ragged, view: Callable[..., Tensor], batch: int | None, *args: 
 
 
 @handles(*spellings("permute"))
-def permute(func: Function, x: Ragged, *order: Any, dims: Sequence[int] | None = None) -> Ragged:
+def permute(func: TorchOp, x: Ragged, *order: Any, dims: Sequence[int] | None = None) -> Ragged:
     rank = x.dim()
     order = tuple(normalized(dim, rank) for dim in (sizes_given(order) if dims is None else dims))
     if sorted(order) != list(range(rank)):
@@ -55,7 +55,7 @@ def _permuted(x: Ragged, order: tuple[int, ...]) -> Ragged:
 
 
 @handles(*spellings("transpose", "swapaxes", "swapdims"))
-def _transpose(func: Function, x: Ragged, dim0: int, dim1: int) -> Ragged:
+def _transpose(func: TorchOp, x: Ragged, dim0: int, dim1: int) -> Ragged:
     order = list(range(x.dim()))
     first, second = normalized(dim0, len(order)), normalized(dim1, len(order))
     order[first], order[second] = second, first
@@ -63,18 +63,18 @@ def _transpose(func: Function, x: Ragged, dim0: int, dim1: int) -> Ragged:
 
 
 @handles(*spellings("t"))
-def _t(func: Function, x: Ragged) -> Any:
+def _t(func: TorchOp, x: Ragged) -> Any:
     return _transpose(func, x, 0, -1) if 0 < x.dim() <= 2 else NotImplemented
 
 
 @handles(*spellings("movedim", "moveaxis"))
-def _movedim(func: Function, x: Ragged, source: Any, destination: Any) -> Ragged:
+def _movedim(func: TorchOp, x: Ragged, source: Any, destination: Any) -> Ragged:
     # A tensor whose sizes are its dimensions' numbers shows the new order, and torch checks the arguments.
     return permute(func, x, torch.empty(()).expand(tuple(range(x.dim()))).movedim(source, destination).shape)
 
 
 @handles(*spellings("unsqueeze"))
-def unsqueeze(func: Function, x: Ragged, dim: int) -> Ragged:
+def unsqueeze(func: TorchOp, x: Ragged, dim: int) -> Ragged:
     dim = normalized(dim, x.dim() + 1)
     batch = None if x._batch is None else x._batch + (dim <= x._batch)
     data = x._data
@@ -87,7 +87,7 @@ def unsqueeze(func: Function, x: Ragged, dim: int) -> Ragged:
 
 
 @handles(*spellings("squeeze"))
-def squeeze(func: Function, x: Ragged, *given: Any, dim: Any = None) -> Any:
+def squeeze(func: TorchOp, x: Ragged, *given: Any, dim: Any = None) -> Any:
     data = x._data
     if given or dim is not None:
         dims = [normalized(one, x.dim()) for one in sizes_given(given or (dim,))]
@@ -111,7 +111,7 @@ def squeeze(func: Function, x: Ragged, *given: Any, dim: Any = None) -> Any:
 
 
 @handles(Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_, Tensor.t_, Tensor.swapaxes_, Tensor.swapdims_)
-def _relabel_in_place(func: Function, x: Ragged, *args: Any, **kwargs: Any) -> Ragged:
+def _relabel_in_place(func: TorchOp, x: Ragged, *args: Any, **kwargs: Any) -> Ragged:
     view = getattr(x, name_of(func)[:-1])(*args, **kwargs)
     if not isinstance(view, Ragged):
         raise RaggedError(f"{name_of(func)} cannot drop the batch dimension in place")
@@ -145,7 +145,7 @@ def expand(x: Ragged, sizes: Sequence[Any]) -> Any:
 
 
 @handles(*spellings("repeat", "tile"))
-def _repeat(func: Function, x: Any, *repeats: Any) -> Any:
+def _repeat(func: TorchOp, x: Any, *repeats: Any) -> Any:
     """Tiling the batch dimension interleaves the items, which a trial on copies of one item cannot notice."""
     given = sizes_given(repeats)
     if isinstance(x, Ragged) and x._batch is not None:
