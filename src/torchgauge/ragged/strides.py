@@ -19,7 +19,7 @@ from .sizes import Dim, RaggedSize, product
 _MOST_STEPS = 8
 
 
-def _dense_like(shadow: Tensor) -> Tensor:
+def dense_like(shadow: Tensor, **options: Any) -> Tensor:
     """`torch.empty_like`, which is slow for tensors without data."""
     strides = shadow.stride()
     # A broadcast dimension has no say in the order, and keeps its place.
@@ -27,10 +27,10 @@ def _dense_like(shadow: Tensor) -> Tensor:
         sorted((dim for dim, stride in enumerate(strides) if stride), key=lambda dim: -strides[dim])
     )
     order = [next(ordered) if stride else dim for dim, stride in enumerate(strides)]
-    return torch.empty_permuted(shadow.shape, order, device="meta")
+    return torch.empty_permuted(shadow.shape, order, **options or {"device": "meta"})
 
 
-_KEEP_EVERY_ELEMENT = {Tensor.permute, Tensor.reshape, Tensor.squeeze, Tensor.unsqueeze, _dense_like, None}
+_KEEP_EVERY_ELEMENT = {Tensor.permute, Tensor.reshape, Tensor.squeeze, Tensor.unsqueeze, dense_like, None}
 _SLICES = {operator.getitem, Tensor.expand, Tensor.narrow, Tensor.select}
 
 
@@ -46,11 +46,11 @@ class Strides(NamedTuple):
 
     def copied(self, dims: tuple[Dim, ...]) -> "Strides | None":
         """That of a new tensor which keeps the order of the dimensions, as pointwise results do."""
-        if not self.steps or self.steps[-1][0] is _dense_like:
+        if not self.steps or self.steps[-1][0] is dense_like:
             return self
         if len(self.steps) < _MOST_STEPS:
-            return self.then(_dense_like, ())
-        return placed_like(_dense_like(self.shadow(largest(dims))), dims)
+            return self.then(dense_like, ())
+        return placed_like(dense_like(self.shadow(largest(dims))), dims)
 
     def shadow(self, item: int) -> Tensor:
         """A tensor without data that has the sizes and strides of one item in the loop."""
@@ -84,6 +84,11 @@ class Strides(NamedTuple):
                 if sliced:
                     items.append(sizes.index(max(sizes)))
         return list(dict.fromkeys(items))
+
+    def contiguous_items(self, dims: tuple[Dim, ...], memory_format: torch.memory_format) -> dict[int, bool]:
+        """Whether each of the `telling_items` is contiguous."""
+        items = self.telling_items(dims)
+        return {item: self.shadow(item).is_contiguous(memory_format=memory_format) for item in items}
 
     def overlaps(self, other: "Strides", item: int) -> bool:
         """Whether two views of one tensor may have an element of this item in common."""

@@ -20,6 +20,7 @@ from .batch import Ragged, is_ordinary
 from .dispatch import TorchOp, name_of
 from .errors import RaggedError
 from .sizes import RaggedSize, each, product, total
+from .strides import dense_like
 
 RESIZES_BATCH = frozenset(["__getitem__", "masked_select", "repeat_interleave"])
 """These may change how many rows of the batch dimension an item has, and keep the items in order."""
@@ -154,9 +155,7 @@ class BatchTrial:
                     operands[position] = part.contiguous()
                 else:
                     shadow = operand._placement.shadow(item)
-                    operands[position] = torch.empty_like(shadow, dtype=part.dtype, device=part.device).copy_(
-                        part
-                    )
+                    operands[position] = dense_like(shadow, dtype=part.dtype, device=part.device).copy_(part)
                 if operand._batch is not None:
                     batches[position] = operand._batch
             elif isinstance(operand, RaggedSize):

@@ -1,5 +1,6 @@
 """`contiguous`, and the order in memory that each fast path's result would have in the loop."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from ..batch import Ragged
 from ..dispatch import TorchOp, follows, handles, named
+from ..errors import RaggedError
 from ..sizes import Dim
 from ..strides import Strides, largest
 from .pointwise import CONVERSIONS, POINTWISE
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_remembered = functools.lru_cache(maxsize=32)(Strides.contiguous_items)
 _ON_IMAGES = """
     adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d avg_pool3d
     batch_norm cat concat concatenate conv2d conv3d conv_transpose2d conv_transpose3d group_norm interpolate
@@ -33,8 +36,10 @@ def _contiguous_items(x: Ragged, memory_format: torch.memory_format) -> dict[int
     if x._placement is None and memory_format == torch.contiguous_format:
         return {0: True}
     placement = x._placement or Strides(x._data.dims)
-    items = placement.telling_items(x._data.dims)
-    return {item: placement.shadow(item).is_contiguous(memory_format=memory_format) for item in items}
+    try:
+        return _remembered(placement, x._data.dims, memory_format)
+    except (TypeError, RaggedError):  # A step has a slice or a ragged size, which cannot be hashed.
+        return placement.contiguous_items(x._data.dims, memory_format)
 
 
 @handles(Tensor.is_contiguous)
