@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
-from torchgauge.estimates.memory import capacity_bytes, held_bytes
+from torchgauge.estimates.memory import capacity_bytes
 from torchgauge.estimates.operator_times import OperatorTimes
 from torchgauge.estimates.search import largest_that_fits
-from torchgauge.estimates.steps import PricedStep, works_of
+from torchgauge.estimates.steps import PricedStep, peak_bytes
 from torchgauge.estimates.summary import summarize
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
@@ -119,7 +119,7 @@ class Estimator:
                     error.failure.message if isinstance(error, WorkerError) else f"skipped: {error}"
                 )
                 return math.inf
-            return held_bytes(log, works_of(log), device).sum(0).max()
+            return peak_bytes(log, device)
 
         start: Any = labels[axis]
         if peak_at(start) == math.inf:

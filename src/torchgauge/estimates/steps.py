@@ -1,10 +1,11 @@
 """From the times of operators to the time of a step."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from torchgauge.estimates.memory import fresh_bytes
+from torchgauge.estimates.memory import fresh_bytes, held_bytes
+from torchgauge.estimates.passes import EAGER, Pass, after
 from torchgauge.estimates.timing import host_seconds, kernel_seconds
 from torchgauge.operators.declared import declared_cost, declared_work
 from torchgauge.operators.formulas import by_bytes, work_of
@@ -28,6 +29,12 @@ def works_of(log: OpLog) -> list[Work]:
     return works
 
 
+def peak_bytes(log: OpLog, device: Device, passes: Sequence[Pass] = EAGER) -> float:
+    """The peak of a `PricedStep`, without the cost of timing it."""
+    log = after(passes, log)
+    return float(held_bytes(log, works_of(log), device).sum(0).max())
+
+
 @dataclass
 class Timeline:
     """Per event, how much longer it makes the step, and how much of that is the host's doing."""
@@ -41,9 +48,16 @@ class Timeline:
 
 
 class PricedStep:
-    """A log on a device. `measured` holds kernel times by call, which take the place of the model's."""
+    """A log on a device, after `passes`. `measured` holds kernel times by call, which replace the model's."""
 
-    def __init__(self, log: OpLog, device: Device, measured: Mapping[int, float] | None = None) -> None:
+    def __init__(
+        self,
+        log: OpLog,
+        device: Device,
+        measured: Mapping[int, float] | None = None,
+        passes: Sequence[Pass] = EAGER,
+    ) -> None:
+        log = after(passes, log)
         self.log, self.device, self.works = log, device, works_of(log)
         self.measured = measured or {}
         pairs = list(zip(log.calls, self.works, strict=True))
@@ -111,7 +125,7 @@ class PricedStep:
         cache, work = self.device.cache_bytes, self.works[event.call]
         if work.read_bytes > cache:
             return 0.0
-        cold = sum(size * min(1.0, age / cache) ** 2 for size, age in event.reads)
+        cold = sum(size * min(1.0, age / cache) ** 2 for size, age in event.ages)
         seconds = min(cold, work.read_bytes) * self.device.coefficients["bytes.cold"]
         # Prefetching hides the wait behind any arithmetic that takes much longer.
         return seconds * min(1.0, 2 * seconds / (self.kernel_s[event.call] or math.inf))

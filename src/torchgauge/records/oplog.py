@@ -113,9 +113,18 @@ def specs_in(value: Any) -> list[TensorSpec]:
 class Event(msgspec.Struct):
     """An operator at its place in the step.
 
-    `call` indexes the log's calls. `entered` and `nodes` count the module calls and the autograd nodes that
-    began since the previous event, which is host work. `reads` has, for each large operand, its bytes and the
-    bytes that other operators touched since its last use, which says whether it is still in a cache.
+    Attributes:
+        call: An index into the log's calls.
+        entered: The module calls that began since the previous event, which is host work.
+        nodes: Likewise for autograd nodes.
+        ages: For each large operand, its bytes and the bytes that other operators touched since its last
+            use, which says whether it is still in a cache.
+        operands: For each of the call's inputs and then its outputs, an index into the log's storages. Views
+            of one tensor have the same index, and a meta tensor has None.
+        reads: The storages whose values it uses. A view uses none, nor does `zeros_like`.
+        writes: The storages that it makes or changes.
+        grad_enabled: Whether autograd was recording. In a backward pass it is for recomputation, and with
+            `create_graph`.
     """
 
     call: int
@@ -123,16 +132,24 @@ class Event(msgspec.Struct):
     phase: Phase
     entered: int = 0
     nodes: int = 0
-    reads: tuple[tuple[int, int], ...] = ()
+    ages: tuple[tuple[int, int], ...] = ()
+    operands: tuple[int | None, ...] = ()
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    grad_enabled: bool = False
 
 
 class Allocation(msgspec.Struct):
-    """A storage that is alive during events `born` to `died - 1`. `born` is -1 if it predates the step."""
+    """A storage that is alive during events `born` to `died - 1`. `born` is -1 if it predates the step.
+
+    `on_host` marks one that a GPU step leaves on the CPU.
+    """
 
     nbytes: int
     role: Role
     born: int
     died: int
+    on_host: bool = False
 
 
 class ModuleOrder(msgspec.Struct):
@@ -150,9 +167,14 @@ class OpLog(msgspec.Struct):
     backend: Backend
     calls: list[Call]
     events: list[Event]
-    allocations: list[Allocation]
+    storages: list[Allocation]
     module_order: ModuleOrder
     declared: dict[int, tuple[float, float]] = {}
     findings: list[Finding] = []
     items: float | None = None
     module_classes: dict[str, str] = {}
+
+    @property
+    def allocations(self) -> list[Allocation]:
+        """The storages that take the target's memory."""
+        return [each for each in self.storages if each.nbytes and not each.on_host]

@@ -21,6 +21,7 @@ class Facts:
 
     Attributes:
         mutated: The positions of the arguments that it writes to.
+        outs: Those of them that only receive a result, as `out=` does.
         returned: For each result, the position of the argument that it is, if it is one.
         shapes_only: Whether it reads no more than the shapes of its tensors, as `zeros_like` does.
     """
@@ -30,6 +31,7 @@ class Facts:
     tag: Literal["", "view", "pointwise", "reduction"]
     defaults: tuple[tuple[str, Any], ...]
     mutated: tuple[int, ...]
+    outs: tuple[int, ...]
     returned: tuple[int | None, ...]
     random: bool
     shapes_only: bool
@@ -60,6 +62,7 @@ def facts_of(operator: Operator) -> Facts:
         else "",
         tuple((argument.name, argument.default_value) for argument in schema.arguments),
         mutated,
+        tuple(at for at in mutated if schema.arguments[at].is_out),
         returned,
         "nondeterministic_seeded" in tags,
         schema.name.startswith("aten::new_")

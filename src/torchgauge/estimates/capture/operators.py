@@ -7,6 +7,7 @@ import torch
 
 from torchgauge._torch.fakes import Operator, TorchDispatchMode, unwatched
 from torchgauge._torch.settings import numeric_settings
+from torchgauge.estimates.capture.accesses import Accesses, accesses
 from torchgauge.estimates.capture.calls import Facts, facts_of, in_order, spec_of, tensors_in, without_values
 from torchgauge.estimates.capture.position import Position
 from torchgauge.estimates.capture.reads import CannotCapture, Reads, user_line
@@ -21,10 +22,6 @@ _TF32_SETTINGS = {
         ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward"), "tf32_convolution"
     ),
 }
-# Autograd does these in place when it can, but never while a dispatch mode is watching.
-_IN_PLACE_IN_BACKWARD = frozenset(
-    f"aten::{name}" for name in ("add", "index_put", "index_add", "scatter", "scatter_add")
-)
 _NOT_DENSE = (
     "aten::_nested_tensor_from",
     "aten::_sparse",
@@ -48,6 +45,11 @@ class Operators(TorchDispatchMode):
         self.events: list[Event] = []
         self.mixed_at: str | None = None  # the first line that multiplies a GPU tensor with a CPU one
         self._ledger, self._evaluator, self._touched = ledger, Evaluator(ledger, reads), 0
+        self._accesses: dict[int, Accesses] = {}
+
+    def begin_step(self) -> None:
+        self.calls, self.events, self._accesses = {}, [], {}
+        self._ledger.begin_step()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
@@ -129,10 +131,12 @@ class Operators(TorchDispatchMode):
         event = position.event(self.calls.setdefault(call, len(self.calls)), updates)
         if facts.tag != "view":
             sizes = [] if facts.shapes_only else [spec.nbytes for spec in call.inputs]
-            event.reads = self._touch(sizes, notes)
+            event.ages = self._touch(sizes, notes)
             self._touch([spec.nbytes for spec in call.outputs or ()], made)
-        if event.phase == "backward" and facts.name in _IN_PLACE_IN_BACKWARD and not torch.is_grad_enabled():
-            made[0].replaces = notes[0] if made[0].nbytes == notes[0].nbytes else None
+        if self._ledger.of_step is not None:
+            if event.call not in self._accesses:
+                self._accesses[event.call] = accesses(facts, call)
+            _connect(event, self._accesses[event.call], tensors, notes, made)
         self.events.append(event)
         self._ledger.clock += 1
 
@@ -145,3 +149,14 @@ class Operators(TorchDispatchMode):
             self._touched += size
             note.last_touch = self._touched
         return ages
+
+
+def _connect(
+    event: Event, uses: Accesses, tensors: list[torch.Tensor], notes: list[Note], made: list[Note]
+) -> None:
+    numbers = (note.number for note in notes)
+    operands = [None if each.is_meta else next(numbers) for each in tensors] + [note.number for note in made]
+    event.operands, event.grad_enabled = tuple(operands), torch.is_grad_enabled()
+    event.reads, event.writes = (
+        tuple({number: None for at in places if (number := operands[at]) is not None}) for places in uses
+    )

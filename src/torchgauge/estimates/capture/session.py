@@ -94,8 +94,7 @@ class Capture:
             if step.reset:
                 step.reset()
         gc.collect()
-        operators.calls, operators.events = {}, []
-        ledger.begin_step()
+        operators.begin_step()
         position = Position(ledger)
         self._follow(step.run, position)
         events, calls = operators.events, list(operators.calls)
@@ -152,9 +151,10 @@ class Capture:
                 "Fusion usually saves memory traffic and host time; measure it with `bench`.",
             )
         if self._questions and self._ledger.gpu:
-            yield Code.ASKED_ABOUT_GPU.info(f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
+            yield Code.ASKED_ABOUT_GPU.info(
+                f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
                 "If the answer changes what it runs, estimate each GPU by itself.",
-            )  # fmt: skip
+            )
         if (place := self._operators.mixed_at) and not self._ledger.everywhere:
             yield Code.MIXED_DEVICES.warning(
                 f"{place} multiplies a tensor on the GPU with one on the CPU, which a real run would refuse.",

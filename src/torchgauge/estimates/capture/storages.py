@@ -32,7 +32,7 @@ class Note:
     born: int = -1
     died: int | None = None
     last_touch: int = 0
-    replaces: "Note | None" = None
+    number: int = -1  # its place among the step's storages
     watcher: object = None
 
 
@@ -74,7 +74,7 @@ class Ledger:
         note.watcher = weakref.ref(storage, lambda _: self._free(key))
         self.real_bytes += note.nbytes * writable
         if self.of_step is not None:
-            note.born = self.clock
+            note.born, note.number = self.clock, len(self.of_step)
             self.of_step.append(note)
         return note
 
@@ -108,25 +108,20 @@ class Ledger:
 
     def begin_step(self) -> None:
         self.clock, self.of_step = 0, list(self.live.values())
-        for note in self.of_step:
-            note.born = -1
+        for number, note in enumerate(self.of_step):
+            note.born, note.number = -1, number
 
     def end_step(self, backward_starts: list[int], optimizer_events: set[int]) -> list[Allocation]:
-        """The step's allocations on the target. An activation is what a backward pass finds waiting."""
+        """The step's storages, by number. An activation is what a backward pass finds waiting."""
         notes, self.of_step, allocations = self.of_step or [], None, []
         for note in notes:
             born, died = note.born, self.clock + 1 if note.died is None else note.died
-            if note.replaces is not None and note.replaces.died == born + 1:
-                born += 1
-            note.replaces = None
-            if not note.nbytes or (self.gpu and not note.on_gpu):
-                continue
             if backward_starts:
                 kept = any(born < start < died for start in backward_starts)
             else:
                 kept = born not in optimizer_events and died > born + 2
             role = note.role or ("inputs" if born < 0 else "activations" if kept else "temporaries")
-            allocations.append(Allocation(note.nbytes, role, born, died))
+            allocations.append(Allocation(note.nbytes, role, born, died, self.gpu and not note.on_gpu))
         return allocations
 
     def _free(self, key: int) -> None:
