@@ -1,6 +1,7 @@
 """The command and the function, through real workers."""
 
 import json
+import re
 
 import pytest
 
@@ -58,7 +59,7 @@ def test_the_command_prices_cuda_code_for_several_devices(cli, write_workload, c
     )
     assert done.returncode == 0, done.stderr
     assert "does not fit" in done.stdout or "peaks at" in done.stdout
-    assert "7 (Linear)" in done.stdout and done.stdout.count("forward: entered") == 1
+    assert re.search(r"\n +7 +Linear ", done.stdout) and done.stdout.count("Forward: entered") == 1
     record = json.loads(saved.read_text())
     assert record["kind"] == "estimate" and tg.load(saved).to_dict() == record
     results = {

@@ -13,7 +13,7 @@ def studies() -> None:
     """List the built-in workloads. Give a name to bench, profile or estimate in place of a file."""
     table = Table(
         "",
-        [Column("study"), Column("question")],
+        [Column("Study"), Column("Question")],
         [[name, summary] for name, summary in sources.studies().items()],
         note="Run one with `torchgauge bench NAME`; `--preset full` gives the sizes for a GPU.",
     )

@@ -12,10 +12,10 @@ from torchgauge.estimates.gpu import attention_kernel
 from torchgauge.estimates.intervals import interval
 from torchgauge.estimates.memory import capacity_bytes, held_bytes
 from torchgauge.estimates.steps import PricedStep, Timeline
-from torchgauge.estimates.terms import prefixes
 from torchgauge.estimates.timing import limits
 from torchgauge.records.estimate import Estimate, MemoryByRole, ModuleCost, OperatorCost
 from torchgauge.records.oplog import PHASES, ROLES
+from torchgauge.records.rows import module_totals
 
 _CURVE_POINTS, _SHAPES_SHOWN = 200, 3
 
@@ -88,26 +88,18 @@ def _attention(step: PricedStep) -> list[str]:
 
 
 def _modules(step: PricedStep, timeline: Timeline) -> list[ModuleCost]:
-    """Parents come before their children, and siblings in the order of their first calls."""
-    called = [
-        *step.log.module_order.forward_pre,
-        *(event.module for event in step.log.events if event.module),
-    ]
-    lineage = {name: prefixes(name)[::-1] for name in dict.fromkeys(called)}
-    modules = {
-        name: ModuleCost(name, 0.0, 0.0, 0.0, step.log.module_classes.get(name, ""))
-        for line in lineage.values()
-        for name in line
-    }
+    own = defaultdict(
+        lambda: numpy.zeros(3), {name: numpy.zeros(3) for name in step.log.module_order.forward_pre}
+    )
     for event, seconds in zip(step.log.events, timeline.seconds, strict=True):
-        for module in map(modules.__getitem__, lineage.get(event.module, ())):
-            module.flops += step.works[event.call].matrix_flops
-            if event.phase == "backward":
-                module.backward_s += seconds
-            else:
-                module.forward_s += seconds
-    rank = {name: at for at, name in enumerate(modules)}
-    return sorted(modules.values(), key=lambda module: [rank[name] for name in prefixes(module.name)[::-1]])
+        if event.module:
+            own[event.module][int(event.phase == "backward")] += seconds
+            own[event.module][2] += step.works[event.call].matrix_flops
+    totals = {name: sums.tolist() for name, sums in module_totals(own.items()).items()}
+    return [
+        ModuleCost(name, forward_s, backward_s, flops, step.log.module_classes.get(name, ""))
+        for name, (forward_s, backward_s, flops) in totals.items()
+    ]
 
 
 def _operators(step: PricedStep, timeline: Timeline) -> list[OperatorCost]:

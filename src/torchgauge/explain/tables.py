@@ -14,8 +14,16 @@ from torchgauge.operators.classes import FUSED_KERNEL, Class, replaced_operators
 from torchgauge.records.base import Labels
 from torchgauge.records.device import Device
 from torchgauge.records.findings import Finding
-from torchgauge.records.profile import Detail, EventCosts, Function, Kernel, Module, Operator, ProfileResult
-from torchgauge.records.trace import MemoryCurve
+from torchgauge.records.profile import (
+    Detail,
+    EventCosts,
+    FunctionRow,
+    ProfiledKernel,
+    ProfiledModule,
+    ProfiledOperator,
+    ProfileResult,
+)
+from torchgauge.records.rows import MemoryCurve, module_totals, per_step
 from torchgauge.traces import tables
 from torchgauge.traces.budget import make_budget
 from torchgauge.traces.diagnosis import diagnose
@@ -82,7 +90,9 @@ class Analysis:
         result.profiled_step_us = float(self.budget.ns.sum()) / 1000 / steps
         result.event_cost_us = self.costs.operator_us * cost_factor
         result.operator_calls = int((outermost(trace, real_operators(trace)) & self.inside).sum()) / steps
-        result.operators, result.kernels = self._operators(), self._kernels()
+        rows = tables.operator_rows(trace, self.inside)
+        result.operators = [per_step(ProfiledOperator, each, steps) for each in rows]
+        result.kernels = self._kernels()
         result.modules, result.coverage = self._modules(result.profiled_step_us)
         for module in result.modules:
             module.class_name = (module_classes or {}).get(module.name)
@@ -108,34 +118,16 @@ class Analysis:
         found = [each for each in diagnose(self.trace, self.budget) if each.code in _DIAGNOSES]
         return soundness(self.trace) + found
 
-    def _operators(self) -> list[Operator]:
-        n = self.steps
-        return [
-            Operator(
-                row.name, row.calls / n, row.self_us / n, row.total_us / n, row.device_us / n, row.op_class
-            )
-            for row in tables.operator_rows(self.trace, self.inside)
-        ]
-
-    def _kernels(self) -> list[Kernel]:
+    def _kernels(self) -> list[ProfiledKernel]:
         trace, n = self.trace, self.steps
         rows = tables.kernel_rows(trace, self.inside, DEVICE_WORK)
         if not len(trace.work):
             rows = tables.kernel_rows(trace, self.inside & trace.events.named(FUSED_KERNEL), (Kind.OPERATOR,))
-        return [
-            Kernel(
-                row.name,
-                row.calls / n,
-                row.total_us / n,
-                row.short_name,
-                row.op_class,
-                None if row.operator == row.name else row.operator,
-                replaced_operators(row.name),
-            )
-            for row in rows
-        ]
+        for row in rows:
+            row.operator = None if row.operator == row.name else row.operator
+        return [per_step(ProfiledKernel, row, n, replaces=replaced_operators(row.name)) for row in rows]
 
-    def _modules(self, step_us: float) -> tuple[list[Module], float | None]:
+    def _modules(self, step_us: float) -> tuple[list[ProfiledModule], float | None]:
         trace, events, n = self.trace, self.trace.events, self.steps
         stepping = events.of_kind(Kind.ANNOTATION) & (trace.own_class == int(Class.OPTIMIZER))
         optimizer = self.inside & (
@@ -150,42 +142,31 @@ class Analysis:
         device_ns = events.duration_ns * events.of_kind(*DEVICE_WORK)
         backward = trace.enclosing(backward_nodes(events)) >= 0
 
-        def per_step(ns: np.ndarray, chosen: np.ndarray) -> float:
+        def mean_us(ns: np.ndarray, chosen: np.ndarray) -> float:
             return float(ns[chosen].sum()) / 1000 / n
 
         own: dict[str, float] = {}
         if found:
             sums = np.bincount(found.module[owned], operator_ns[owned], len(found.paths)) / 1000 / n
-            for path, us in zip(found.paths, sums.tolist(), strict=True):
-                parts = path.split(".")
-                for name in (".".join(parts[:depth]) for depth in range(1, len(parts) + 1)):
-                    own[name] = own.get(name, 0.0) + us
+            own = module_totals(zip(found.paths, sums.tolist(), strict=True))
         rows = [
-            Module(
-                row.name,
-                row.forward_us / n,
-                row.backward_us / n,
-                row.calls / n,
-                own.get(row.name, 0.0),
-                row.device_forward_us / n,
-                row.device_backward_us / n,
-            )
+            per_step(ProfiledModule, row, n, operator_us=own[row.name])
             for row in module_rows(trace, self.inside)
         ]
         for kind, chosen in (("optimizer", optimizer), ("unattributed", rest)):
             host, device = (
-                [per_step(ns, chosen & side) for side in (~backward, backward)]
+                [mean_us(ns, chosen & side) for side in (~backward, backward)]
                 for ns in (trace.self_ns, device_ns)
             )
-            rows.append(Module(kind, *host, 0.0, per_step(operator_ns, chosen), *device, kind))  # type: ignore[arg-type, call-arg]
+            rows.append(ProfiledModule(kind, 0.0, *host, *device, mean_us(operator_ns, chosen), kind))  # type: ignore[arg-type, call-arg]
         # Threads overlap: the loop's waits while another runs the backward pass.
         others = sum(row.forward_us + row.backward_us for row in rows[:-1] if "." not in row.name)
         rows[-1].forward_us = max(step_us - others - rows[-1].backward_us, 0.0)
         weight = device_ns if len(trace.work) else operator_ns
-        total = per_step(weight, self.inside)
-        return rows, 1 - per_step(weight, rest) / total if total else None
+        total = mean_us(weight, self.inside)
+        return rows, 1 - mean_us(weight, rest) / total if total else None
 
-    def _functions(self) -> list[Function]:
+    def _functions(self) -> list[FunctionRow]:
         """Give each operator to the innermost Python frame that is not torch's or ours."""
         trace, events, n = self.trace, self.trace.events, self.steps
         frames = [_FRAME.fullmatch(name) for name in events.names]
@@ -205,7 +186,7 @@ class Analysis:
             assert frame
             file, line, function = frame.groups()
             label = f"{function} ({PurePath(file).name}:{line})"
-            table.append(Function(label, int(calls[key]) / n, host_us / n, device_us / n))
+            table.append(FunctionRow(label, int(calls[key]) / n, host_us / n, device_us / n))
         return sorted(table, key=lambda row: (-row.device_us, -row.operator_us))
 
     def _memory(self) -> list[MemoryCurve]:
@@ -219,7 +200,7 @@ class Analysis:
                     highest[curve.device] = curve
         return list(highest.values())
 
-    def _add_allocations(self, operators: list[Operator]) -> None:
+    def _add_allocations(self, operators: list[ProfiledOperator]) -> None:
         """Charge each allocation to the innermost operator, but not to an `aten::empty` that one calls."""
         trace, events, made = self.trace, self.trace.events, self.trace.events.allocations
         asked = nearest(trace.parent, real_operators(trace) & (trace.own_class != int(Class.VIEW)))

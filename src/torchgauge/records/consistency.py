@@ -9,7 +9,8 @@ from torchgauge.records.base import Explanation, Record, name_labels
 from torchgauge.records.bench import BenchRecord, CaseResult, Interval
 from torchgauge.records.diff import DiffRecord
 from torchgauge.records.estimate import Estimate, MemoryByRole
-from torchgauge.records.trace import MemoryCurve, TraceRecord
+from torchgauge.records.rows import MemoryCurve
+from torchgauge.records.trace import TraceRecord
 
 # Wide enough for figures that were rounded when they were saved.
 _SLACK = 1e-3

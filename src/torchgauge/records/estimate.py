@@ -8,6 +8,7 @@ from torchgauge.records.base import Labels, Record, Row, case_row
 from torchgauge.records.environment import Environment
 from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import ROLES, ModuleOrder
+from torchgauge.records.rows import ShapeRow
 
 Method = Literal["model", "operators"]
 
@@ -22,13 +23,7 @@ class ModuleCost(msgspec.Struct):
     class_name: str = ""
 
 
-class OperatorCost(msgspec.Struct):
-    """All the calls of one operator on one set of input shapes."""
-
-    name: str
-    shapes: str
-    dtype: str
-    calls: int
+class OperatorCost(ShapeRow):
     total_s: float
     flops: float
     bytes: float

@@ -11,7 +11,7 @@ from torchgauge.records.base import Explanation, Failure, Labels, Record, Row, c
 from torchgauge.records.bench import Agreement, Interval, Status, Verdict
 from torchgauge.records.environment import Environment
 from torchgauge.records.findings import Finding
-from torchgauge.records.trace import MemoryCurve
+from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, ShapeRow
 
 
 class Detail(msgspec.Struct, frozen=True):
@@ -53,60 +53,38 @@ class EventCosts(msgspec.Struct, frozen=True):
     inside_us: float
 
 
-class Operator(msgspec.Struct):
+class ProfiledOperator(OperatorRow):
     """All calls of one operator, as recorded. `flops` and `bytes` are those of its rows in `work`."""
 
-    name: str
-    calls: float
-    self_us: float
-    total_us: float
-    device_us: float = 0.0
-    op_class: str = msgspec.field(default="other", name="class")
     flops: float | None = None
     bytes: float | None = None
     allocated_bytes: float | None = None
 
 
-class Kernel(msgspec.Struct):
+class ProfiledKernel(KernelRow):
     """A device's kernel or a compiler's CPU kernel. A fused one `replaces` the operators in its name."""
 
-    name: str
-    calls: float
-    total_us: float
-    short_name: str = ""
-    op_class: str = msgspec.field(default="other", name="class")
-    operator: str | None = None
     replaces: list[str] = []
 
 
-class Module(msgspec.Struct):
+class ProfiledModule(ModuleRow):
     """A module with its children. Rows without a dot in their name add up to the profiled step.
 
     `forward_us` and `backward_us` are host time, of which `operator_us` is inside operators.
     """
 
-    name: str
-    forward_us: float
-    backward_us: float
-    calls: float = 0.0
     operator_us: float = 0.0
-    device_forward_us: float = 0.0
-    device_backward_us: float = 0.0
     kind: Literal["module", "optimizer", "unattributed"] = "module"
     class_name: str | None = None
 
 
-class WorkRow(msgspec.Struct, kw_only=True):
+class WorkRow(ShapeRow, kw_only=True):
     """The calls of one operator with one set of shapes.
 
     `time_us` is device time if they launched any, else host time less the profiler's cost. `limit_us` is
     the time that the `bound` allows, and `of_limit` that over `time_us`.
     """
 
-    name: str
-    shapes: str
-    dtype: str
-    calls: float
     time_us: float
     flops: float | None
     bytes: float
@@ -117,7 +95,7 @@ class WorkRow(msgspec.Struct, kw_only=True):
     of_limit: float | None = None
 
 
-class Function(msgspec.Struct):
+class FunctionRow(msgspec.Struct):
     """The operators that one of the user's Python functions called, directly or through libraries."""
 
     name: str
@@ -182,12 +160,12 @@ class ProfileResult(msgspec.Struct, kw_only=True):
     failure: Failure | None = None
     findings: list[Finding] = []
     trace_file: str | None = None
-    operators: list[Operator] = []
-    kernels: list[Kernel] = []
-    modules: list[Module] = []
+    operators: list[ProfiledOperator] = []
+    kernels: list[ProfiledKernel] = []
+    modules: list[ProfiledModule] = []
     work: list[WorkRow] = []
     unpriced: list[str] = []
-    functions: list[Function] = []
+    functions: list[FunctionRow] = []
     memory: list[MemoryCurve] = []
     overhead: list[OptionCost] = []
 

@@ -4,45 +4,7 @@ import msgspec
 
 from torchgauge.records.base import Record, Row
 from torchgauge.records.findings import Finding
-
-
-class OperatorRow(msgspec.Struct):
-    """All calls of one operator, or those with one set of input `shapes`.
-
-    `self_us` leaves out operators, annotations and runtime calls inside it. `total_us` includes them,
-    and counts a call inside another of the same name once.
-    """
-
-    name: str
-    calls: int
-    self_us: float
-    total_us: float
-    self_with_runtime_us: float = 0.0
-    """Self time when only other operators are left out."""
-    device_us: float = 0.0
-    device_total_us: float = 0.0
-    op_class: str = msgspec.field(default="other", name="class")
-    shapes: str | None = None
-
-
-class RangeRow(msgspec.Struct):
-    """All calls of one annotation or runtime function."""
-
-    name: str
-    calls: int
-    self_us: float
-    total_us: float
-
-
-class KernelRow(msgspec.Struct):
-    """All runs of one kernel or kind of copy. `operator` launched the most of its time."""
-
-    name: str
-    calls: int
-    total_us: float
-    short_name: str = ""
-    op_class: str = msgspec.field(default="other", name="class")
-    operator: str | None = None
+from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, RangeRow
 
 
 class ClassRow(msgspec.Struct):
@@ -67,17 +29,6 @@ class StepRow(msgspec.Struct):
     """The time in which a collective was running, hidden or not."""
 
 
-class ModuleRow(msgspec.Struct):
-    """One module with its children: host time in operators and annotations, then device time."""
-
-    name: str
-    calls: int
-    forward_us: float
-    backward_us: float
-    device_forward_us: float
-    device_backward_us: float
-
-
 class DeviceRow(msgspec.Struct):
     """One device from its first work to its last. Exposed communication runs beside no compute."""
 
@@ -90,21 +41,6 @@ class DeviceRow(msgspec.Struct):
     exposed_copy_us: float = 0.0
     streams: int = 0
     name: str = ""
-
-
-class MemoryCurve(msgspec.Struct):
-    """Allocated memory of one device, thinned so that peaks survive.
-
-    It is `relative` to the start of the capture if the trace has no totals.
-    """
-
-    device: str
-    peak_bytes: int
-    peak_at_us: float
-    peak_reserved_bytes: int | None
-    relative: bool
-    time_us: list[float]
-    allocated_bytes: list[int]
 
 
 class TraceResult(msgspec.Struct, kw_only=True):

@@ -21,7 +21,7 @@ def document(record: DevicesRecord | CalibrationRecord, view: View) -> Document:
     ]
     errors = Table(
         "Fit to its own measurements",
-        [Column("operators"), Column("median error", "share")],
+        [Column("Operators"), Column("Median error", "share")],
         [[kind, error] for kind, error in sorted(record.errors.items())],
     )
     blocks: list[Block] = [_table([record.device]), errors, findings]
@@ -30,12 +30,12 @@ def document(record: DevicesRecord | CalibrationRecord, view: View) -> Document:
 
 def _table(devices: list[Device]) -> Table:
     columns = [
-        Column("device"),
-        Column("name"),
-        Column("memory", "bytes"),
-        Column("bandwidth", "bytes_per_s"),
+        Column("Device"),
+        Column("Name"),
+        Column("Memory", "bytes"),
+        Column("Bandwidth", "bytes_per_s"),
     ]
-    columns += [Column(name, "number") for name in _PRECISIONS] + [Column("evidence")]
+    columns += [Column(name.upper(), "number") for name in _PRECISIONS] + [Column("Evidence")]
     rows: list[list[Cell]] = []
     for device in devices:
         rates = [

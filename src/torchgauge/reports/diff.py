@@ -6,6 +6,7 @@ from statistics import fmean, median
 from torchgauge import units
 from torchgauge.records.diff import Change, DiffRecord, Side
 from torchgauge.reports import explanation, gate
+from torchgauge.reports.blocks import without_empty_columns
 from torchgauge.reports.document import (
     Block,
     Cell,
@@ -96,4 +97,4 @@ def _table(
         ]
         for change in changes
     ]
-    return explanation.without_empty_columns(Table(title, columns, rows, limit, note=note))
+    return without_empty_columns(Table(title, columns, rows, limit, note=note))

@@ -29,6 +29,9 @@ class View:
         """The same order with nothing left out, for a format that can scroll and fold."""
         return View(None, None, self.sort)
 
+    def shows(self, module: str) -> bool:
+        return self.depth is None or module.count(".") < self.depth
+
 
 class Range(NamedTuple):
     value: float

@@ -5,11 +5,12 @@ from itertools import groupby, zip_longest
 
 from torchgauge import units
 from torchgauge.records.base import name_labels
-from torchgauge.records.estimate import Estimate, EstimateRecord, ModuleCost
+from torchgauge.records.estimate import Estimate, EstimateRecord
 from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import ROLES
 from torchgauge.reports import document as parts
-from torchgauge.reports.document import Block, Cell, Column, Document, Marked, Named, Range, Table, View
+from torchgauge.reports.blocks import Fields, module_tree, shape_fields, table
+from torchgauge.reports.document import Block, Document, Marked, Range, Table, View
 from torchgauge.reports.ranking import fastest_devices
 
 # Past this many results, details would bury the comparison; they are all in the JSON.
@@ -23,7 +24,7 @@ def document(record: EstimateRecord, view: View) -> Document:
     priced = [result for result in record.results if result.status == "ok"]
     blocks: list[Block] = [_times(record.results, name)]
     if priced:
-        blocks += [_memory(priced, name), *_checks(priced, name)]
+        blocks += [_memory(priced, name), _checks(priced, name)]
     if len(priced) > 1:
         titles = [_title(result, name) for result in priced]
         layers = [(role.replace("_", " "), [float(each.memory[role]) for each in priced]) for role in ROLES]
@@ -107,78 +108,57 @@ def _sentence(result: Estimate, name: Callable[[Estimate], str]) -> str:
     return f"{_title(result, name)}: about {units.seconds(step.value)} a step{bound}; at {peak} it {verdict}."
 
 
+def _case(result: Estimate, name: Callable[[Estimate], str]) -> Fields:
+    return [("Case", "text", name(result)), ("Device", "text", result.device)]
+
+
 def _times(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
-    columns = [Column("case"), Column("device"), Column("step (interval)", "s")]
-    columns += [Column(title, "s") for title in ("forward", "backward", "optimizer")]
-    columns += [
-        Column("items", "per_s"),
-        Column("work", "flops"),
-        Column("utilisation", "share"),
-        Column("attention"),
-    ]
-    rows: list[list[Cell]] = []
-    for each in results:
-        step = (
-            _step(each)
-            if each.status == "ok"
-            else Marked(each.status, "bad" if each.status == "failed" else "muted")
-        )
-        phases = [seconds or None for seconds in (each.forward_s, each.backward_s, each.optimizer_s)]
-        rates = [each.items_per_s, each.flops or None, each.utilization or None]
-        rows.append([name(each), each.device, step, *phases, *rates, ", ".join(each.attention) or None])
-    return _without_blanks(Table("Time", columns, rows))
+    def row(each: Estimate) -> Fields:
+        status = Marked(each.status, "bad" if each.status == "failed" else "muted")
+        return [
+            *_case(each, name),
+            ("Step (interval)", "s", _step(each) if each.status == "ok" else status),
+            ("Forward", "s", each.forward_s or None),
+            ("Backward", "s", each.backward_s or None),
+            ("Optimizer", "s", each.optimizer_s or None),
+            ("Items", "per_s", each.items_per_s),
+            ("Work", "flops", each.flops or None),
+            ("Utilisation", "share", each.utilization or None),
+            ("Attention", "text", ", ".join(each.attention) or None),
+        ]
+
+    return table("Time", map(row, results))
 
 
 def _memory(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
-    columns = [Column("case"), Column("device"), Column("peak", "bytes")]
-    columns += [Column(role.replace("_", " "), "bytes") for role in ROLES] + [
-        Column("usable", "bytes"),
-        Column("fits"),
-    ]
-    rows: list[list[Cell]] = [
+    rows: list[Fields] = [
         [
-            name(each), each.device, each.peak_bytes, *(each.memory[role] or None for role in ROLES),
-            each.capacity_bytes, Marked("yes", "good") if each.fits else Marked("no", "bad"),
+            *_case(each, name),
+            ("Peak", "bytes", each.peak_bytes),
+            *((role.replace("_", " ").capitalize(), "bytes", each.memory[role] or None) for role in ROLES),
+            ("Usable", "bytes", each.capacity_bytes),
+            ("Fits", "text", Marked("yes", "good") if each.fits else Marked("no", "bad")),
         ]
         for each in results
-    ]  # fmt: skip
-    return _without_blanks(Table("Memory at its peak", columns, rows))
-
-
-def _checks(results: list[Estimate], name: Callable[[Estimate], str]) -> Iterator[Table]:
-    columns = [
-        Column("case"),
-        Column("device"),
-        Column("estimated", "s"),
-        Column("measured", "s"),
-        Column("error"),
     ]
-    columns += [Column("estimated peak", "bytes"), Column("measured peak", "bytes"), Column("peak error")]
-    rows: list[list[Cell]] = [
+    return table("Memory at its peak", rows)
+
+
+def _checks(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
+    rows: list[Fields] = [
         [
-            name(each),
-            each.device,
-            each.step_s,
-            check.measured_s,
-            f"{check.time_error:+.1%}",
-            each.peak_bytes,
-            check.measured_peak_bytes,
-            None if check.peak_error is None else f"{check.peak_error:+.1%}",
+            *_case(each, name),
+            ("Estimated", "s", each.step_s),
+            ("Measured", "s", check.measured_s),
+            ("Error", "text", f"{check.time_error:+.1%}"),
+            ("Estimated peak", "bytes", each.peak_bytes),
+            ("Measured peak", "bytes", check.measured_peak_bytes),
+            ("Peak error", "text", None if check.peak_error is None else f"{check.peak_error:+.1%}"),
         ]
         for each in results
         if (check := each.check)
     ]
-    if rows:
-        yield Table("Against a real run", columns, rows)
-
-
-def _without_blanks(table: Table) -> Table:
-    kept = [at for at in range(len(table.columns)) if any(row[at] is not None for row in table.rows)]
-    table.columns, table.rows = (
-        [table.columns[at] for at in kept],
-        [[row[at] for at in kept] for row in table.rows],
-    )
-    return table
+    return table("Against a real run", rows)
 
 
 def _findings(results: list[Estimate], name: Callable[[Estimate], str]) -> list[tuple[str, Finding]]:
@@ -204,78 +184,47 @@ def _findings(results: list[Estimate], name: Callable[[Estimate], str]) -> list[
     return [(subject(finding, owners), finding) for finding, owners in groups.values()]
 
 
-def _shown(module: str, view: View) -> bool:
-    return view.depth is None or module.count(".") < view.depth
-
-
-def _label(module: ModuleCost) -> str:
-    """A number says nothing of what a module is, so its class goes beside it."""
-    own = module.name.rpartition(".")[2]
-    return f"{own} ({module.class_name})" if own.isdigit() and module.class_name else own
-
-
-def _modules(results: list[Estimate], view: View) -> Iterator[Block]:
+def _modules(results: list[Estimate], view: View) -> list[Block]:
     first = results[0]
-    if not (modules := [module for module in first.modules if _shown(module.name, view)]):
-        return
-    costs = [{module.name: module for module in result.modules} for result in results]
-    phases = ("forward", "backward") if first.backward_s else ("forward",)
-    columns = [
-        Column(f"{each.device} {phase}" if len(results) > 1 else phase, "s")
-        for each in results
-        for phase in phases
-    ]
-    rows: list[list[Cell]] = [
-        [
-            Named(_label(module), module.name),
-            *(getattr(cost.get(module.name), f"{phase}_s", None) for cost in costs for phase in phases),
+    costs = [(result.device, {each.name: each for each in result.modules}) for result in results]
+
+    def row(name: str) -> Fields:
+        return [
+            (phase + f" on {device}" * (len(costs) > 1), "s", getattr(cost.get(name), field, None))
+            for device, cost in costs
+            for phase, field in (("Forward", "forward_s"), ("Backward", "backward_s"))
         ]
-        for module in modules
-    ]
-    depths = [module.name.count(".") for module in modules]
-    yield Table("Modules", [Column("module"), *columns], rows, _MOST_MODULES, depths)
-    yield parts.Icicle(
-        f"Time by module on {first.device}",
-        "s",
-        [(each.name, each.forward_s + each.backward_s) for each in first.modules],
-    )
+
+    times = {each.name: each.forward_s + each.backward_s for each in first.modules}
+    classes = {each.name: each.class_name for each in first.modules}
+    most = None if view.limit is None else max(view.limit, _MOST_MODULES)
+    return module_tree("Modules", times, "s", row, view, classes=classes, most=most, on=first.device)
 
 
 def _order(result: Estimate, view: View) -> Table:
     order = result.module_order
-    lists = [
-        [module for module in each if _shown(module, view)]
-        for each in (order.forward_pre, order.forward_post, order.backward_pre, order.backward_post)
+    lists = (order.forward_pre, order.forward_post, order.backward_pre, order.backward_post)
+    titles = ("Forward: entered", "Forward: left", "Backward: entered", "Backward: left")
+    rows: list[Fields] = [
+        [(title, "text", name) for title, name in zip(titles, names, strict=True)]
+        for names in zip_longest(*(filter(view.shows, each) for each in lists))
     ]
-    titles = ("forward: entered", "forward: left", "backward: entered", "backward: left")
-    rows: list[list[Cell]] = list(map(list, zip_longest(*lists)))
-    return _without_blanks(Table("Module order", list(map(Column, titles)), rows, view.limit))
+    return table("Module order", rows, view.limit)
 
 
 def _operators(result: Estimate, view: View) -> Iterator[Block]:
     if not result.step_s:
         return
-    columns = [
-        Column("operator"),
-        Column("inputs"),
-        Column("dtype"),
-        Column("calls", "count"),
-        Column("time", "s"),
-    ]
-    columns += [Column("share", "share"), Column("bound by")]
-    rows: list[list[Cell]] = [
+    rows: list[Fields] = [
         [
-            each.name.removeprefix("aten::"),
-            each.shapes,
-            each.dtype,
-            each.calls,
-            each.total_s,
-            each.total_s / result.step_s,
-            each.bound,
+            *shape_fields(each),
+            ("Time", "s", each.total_s),
+            ("Share", "share", each.total_s / result.step_s),
+            ("Bound", "text", each.bound),
         ]
         for each in result.operators
     ]
-    yield Table(f"Operators on {result.device}", columns, rows, view.limit)
+    yield table(f"Operators on {result.device}", rows, view.limit)
     points = [
         parts.RooflinePoint(f"{each.name} {each.shapes}", each.flops, each.bytes, each.total_s)
         for each in result.operators
@@ -286,4 +235,4 @@ def _operators(result: Estimate, view: View) -> Iterator[Block]:
     )
     curve = result.memory_curve
     layers = [(role.replace("_", " "), list(map(float, sizes))) for role, sizes in curve.bytes.items()]
-    yield parts.Areas(f"Memory over the step on {result.device}", "time", "s", curve.at_s, "bytes", layers)
+    yield parts.Areas(f"Memory over the step on {result.device}", "Time", "s", curve.at_s, "bytes", layers)

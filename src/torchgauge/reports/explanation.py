@@ -1,6 +1,7 @@
 """The blocks that show an explanation."""
 
 from torchgauge.records.base import Explanation
+from torchgauge.reports.blocks import without_empty_columns
 from torchgauge.reports.document import Block, Cell, Column, Marked, Table, View, Waterfall
 
 _CHART_CAUSES = 10
@@ -36,13 +37,3 @@ def noise_cell(beyond_noise: bool | None) -> Cell:
     if beyond_noise is None:
         return None
     return "beyond" if beyond_noise else Marked("within", "muted")
-
-
-def without_empty_columns(table: Table) -> Table:
-    """Drop the columns after the first that hold only blanks and zeros."""
-    kept = [
-        index for index in range(len(table.columns)) if not index or any(row[index] for row in table.rows)
-    ]
-    table.columns = [table.columns[index] for index in kept]
-    table.rows = [[row[index] for index in kept] for row in table.rows]
-    return table

@@ -42,13 +42,13 @@ def _table(changes: list[CaseChange]) -> Table:
     # A diff that was saved without the means has only medians to show.
     medians = any(each.speedup and each.before_mean_s is None for each in changes)
     columns = [
-        Column("case"),
-        Column("before", "s"),
-        Column("after", "s"),
-        Column("ratio", "times"),
-        Column("correction" if medians else "machine drift", "times"),
-        Column("speed-up", "times"),
-        Column("verdict"),
+        Column("Case"),
+        Column("Before", "s"),
+        Column("After", "s"),
+        Column("Ratio", "times"),
+        Column("Correction" if medians else "Machine drift", "times"),
+        Column("Speed-up", "times"),
+        Column("Verdict"),
     ]
     rows: list[list[Cell]] = [
         [case_name(each), *_times(each), _ratio(each), _correction(each), _speedup(each), _verdict(each)]

@@ -7,20 +7,27 @@ from torchgauge.records.base import name_labels, name_variant
 from torchgauge.records.bench import Interval
 from torchgauge.records.device import precision_of
 from torchgauge.records.findings import Code, Finding
-from torchgauge.records.profile import Limits, Module, ProfileRecord, ProfileResult
+from torchgauge.records.profile import Limits, OptionCost, ProfileRecord, ProfileResult
 from torchgauge.reports import explanation
 from torchgauge.reports.bench.cases import TONES, marked_verdict
+from torchgauge.reports.blocks import (
+    Fields,
+    kernel_fields,
+    memory_chart,
+    module_fields,
+    module_times,
+    module_tree,
+    operator_fields,
+    shape_fields,
+    table,
+)
 from torchgauge.reports.document import (
-    Areas,
     Block,
     Cell,
-    Column,
     Document,
     Findings,
     Heading,
-    Icicle,
     Marked,
-    Named,
     Range,
     Roofline,
     RooflinePoint,
@@ -28,10 +35,8 @@ from torchgauge.reports.document import (
     Text,
     View,
 )
-from torchgauge.reports.explanation import without_empty_columns
 
 _MOST_SENTENCES, _ROOFLINE_POINTS = 12, 40
-Point = list[ProfileResult]
 
 
 def document(record: ProfileRecord, view: View) -> Document:
@@ -88,7 +93,7 @@ def _counts(record: ProfileRecord) -> list[str]:
     return [" ".join(parts)] if parts else []
 
 
-def _sentence(result: ProfileResult, point: Point) -> str:
+def _sentence(result: ProfileResult, point: list[ProfileResult]) -> str:
     """The explanation, or where the time goes if the point has none."""
     if result.explanation:
         differs = any(each.code == Code.MISMATCH for each in result.findings)
@@ -111,31 +116,26 @@ def _range(interval: Interval | None) -> Cell:
     return Range(interval.value, interval.low, interval.high) if interval else None
 
 
-def _overview(point: Point) -> Table:
-    columns = [
-        Column("Variant"),
-        Column("Step", "us"),
-        Column("Speed-up", "times"),
-        Column("Verdict"),
-        Column("Profiled step", "us"),
-        Column("Distortion", "times"),
-        Column("Events", "count"),
-        Column("Steps", "count"),
-        Column("Trace"),
-    ]
-    rows: list[list[Cell]] = []
-    for each in point:
+def _overview(point: list[ProfileResult]) -> Table:
+    def row(each: ProfileResult) -> Fields:
         word = (each.verdict or "") if each.status == "ok" else each.status
         shown = len(point) > 1 or each.status != "ok"
-        rows.append([
-            _name(each), each.step_us, None if each.verdict == "baseline" else _range(each.speedup),
-            marked_verdict(word, each.agreement) if shown else None,
-            each.profiled_step_us, each.distortion, each.events or None, each.steps or None, each.trace_file,
-        ])  # fmt: skip
+        return [
+            ("Variant", "text", _name(each)),
+            ("Step", "us", each.step_us),
+            ("Speed-up", "times", None if each.verdict == "baseline" else _range(each.speedup)),
+            ("Verdict", "text", marked_verdict(word, each.agreement) if shown else None),
+            ("Profiled step", "us", each.profiled_step_us),
+            ("Distortion", "times", each.distortion),
+            ("Events", "count", each.events or None),
+            ("Steps", "count", each.steps or None),
+            ("Trace", "text", each.trace_file),
+        ]
+
     title = ": ".join(filter(None, [point[0].workload, name_labels(point[0].point)]))
     both = any(each.step_us and each.profiled_step_us for each in point)
     note = "Step is timed without the profiler. Distortion is the profiled step over it." if both else ""
-    return without_empty_columns(Table(title, columns, rows, note=note))
+    return table(title, map(row, point), note=note)
 
 
 def _findings(record: ProfileRecord) -> list[tuple[str, Finding]]:
@@ -159,129 +159,81 @@ def _case(
     yield _operators(result, view)
     yield _kernels(result, view)
     yield from _work(result, limits, view)
-    columns = [
-        Column("Function"),
-        Column("Calls", "count"),
-        Column("In operators", "us"),
-        Column("Device", "us"),
+    rows: list[Fields] = [
+        [
+            ("Function", "text", each.name),
+            ("Calls", "count", each.calls),
+            ("In operators", "us", each.operator_us),
+            ("Device", "us", each.device_us),
+        ]
+        for each in result.functions
     ]
-    rows: list[list[Cell]] = [[f.name, f.calls, f.operator_us, f.device_us] for f in result.functions]
-    yield without_empty_columns(Table("Python functions", columns, rows, view.limit))
+    yield table("Python functions", rows, view.limit)
     for curve in result.memory:
         since = " above the start of the capture" if curve.relative or curve.device == "cpu" else ""
         yield Text(f"Memory on {curve.device} peaks at {units.size(curve.peak_bytes)}{since}.")
-        layers = [("allocated", [float(each) for each in curve.allocated_bytes])]
-        title = f"Memory on {curve.device}, in the step with the peak"
-        yield Areas(title, "Time", "us", curve.time_us, "bytes", layers)
+        yield memory_chart(f"Memory on {curve.device}, in the step with the peak", curve)
     yield _overhead(result)
 
 
-def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> Iterator[Block]:
+def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> list[Block]:
     if all(each.kind == "unattributed" or not each.forward_us + each.backward_us for each in result.modules):
-        return
-    on_device = any(each.device_forward_us or each.device_backward_us for each in result.modules)
-
-    def time(module: Module) -> float:
-        host = module.forward_us + module.backward_us
-        return module.device_forward_us + module.device_backward_us if on_device else host
-
-    shown = [m for m in result.modules if view.depth is None or m.name.count(".") < view.depth]
-    shown = [each for each in shown if each.kind != "optimizer" or each.forward_us]
-    total = sum(time(each) for each in shown if "." not in each.name) or 1.0
-    before = {each.name: time(each) for each in baseline.modules} if result.explanation else {}
+        return []
+    modules = {each.name: each for each in result.modules if each.kind != "optimizer" or each.forward_us}
+    on_device = any(each.device_us for each in result.modules)
+    times = module_times(modules.values(), on_device)
+    total = sum(time for name, time in times.items() if "." not in name) or 1.0
+    before = module_times(baseline.modules, on_device) if result.explanation else {}
     # Each capture's times go to the scale of its unprofiled step, which takes out drift and distortion.
     old, new = ((each.step_us or 0) / (each.profiled_step_us or 1) for each in (baseline, result))
     old, new = (1.0, 1.0) if on_device else (old, new)
-    columns = [
-        Column("Module"),
-        Column("Class"),
-        Column("Calls", "count"),
-        Column("Forward", "us"),
-        Column("Backward", "us"),
-        Column("Device forward", "us"),
-        Column("Device backward", "us"),
-        Column("Share", "share"),
-        Column("Change, about", "delta_us"),
-    ]
-    rows: list[list[Cell]] = [
-        [
-            Named(each.name.rpartition(".")[2], each.name), each.class_name if "." in each.name else None,
-            each.calls or None, each.forward_us, each.backward_us or None,
-            each.device_forward_us, each.device_backward_us, time(each) / total,
-            time(each) * new - before[each.name] * old if each.name in before else None,
+
+    def row(name: str) -> Fields:
+        return [
+            *module_fields(modules[name]),
+            ("Share", "share", times[name] / total),
+            ("Change, about", "delta_us", times[name] * new - before[name] * old if name in before else None),
         ]
-        for each in shown
-    ]  # fmt: skip
-    covered = f"Modules and the optimizer account for {units.share(result.coverage or 0)} of operator time."
+
+    note = f"Modules and the optimizer account for {units.share(result.coverage or 0)} of operator time."
     if before and not on_device:
-        covered += (
-            " Change is between times scaled to the unprofiled steps, so it is not that of the columns."
-        )
-    yield Icicle("Time by module", "us", [(each.name, time(each)) for each in shown])
-    indents = [each.name.count(".") for each in shown]
-    yield without_empty_columns(Table("Modules, as recorded", columns, rows, None, indents, covered))
+        note += " Change is between times scaled to the unprofiled steps, so it is not that of the columns."
+    classes = {name: each.class_name for name, each in modules.items()}
+    return module_tree("Modules, as recorded", times, "us", row, view, classes=classes, note=note)
 
 
 def _operators(result: ProfileResult, view: View) -> Table:
-    columns = [
-        Column("Operator"),
-        Column("Calls", "count"),
-        Column("Self", "us"),
-        Column("Total", "us"),
-        Column("Device", "us"),
-        Column("Allocated", "bytes"),
-    ]
-    rows: list[list[Cell]] = [
-        [each.name, each.calls, each.self_us, each.total_us, each.device_us, each.allocated_bytes]
+    rows: list[Fields] = [
+        [*operator_fields(each), ("Allocated", "bytes", each.allocated_bytes)]
         for each in sorted(result.operators, key=lambda each: -each.device_us)
     ]
     allocated = any(each.allocated_bytes for each in result.operators)
     note = "Allocated bytes go to the innermost operator that asked for them." if allocated else ""
-    return without_empty_columns(Table("Operators, as recorded", columns, rows, view.limit, note=note))
+    return table("Operators, as recorded", rows, view.limit, note)
 
 
 def _kernels(result: ProfileResult, view: View) -> Table:
-    columns = [
-        Column("Kernel"),
-        Column("Calls", "count"),
-        Column("Time", "us"),
-        Column("Operator"),
-        Column("Replaces"),
+    rows: list[Fields] = [
+        [*kernel_fields(each), ("Replaces", "text", ", ".join(each.replaces).replace("aten::", ""))]
+        for each in result.kernels
     ]
-    rows: list[list[Cell]] = [
-        [
-            Named(k.short_name or k.name, k.name),
-            k.calls,
-            k.total_us,
-            k.operator,
-            ", ".join(k.replaces).replace("aten::", ""),
-        ]
-        for k in result.kernels
-    ]
-    return without_empty_columns(Table("Kernels", columns, rows, view.limit))
+    return table("Kernels", rows, view.limit)
 
 
 def _work(result: ProfileResult, limits: Limits | None, view: View) -> Iterator[Block]:
-    columns = [
-        Column("Operator"),
-        Column("Shapes"),
-        Column("Calls", "count"),
-        Column("Time", "us"),
-        Column("FLOPs", "flops"),
-        Column("Bytes", "bytes"),
-        Column("Compute", "flops_per_s"),
-        Column("Memory", "bytes_per_s"),
-        Column("Bound"),
-        Column("Of limit", "share"),
-    ]
-    rows: list[list[Cell]] = [
+    rows: list[Fields] = [
         [
-            each.name, each.shapes + ("" if each.dtype == "float32" else f" {each.dtype}"), each.calls,
-            each.time_us, each.flops or None, each.bytes, each.flops_per_s or None, each.bytes_per_s,
-            each.bound, each.of_limit,
+            *shape_fields(each),
+            ("Time", "us", each.time_us),
+            ("FLOPs", "flops", each.flops or None),
+            ("Bytes", "bytes", each.bytes),
+            ("Compute", "flops_per_s", each.flops_per_s or None),
+            ("Memory", "bytes_per_s", each.bytes_per_s),
+            ("Bound", "text", each.bound),
+            ("Of limit", "share", each.of_limit),
         ]
         for each in result.work
-    ]  # fmt: skip
+    ]
     drawn = [each for each in result.work if each.flops and each.bytes and each.time_us][:_ROOFLINE_POINTS]
     if drawn:
         points = [
@@ -293,31 +245,25 @@ def _work(result: ProfileResult, limits: Limits | None, view: View) -> Iterator[
     cached = any(w.bound == "memory" and (w.of_limit or 0) > 1 for w in result.work[: view.limit])
     note = "Time is that of a call's kernels, or else its total as recorded less the profiler's cost."
     note += " The memory limit is main memory's; operands that stay in a cache beat it." if cached else ""
-    yield without_empty_columns(Table("Work by shape", columns, rows, view.limit, note=note))
+    yield table("Work by shape", rows, view.limit, note)
 
 
 def _overhead(result: ProfileResult) -> Table:
-    titles = ("Per operator", "Per step", "Start and stop", "Collecting", "Export", "Parsing")
-    columns = [
-        Column("Option"),
-        Column("Step time", "times"),
-        *(Column(t, "us") for t in titles),
-        Column("Note"),
-    ]
-    rows: list[list[Cell]] = []
-    for each in result.overhead:
-        costs = (
-            each.per_operator_us,
-            each.per_step_us,
-            each.start_stop_us,
-            each.collect_us,
-            each.export_us,
-            each.parse_us,
-        )
-        note = Marked(each.reason, TONES.get(each.status, "muted")) if each.reason else None
-        rows.append([each.option, _range(each.slowdown), *map(_range, costs), note])
-    note_text = (
+    def row(each: OptionCost) -> Fields:
+        return [
+            ("Option", "text", each.option),
+            ("Step time", "times", _range(each.slowdown)),
+            ("Per operator", "us", _range(each.per_operator_us)),
+            ("Per step", "us", _range(each.per_step_us)),
+            ("Start and stop", "us", _range(each.start_stop_us)),
+            ("Collecting", "us", _range(each.collect_us)),
+            ("Export", "us", _range(each.export_us)),
+            ("Parsing", "us", _range(each.parse_us)),
+            ("Note", "text", Marked(each.reason, TONES.get(each.status, "muted")) if each.reason else None),
+        ]
+
+    note = (
         f"95% intervals. A step calls {result.operator_calls:,.0f} operators. Starting and stopping is per "
         "capture; collecting (on stopping), export and parsing (for key_averages) are per step."
     )
-    return without_empty_columns(Table("What profiling adds", columns, rows, note=note_text))
+    return table("What profiling adds", map(row, result.overhead), note=note)

@@ -6,24 +6,19 @@ from itertools import pairwise
 from statistics import fmean
 
 from torchgauge import units
-from torchgauge.records.trace import KernelRow, OperatorRow, TraceRecord, TraceResult
-from torchgauge.reports.document import (
-    Areas,
-    Bars,
-    Block,
-    Cell,
-    Column,
-    Document,
-    Findings,
-    Heading,
-    Icicle,
-    Marked,
-    Named,
-    Table,
-    Unit,
-    View,
+from torchgauge.records.rows import KernelRow, OperatorRow
+from torchgauge.records.trace import DeviceRow, StepRow, TraceRecord, TraceResult
+from torchgauge.reports.blocks import (
+    Fields,
+    kernel_fields,
+    memory_chart,
+    module_fields,
+    module_times,
+    module_tree,
+    operator_fields,
+    table,
 )
-from torchgauge.reports.explanation import without_empty_columns
+from torchgauge.reports.document import Bars, Block, Document, Findings, Heading, Marked, Table, View
 
 PART_TITLES = {
     "compute": "device compute",
@@ -37,7 +32,6 @@ PART_TITLES = {
     "python": "host: Python and untraced",
 }
 _WHOLE_TRACE = "whole trace"
-_LONGEST_NAME = 100
 _CHART_STEPS = 200
 _UNEVEN = 1.5
 _OPERATOR_ORDERS: dict[str, Callable[[OperatorRow], float | str]] = {
@@ -119,51 +113,26 @@ def _summary(result: TraceResult) -> list[str]:
     return summary
 
 
-def _table(
-    title: str, columns: dict[str, Unit], rows: list[list[Cell]], limit: int | None, note: str = ""
-) -> Table:
-    return without_empty_columns(
-        Table(title, [Column(*each) for each in columns.items()], rows, limit, note=note)
-    )
-
-
-def _clip(name: str | None) -> Cell:
-    if name is None or len(name) <= _LONGEST_NAME:
-        return name
-    return Named(name[: _LONGEST_NAME - 1] + "…", name)
-
-
 def _files(record: TraceRecord) -> Table:
-    columns: dict[str, Unit] = {
-        "File": "text",
-        "Rank": "text",
-        "Steps": "count",
-        "Step": "us",
-        "Device compute": "us",
-        "Exposed communication": "us",
-        "All collectives": "us",
-        "Own time": "us",
-        "Findings": "text",
-    }
-    rows: list[list[Cell]] = [
-        [
-            Marked(f"{each.file} (straggler)", "warn") if each.file == record.straggler else each.file,
-            None if each.rank is None else str(each.rank),
-            len(each.steps),
-            each.step_us,
-            each.parts_us.get("compute"),
-            each.parts_us.get("communication"),
-            each.collective_us,
-            each.own_us,
-            ", ".join(finding.code for finding in each.findings),
+    def row(each: TraceResult) -> Fields:
+        straggler = each.file == record.straggler
+        return [
+            ("File", "text", Marked(f"{each.file} (straggler)", "warn") if straggler else each.file),
+            ("Rank", "text", None if each.rank is None else str(each.rank)),
+            ("Steps", "count", len(each.steps)),
+            ("Step", "us", each.step_us),
+            ("Device compute", "us", each.parts_us.get("compute")),
+            ("Exposed communication", "us", each.parts_us.get("communication")),
+            ("All collectives", "us", each.collective_us),
+            ("Own time", "us", each.own_us),
+            ("Findings", "text", ", ".join(finding.code for finding in each.findings)),
         ]
-        for each in record.results
-    ]
+
     note = (
         "Means. All collectives include those that compute hides. "
         "Own time is the step without exposed communication."
     )
-    return _table("Per step", columns, rows, None, note)
+    return table("Per step", map(row, record.results), note=note)
 
 
 def _details(result: TraceResult, view: View) -> list[Block]:
@@ -185,8 +154,9 @@ def _steps(result: TraceResult, view: View) -> list[Block]:
     if not result.step_us:
         return []
     parts = {part: PART_TITLES.get(part, part) for part in result.parts_us}
-    rows: list[list[Cell]] = [
-        [parts[part], time, time / result.step_us] for part, time in result.parts_us.items()
+    rows: list[Fields] = [
+        [("Part", "text", parts[part]), ("Time", "us", time), ("Share", "share", time / result.step_us)]
+        for part, time in result.parts_us.items()
     ]
     note = (
         "Host time counts only while every device is idle." if result.devices or result.accelerators else ""
@@ -203,175 +173,90 @@ def _steps(result: TraceResult, view: View) -> list[Block]:
             f" Between two steps lie {units.microseconds(fmean(between))} on average, which count in neither."
         )
     title = "Where the time goes" if result.step_source == _WHOLE_TRACE else "Where a step goes"
-    blocks: list[Block] = [_table(title, {"Part": "text", "Time": "us", "Share": "share"}, rows, None, note)]
+    blocks: list[Block] = [table(title, rows, note=note)]
     if len(steps := result.steps) > 1:
         charted = steps[:_CHART_STEPS]
         layers = [(name, [step.parts_us.get(part, 0.0) for step in charted]) for part, name in parts.items()]
         main = [part for part in parts if result.parts_us[part] >= 0.02 * result.step_us]
-        columns: dict[str, Unit] = {"Step": "text", "Time": "us"}
-        columns |= {parts[part]: "us" for part in main}
-        rows = [[s.name, s.duration_us, *(s.parts_us.get(part, 0.0) for part in main)] for s in steps]
+
+        def row(step: StepRow) -> Fields:
+            times: Fields = [(_capitalised(parts[part]), "us", step.parts_us.get(part, 0.0)) for part in main]
+            return [("Step", "text", step.name), ("Time", "us", step.duration_us), *times]
+
         blocks += [
             Bars("Steps", "us", [s.name for s in charted], layers),
-            _table("Steps", columns, rows, view.limit),
+            table("Steps", map(row, steps), view.limit),
         ]
     return blocks
 
 
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def _devices(result: TraceResult) -> Table:
-    columns: dict[str, Unit] = {
-        "Device": "text",
-        "Span": "us",
-        "Busy": "us",
-        "Idle": "us",
-        "Busy share": "share",
-        "Communication": "us",
-        "Exposed": "us",
-        "Streams": "count",
-    }
-    rows: list[list[Cell]] = [
-        [
-            f"{key} {row.name}".strip(),
-            row.span_us,
-            row.busy_us,
-            row.idle_us,
-            row.busy_us / row.span_us if row.span_us else None,
-            row.communication_us,
-            row.exposed_communication_us,
-            row.streams,
+    def row(key: str, each: DeviceRow) -> Fields:
+        return [
+            ("Device", "text", f"{key} {each.name}".strip()),
+            ("Span", "us", each.span_us),
+            ("Busy", "us", each.busy_us),
+            ("Idle", "us", each.idle_us),
+            ("Busy share", "share", each.busy_us / each.span_us if each.span_us else None),
+            ("Communication", "us", each.communication_us),
+            ("Exposed", "us", each.exposed_communication_us),
+            ("Streams", "count", each.streams),
         ]
-        for key, row in (*result.devices.items(), *result.accelerators.items())
-    ]
+
+    rows = [row(*each) for each in (*result.devices.items(), *result.accelerators.items())]
     unlinked = result.unlinked_device_events
     note = f"{unlinked:,} device events have no launch in the file; they are counted." if unlinked else ""
-    return _table("Devices, whole trace", columns, rows, None, note)
+    return table("Devices, whole trace", rows, note=note)
 
 
 def _classes(result: TraceResult) -> Table:
-    columns: dict[str, Unit] = {
-        "Class": "text",
-        "Device": "us",
-        "Device calls": "count",
-        "Host self": "us",
-        "Operator calls": "count",
-    }
-    rows: list[list[Cell]] = [
-        [row.name, row.device_us, row.device_calls, row.host_us, row.operator_calls] for row in result.classes
+    rows: list[Fields] = [
+        [
+            ("Class", "text", each.name),
+            ("Device", "us", each.device_us),
+            ("Device calls", "count", each.device_calls),
+            ("Host self", "us", each.host_us),
+            ("Operator calls", "count", each.operator_calls),
+        ]
+        for each in result.classes
     ]
-    return _table("Classes, whole trace", columns, rows, None)
+    return table("Classes, whole trace", rows)
 
 
 def _operators(title: str, operators: list[OperatorRow], sort: str, view: View) -> Table:
-    columns: dict[str, Unit] = {
-        "Operator": "text",
-        "Shapes": "text",
-        "Class": "text",
-        "Calls": "count",
-        "Self": "us",
-        "Total": "us",
-        "Device": "us",
-        "Device total": "us",
-    }
-    rows: list[list[Cell]] = [
-        [
-            _clip(r.name),
-            _clip(r.shapes),
-            r.op_class,
-            r.calls,
-            r.self_us,
-            r.total_us,
-            r.device_us,
-            r.device_total_us,
-        ]
-        for r in sorted(operators, key=_OPERATOR_ORDERS.get(sort, _OPERATOR_ORDERS["self"]))
-        if not re.match(r"ProfilerStep#\d", r.name)
-    ]
-    return _table(f"{title}, whole trace", columns, rows, view.limit)
+    ordered = sorted(operators, key=_OPERATOR_ORDERS.get(sort, _OPERATOR_ORDERS["self"]))
+    rows = [operator_fields(each) for each in ordered if not re.match(r"ProfilerStep#\d", each.name)]
+    return table(f"{title}, whole trace", rows, view.limit)
 
 
 def _kernels(kernels: list[KernelRow], sort: str, view: View) -> Table:
-    columns: dict[str, Unit] = {
-        "Kernel": "text",
-        "Class": "text",
-        "Calls": "count",
-        "Total": "us",
-        "Mean": "us",
-        "Operator": "text",
-    }
     ordered = sorted(kernels, key=lambda row: -row.total_us)
     if sort in ("calls", "name"):
         ordered.sort(key=lambda row: -row.calls if sort == "calls" else row.short_name)
-    rows: list[list[Cell]] = [
-        [
-            Named(row.short_name, row.name),
-            row.op_class,
-            row.calls,
-            row.total_us,
-            row.total_us / max(row.calls, 1),
-            _clip(row.operator),
-        ]
-        for row in ordered
-    ]
-    return _table("Kernels and copies, whole trace", columns, rows, view.limit)
+    return table("Kernels and copies, whole trace", map(kernel_fields, ordered), view.limit)
 
 
 def _modules(result: TraceResult, view: View) -> list[Block]:
-    modules = [row for row in result.modules if view.depth is None or row.name.count(".") < view.depth]
-    if not modules:
-        return []
-    on_device = any(row.device_forward_us for row in modules)
-    times = {
-        row.name: row.device_forward_us + row.device_backward_us
-        if on_device
-        else row.forward_us + row.backward_us
-        for row in result.modules
-    }
-    note = ""
-    if view.limit is not None and len(modules) > view.limit:
-        # A parent has at least its children's time and sorts before them, so the tree stays whole.
-        largest = {row.name for row in sorted(modules, key=lambda row: -times[row.name])[: view.limit]}
-        note = f"The {view.limit} largest of {len(modules):,} modules."
-        modules = [row for row in modules if row.name in largest]
-    columns: dict[str, Unit] = {
-        "Module": "text",
-        "Calls": "count",
-        "Forward": "us",
-        "Backward": "us",
-        "Device forward": "us",
-        "Device backward": "us",
-    }
-    rows: list[list[Cell]] = [
-        [
-            Named(r.name.rpartition(".")[2], r.name),
-            r.calls,
-            r.forward_us,
-            r.backward_us,
-            r.device_forward_us,
-            r.device_backward_us,
-        ]
-        for r in modules
-    ]
-    table = _table("Modules, whole trace", columns, rows, None, note)
-    table.indents = [row.name.count(".") for row in modules]
-    return [Icicle("Modules", "us", list(times.items())), table]
+    times = module_times(result.modules, any(each.device_us for each in result.modules))
+    rows = {each.name: module_fields(each) for each in result.modules}
+    return module_tree("Modules, whole trace", times, "us", rows.__getitem__, view, most=view.limit)
 
 
 def _memory(result: TraceResult) -> list[Block]:
-    columns: dict[str, Unit] = {"Device": "text", "Peak": "bytes", "At": "us", "Peak reserved": "bytes"}
-    rows: list[list[Cell]] = [
-        [m.device, m.peak_bytes, m.peak_at_us, m.peak_reserved_bytes] for m in result.memory
+    rows: list[Fields] = [
+        [
+            ("Device", "text", each.device),
+            ("Peak", "bytes", each.peak_bytes),
+            ("At", "us", each.peak_at_us),
+            ("Peak reserved", "bytes", each.peak_reserved_bytes),
+        ]
+        for each in result.memory
     ]
     relative = any(curve.relative for curve in result.memory)
     note = "The trace has no totals, so these count from the start of the capture." if relative else ""
-    charts = [
-        Areas(
-            f"Memory on {m.device}",
-            "Time",
-            "us",
-            m.time_us,
-            "bytes",
-            [("allocated", [*map(float, m.allocated_bytes)])],
-        )
-        for m in result.memory
-    ]
-    return [_table("Memory", columns, rows, None, note), *charts]
+    charts = [memory_chart(f"Memory on {each.device}", each) for each in result.memory]
+    return [table("Memory", rows, note=note), *charts]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchgauge.records.trace import MemoryCurve
+from torchgauge.records.rows import MemoryCurve
 from torchgauge.traces.events import Ints, MemoryEvents, distinct
 
 _BUCKETS = 250

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchgauge.operators.classes import Class
-from torchgauge.records.trace import ModuleRow
+from torchgauge.records.rows import DEEPEST_PATH, ModuleRow, module_totals
 from torchgauge.traces.events import HOST, NONE, Events, Ints, Kind, Mask
 from torchgauge.traces.model import Trace
 from torchgauge.traces.nesting import follow, nearest, nest
@@ -20,7 +20,6 @@ ANNOTATION_PREFIX = "module: "
 _FRAME_PREFIX = "nn.Module: "
 _EVALUATION = "autograd::engine::evaluate_function"
 _ACCUMULATION = "torch::autograd::AccumulateGrad"
-_DEEPEST_PATH = 100
 _NODES_PER_OPERATOR = 4
 
 
@@ -104,20 +103,11 @@ def module_rows(trace: Trace, chosen: Mask | None = None) -> list[ModuleRow]:
         np.bincount(slot, events.duration_ns[rows] * on_device, size).reshape(-1, 2),
     ))  # fmt: skip
     calls = np.bincount(found.module[found.marks[chosen[found.marks]]], minlength=len(found.paths)).tolist()
-
-    # A container that is never called (a ModuleList) still gets a row, from its children.
-    totals: dict[tuple[str, ...], Ints] = {}
-    for path, times in zip(found.paths, own, strict=True):
-        parts = tuple(path.split(".", _DEEPEST_PATH))
-        for depth in range(1, len(parts) + 1):
-            totals[parts[:depth]] = totals.get(parts[:depth], 0) + times
-    seen = {parts: index for index, parts in enumerate(totals)}
-    tree = sorted(totals, key=lambda parts: [seen[parts[: n + 1]] for n in range(len(parts))])
-    called = dict(zip(found.paths, calls, strict=True))
-    return [
-        ModuleRow(".".join(parts), called.get(".".join(parts), 0), *(totals[parts] / 1000).tolist())
-        for parts in tree
-    ]
+    called, totals = (
+        dict(zip(found.paths, calls, strict=True)),
+        module_totals(zip(found.paths, own, strict=True)),
+    )
+    return [ModuleRow(name, called.get(name, 0), *(ns / 1000).tolist()) for name, ns in totals.items()]
 
 
 def _makers(trace: Trace) -> Ints:
@@ -167,7 +157,7 @@ def _paths(events: Events, marks: Ints, outer: Ints, annotated: bool) -> tuple[l
     for row, around, name in zip(marks.tolist(), outer.tolist(), events.name[marks].tolist(), strict=True):
         path = events.names[name].removeprefix(ANNOTATION_PREFIX if annotated else _FRAME_PREFIX)
         if not annotated and (above := path_at.get(around)):
-            path = f"{above}.{path}" if above.count(".") < _DEEPEST_PATH else above
+            path = f"{above}.{path}" if above.count(".") < DEEPEST_PATH else above
         path_at[row] = path
         index.setdefault(path, len(index))
     return list(index), [index[path] for path in path_at.values()]

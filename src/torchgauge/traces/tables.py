@@ -5,7 +5,8 @@ import json
 import numpy as np
 
 from torchgauge.operators.classes import Class
-from torchgauge.records.trace import ClassRow, DeviceRow, KernelRow, OperatorRow, RangeRow, StepRow
+from torchgauge.records.rows import KernelRow, OperatorRow, RangeRow
+from torchgauge.records.trace import ClassRow, DeviceRow, StepRow
 from torchgauge.traces.budget import Budget, Part, device_parts
 from torchgauge.traces.events import DEVICE_WORK, HOST, Ints, Kind, Mask
 from torchgauge.traces.intervals import union

@@ -56,21 +56,21 @@ def _table(title: str, cases: list[CaseResult], axes: list[str]) -> Table:
 
     cells: list[tuple[Column, Callable[[CaseResult], Cell]]] = [
         *((Column(axis), partial(label, axis)) for axis in axes),
-        (Column("variant"), name_of),
-        (Column("median", "s"), lambda each: each.median_s),
-        (Column("speed-up", "times"), speedup_of),
-        (Column("verdict"), verdict_of),
-        (Column("first call", "s"), lambda each: each.first_call_s),
-        (Column("calls to repay", "count"), lambda each: each.break_even_calls),
-        (Column("peak memory", "bytes"), lambda each: each.peak_bytes),
-        (Column("page faults", "count"), faults),
-        (Column("items", "per_s"), lambda each: each.items_per_s),
-        (Column("machine"), lambda each: each.machine if axes else None),
+        (Column("Variant"), name_of),
+        (Column("Median", "s"), lambda each: each.median_s),
+        (Column("Speed-up", "times"), speedup_of),
+        (Column("Verdict"), verdict_of),
+        (Column("First call", "s"), lambda each: each.first_call_s),
+        (Column("Calls to repay", "count"), lambda each: each.break_even_calls),
+        (Column("Peak memory", "bytes"), lambda each: each.peak_bytes),
+        (Column("Page faults", "count"), faults),
+        (Column("Items", "per_s"), lambda each: each.items_per_s),
+        (Column("Machine"), lambda each: each.machine if axes else None),
     ]
     notes = dict.fromkeys(name for each in cases for name in each.notes)
     if notes:
         cells.append(
-            (Column("per item", "s"), lambda each: 1 / each.items_per_s if each.items_per_s else None)
+            (Column("Per item", "s"), lambda each: 1 / each.items_per_s if each.items_per_s else None)
         )
     cells += [(Column(name, "number"), partial(note, name)) for name in notes]
     shown = [(column, cell) for column, cell in cells if any(cell(each) for each in cases)]
