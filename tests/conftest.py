@@ -3,10 +3,16 @@ import signal
 import subprocess
 import sys
 import textwrap
+import tomllib
+import traceback
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from torchgauge.records.findings import Code
+
+FIRED_BY = tomllib.loads((Path(__file__).parent / "findings" / "fired_by.toml").read_text())
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -20,6 +26,37 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that is listed for a finding fails unless the product makes it, in this process."""
+    owed, make = {code for code, name in FIRED_BY.items() if name == item.name}, Code.finding
+
+    def watched(code, *args, **kwargs):
+        callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if next(name for name in callers if name != Code.__module__).startswith("torchgauge."):
+            owed.discard(code)
+        return make(code, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if owed:
+            patch.setattr(Code, "finding", watched)
+        result = yield
+    assert not owed, f"fired_by.toml lists this test for {sorted(owed)}, which the product did not report"
+    return result
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.name in FIRED_BY.values():
+        report.outcome, report.longrepr = (
+            "failed",
+            "a test in fired_by.toml may not skip or be expected to fail",
+        )
+        vars(report).pop("wasxfail", None)
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
