@@ -2,7 +2,8 @@
 
     python benchmarks/profile_planted.py [NAME ...]
 
-Every workload below has a `clean` and a `planted` variant.
+Every workload below has a `clean` and a `planted` variant. The output is a Markdown table, and the
+causes of a miss go to standard error.
 """
 
 import sys
@@ -14,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import torchgauge as tg
+from torchgauge import units
 
 EXPECTED = {}
 
@@ -213,40 +215,34 @@ def extra_optimizer_work(fault):
     return step
 
 
-def main():
-    from torchgauge.explain.profiling import profile_point
-    from torchgauge.records.bench import Options
-    from torchgauge.records.profile import ProfileOptions
-    from torchgauge.workers.launcher import Launcher
-    from torchgauge.workloads.sources import resolve
+def judge(name, clean, result):
+    """The cells of a case's row, and whether the planted cause was found."""
+    if result.explanation is None:
+        print(name, *(each.message for each in clean.findings + result.findings), sep="\n  ", file=sys.stderr)
+        return [""] * 5, False
+    gap, causes = result.explanation.delta_us, result.explanation.causes
+    (kind, word), first = EXPECTED[name], causes[0]
+    found = first.kind == kind and word in first.name and 0.8 <= first.delta_us / gap <= 1.2
+    for cause in () if found else causes[:5]:
+        print(f"{name}: {cause.delta_us:+,.1f} µs, {cause.name}: {cause.detail}", file=sys.stderr)
+    rest = next(each for each in causes if each.kind == "unexplained")
+    shares = [f"{each.delta_us / gap:.0%}" for each in (first, rest)]
+    return [units.microseconds(clean.step_us), units.microseconds(gap), f"`{first.kind}`", *shares], found
 
-    missed = 0
-    with Launcher(threads=1) as launcher:
-        print(launcher.environment("cpu"))
-        for name in sys.argv[1:] or EXPECTED:
-            began = time.monotonic()
-            (cases,) = launcher.plan(resolve(f"{__file__}::{name}")).points
-            clean, result = profile_point(launcher, cases, Options(threads=1), ProfileOptions())
-            if result.explanation is None:
-                print(f"MISS {name}: {[each.message for each in clean.findings + result.findings]}")
-                missed += 1
-                continue
-            gap, causes = result.explanation.delta_us, result.explanation.causes
-            kind, word = EXPECTED[name]
-            share = causes[0].delta_us / gap
-            rest = next(each.delta_us for each in causes if each.kind == "unexplained") / gap
-            found = causes[0].kind == kind and word in causes[0].name and 0.8 <= share <= 1.2
-            missed += not found
-            print(
-                f"{'ok  ' if found else 'MISS'} {name}: {share:.0%} of {gap:+,.0f} µs "
-                f"on {clean.step_us:,.0f}, "
-                f"{rest:+.0%} unexplained, distortion {result.paired_distortion:.2f} "
-                f"({time.monotonic() - began:.0f} s)\n     {result.explanation.summary}",
-                flush=True,
-            )
-            for cause in () if found else causes[:5]:
-                print(f"       {cause.delta_us:+10,.1f} {cause.name}: {cause.detail}")
-    return int(missed > 0)
+
+def main():
+    names, hits = sys.argv[1:] or list(EXPECTED), 0
+    if unknown := [name for name in names if name not in EXPECTED]:
+        sys.exit(f"no case is named {unknown[0]}; choose from {', '.join(EXPECTED)}")
+    print("| Name | Clean step | Gap | Kind ranked first | Its share | Unexplained | Found |")
+    print("|---" * 7 + "|")
+    for name in names:
+        record = tg.profile(f"{__file__}::{name}", threads=1)
+        cells, found = judge(name, *record.results)
+        hits += found
+        print(f"| `{name}` | {' | '.join(cells)} | {'yes' if found else '**no**'} |", flush=True)
+    print(f"\nFound {hits} of {len(names)}, on {record.environment}.")
+    return int(hits < len(names))
 
 
 if __name__ == "__main__":
