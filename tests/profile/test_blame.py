@@ -92,12 +92,14 @@ def on_device(side_of, tmp_path):
 @pytest.mark.parametrize(
     ("reader", "us"), [("aten::item", 40), ("aten::nonzero", 38), ("aten::_to_copy", 38)]
 )
-def test_a_wait_for_the_device_is_synchronisation(on_device, reader, us):
+def test_a_wait_for_the_device_is_synchronisation(on_device, tmp_path, reader, us):
     clean, waiting = on_device("clean"), on_device("waiting", reader)
     for sides, sign, less in (((clean, waiting), 1, ""), ((waiting, clean), -1, "less ")):
         cause = explain(*sides).causes[0]
         assert cause.name == f"{less}host-device synchronisation ({reader})"
         assert (cause.kind, cause.delta_us) == ("synchronisation", pytest.approx(sign * us))
+        by_diff = tg.diff(*(tmp_path / side.name for side in sides)).explanation.causes[0]
+        assert (by_diff.kind, by_diff.name, by_diff.delta_us) == (cause.kind, cause.name, cause.delta_us)
 
 
 def test_a_wait_is_not_blamed_for_slow_python(on_device):
@@ -116,4 +118,8 @@ def test_causes_planted_on_an_h100(public_data, side_of, name, kind):
     explanation = explain(side_of("clean", clean), side_of(name, planted))
     first = explanation.causes[0]
     assert first.kind == kind and first.delta_us == pytest.approx(explanation.delta_us, rel=0.2)
+    by_diff = tg.diff(clean, planted).explanation
+    assert (by_diff.causes[0].kind, by_diff.causes[0].name) == (kind, first.name)
+    assert by_diff.causes[0].delta_us == pytest.approx(by_diff.delta_us, rel=0.2)
+    assert (".item()" in by_diff.summary) == (".item()" in explanation.summary) == (name == "sync")
     assert not any("cudaDeviceSynchronize" in each.message for each in tg.trace(planted).results[0].findings)

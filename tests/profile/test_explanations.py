@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import torchgauge as tg
 from torchgauge.explain.captures import cost_factor
 from torchgauge.explain.explaining import explain
 from torchgauge.explain.grouping import Grouping
@@ -203,6 +204,70 @@ def test_a_change_is_recognised_in_both_directions(profile_loop, side_of, tmp_pa
         sides.append(side_of(name, tmp_path / name))
     groups = Grouping(Pair(*(sides[::-1] if backwards else sides))).groups
     assert any(group.kind == kind and member in {entry.name for entry in group.weights} for group in groups)
+    traces = [tmp_path / name for name in ("ba" if backwards else "ab")]
+    assert kind in {cause.kind for cause in tg.diff(*traces).explanation.causes}
+
+
+def diff_of_plain_traces(folder, *steps):
+    """The kinds of cause between traces of torch's own profiler, with no shapes and no marks of ours."""
+    for number, step in enumerate(steps):
+        step()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as capture:
+            step()
+        capture.export_chrome_trace(str(folder / f"{number}.json"))
+    return tg.diff(folder / "0.json", folder / "1.json").explanation.causes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_found_without_our_marks(tmp_path, reentrant):
+    saving = train(lambda x: checkpoint(NET, x, use_reentrant=reentrant))
+    causes = diff_of_plain_traces(tmp_path, train(NET), saving)
+    (cause,) = (each for each in causes if each.kind == "recomputation")
+    assert cause.name == "recomputation by checkpointing"
+    assert cause.detail.startswith("the backward pass repeats 4 forward calls")
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_gradients_of_gradients_are_not_checkpointing(tmp_path, again):
+    def penalty():
+        (gradient,) = torch.autograd.grad(NET(X).square().sum(), X, create_graph=True)
+        if again:
+            gradient.square().sum().backward()
+
+    assert not any(
+        "checkpointing" in each.name for each in diff_of_plain_traces(tmp_path, train(NET), penalty)
+    )
+
+
+def test_profile_and_diff_agree_on_kept_traces(profile_target, write_workload, tmp_path):
+    target = write_workload("""
+        from torch.utils.checkpoint import checkpoint
+
+        @tg.workload(compare={"fault": ["none", "recomputation", "dtype", "fusion"]})
+        def faulty(fault):
+            x = torch.ones(64, 64, dtype=torch.float64 if fault == "dtype" else None, requires_grad=True)
+
+            def block(x):
+                y = x @ x / 64
+                if fault == "fusion":
+                    return 0.5 * y * (1 + torch.erf(y / 2**0.5))
+                return torch.nn.functional.gelu(y)
+
+            def step():
+                y = checkpoint(block, x, use_reentrant=False) if fault == "recomputation" else block(x)
+                return torch.autograd.grad(y.sum(), x)[0].float()
+
+            return step
+    """)
+    clean, *others = profile_target(target, traces=tmp_path)
+    for result in others:
+        by_diff = tg.diff(tmp_path / clean.trace_file, tmp_path / result.trace_file).explanation
+        ours, theirs = (
+            # What is in brackets is ranked by time.
+            [cause.name.partition(" (")[0] for cause in each.causes if cause.kind == result.variant["fault"]]
+            for each in (result.explanation, by_diff)
+        )
+        assert ours == theirs != []
 
 
 def test_a_graph_break_takes_its_guards(profile_loop, side_of, tmp_path):
@@ -240,5 +305,5 @@ def test_device_idle_time_and_kernels(side_of, tmp_path):
         return side_of(name, tmp_path / name)
 
     assert sizes(explain(gpu("a", 30, 100), gpu("b", 230, 150), "slower")) == {
-        "device idle time, waiting for Python and dispatch": 200, "slower matmuls (aten::mm)": 50,
+        "device idle time, waiting for the host": 200, "slower matmuls (aten::mm)": 50,
     }  # fmt: skip

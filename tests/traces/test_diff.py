@@ -47,19 +47,64 @@ def test_causes_come_by_absolute_size(loop):
 
 
 def test_another_vendor_is_compared_by_operator(loop):
-    assert causes(loop(MATMUL), loop(("aten::mm", "Cijk_Alik", 450))) == [("operator", "aten::mm", -50)]
+    assert causes(loop(MATMUL), loop(("aten::mm", "Cijk_Alik", 450))) == [
+        ("operator", "faster matmuls (aten::mm)", -50)
+    ]
+    (cause,) = tg.diff(loop(MATMUL), loop(("aten::mm", "Cijk_Alik", 450))).explanation.causes
+    assert cause.detail.endswith("gone: gemm; new: Cijk_Alik")
+
+
+def test_an_operator_that_replaces_another_is_compared_by_class(loop):
+    assert causes(loop(MATMUL), loop(("aten::bmm", "batched", 550))) == [
+        ("class", "slower matmuls (aten::bmm)", 50)
+    ]
+
+
+def test_renamed_fused_kernels_are_no_change_in_fusion(loop):
+    old, new = (
+        loop((name, name, us)) for name, us in (("triton_poi_fused_0", 90), ("triton_poi_fused_1", 99))
+    )
+    assert [(kind, delta) for kind, _, delta in causes(old, new)] == [("class", 9)]
+
+
+@pytest.mark.parametrize("names", [("mm", "conv2d"), ("aten::mm", "MyFunction")])
+def test_an_operator_needs_no_namespace(loop, names):
+    old, new = (loop((names[0], "", 500), (names[1], "", us), device=False) for us in (100, 170))
+    ((kind, name, delta),) = causes(old, new)
+    assert (kind, delta) == ("operator", 70) and names[1] in name
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"), [("cudaLaunchKernel", "runtime"), ("cudaStreamSynchronize", "synchronisation")]
+)
+def test_runtime_calls_without_device_events(sketch, call, kind):
+    traces = [sketch(), sketch()]
+    for trace, us in zip(traces, (10, 90), strict=True):
+        for start in trace.steps(2, us + 20):
+            trace.op("aten::mm", start, us + 10)
+            trace.call(call, start + 5, us)
+    assert [(each, delta) for each, _, delta in causes(*traces)] == [(kind, 80)]
+
+
+def test_a_device_that_idles_while_the_optimizer_launches_is_not_the_optimizers_doing(sketch):
+    traces = [sketch(), sketch()]
+    for trace, us in zip(traces, (10, 310), strict=True):
+        for start in trace.steps(2, us + 60):
+            trace.note("Optimizer.step#SGD.step", start, us + 10)
+            trace.launch("aten::add_", start + us, "add", start + us + 10, 50)
+    assert causes(*traces) == [("idle", "device idle time, waiting for the host", 300)]
 
 
 @pytest.mark.parametrize("device", [True, False])
-def test_fusion_is_compared_by_class(loop, device):
+def test_fused_kernels_are_set_against_what_they_replace(loop, device):
     eager = loop(MATMUL, ("aten::add", "add", 100), ("aten::tanh", "tanh", 100), device=device)
     fused = loop(MATMUL, ("triton_poi_fused_0", "triton_poi_fused_0", 120), device=device)
-    assert causes(eager, fused) == [("class", "pointwise", -80)]
+    assert causes(eager, fused) == [("fusion", "fusion gained", -80)]
 
 
 def test_a_new_operator_is_named(loop):
     after = loop(MATMUL, ("aten::copy_", "", 70), device=False)
-    assert causes(loop(MATMUL, device=False), after) == [("operator", "aten::copy_", 70)]
+    assert causes(loop(MATMUL, device=False), after) == [("copies", "more copies (aten::copy_)", 70)]
 
 
 def test_host_work_that_idles_the_device_is_named(loop):
@@ -67,7 +112,9 @@ def test_host_work_that_idles_the_device_is_named(loop):
     for event in after.events:
         if "DataLoader" in event["name"]:
             event["name"] = "log_metrics"
-    assert causes(loop(MATMUL), after) == [("idle", "device idle, waiting for the host in log_metrics", 400)]
+    assert causes(loop(MATMUL), after) == [
+        ("idle", "device idle time, waiting for the host, mostly in log_metrics", 400)
+    ]
 
 
 def test_differences_are_set_against_step_to_step_noise(loop):
@@ -102,12 +149,13 @@ def test_unlike_traces_are_flagged_and_empty_ones_refused(loop, sketch):
 
 
 def test_fusion_takes_in_what_is_left_of_an_operator_and_other_classes(loop):
-    eager = loop(MATMUL, ("aten::mul", "mul", 300), ("aten::mean", "reduce", 100), ("aten::cat", "cat", 50))
+    eager = loop(
+        MATMUL, *[("aten::mul", "mul", 150)] * 2, ("aten::mean", "reduce", 100), ("aten::cat", "cat", 50)
+    )
     kernel = "triton_red_fused_mean_mul_0"
     fused = loop(MATMUL, (kernel, kernel, 150), ("aten::mul", "mul", 10), ("aten::cat", "cat", 55))
-    expected = [("class", "pointwise and reduction", -240), ("kernel", "cat (aten::cat)", 5)]
-    assert causes(eager, fused) == expected
-    assert causes(fused, eager) == [(kind, name, -delta) for kind, name, delta in expected]
+    assert causes(eager, fused) == [("fusion", "fusion gained", -240), ("kernel", "cat (aten::cat)", 5)]
+    assert causes(fused, eager) == [("fusion", "fusion lost", 240), ("kernel", "cat (aten::cat)", -5)]
 
 
 @pytest.mark.parametrize("category", ["cpu_op", "user_annotation"])
@@ -120,8 +168,12 @@ def test_a_compiled_graph_on_the_cpu_is_set_against_what_it_replaces(loop, categ
         return trace
 
     eager = loop(MATMUL, ("aten::add", "", 100), ("aten::tanh", "", 100), device=False)
-    assert causes(eager, compiled("a", 120)) == [("class", "pointwise against compiled code", -80)]
-    assert causes(compiled("a", 120), compiled("b", 130)) == [("class", "compiled code", 10)]
+    assert causes(eager, compiled("a", 120)) == [("fusion", "fusion gained", -80)]
+    assert (
+        "compiled code where the first trace runs 2 calls"
+        in tg.diff(eager, compiled("a", 120)).explanation.summary
+    )
+    assert causes(compiled("a", 120), compiled("b", 130)) == [("class", "slower compiled code", 10)]
     assert tg.trace(compiled("a", 120)).results[0].parts_us["operators"] == 620
 
 
@@ -135,7 +187,7 @@ def test_the_summary_names_a_cause_that_goes_the_way_of_the_change(loop):
     before = loop(MATMUL, ("aten::add", "add", 100), wait=300)
     after = loop(("aten::mm", "gemm", 750), ("aten::add", "add", 300))
     assert tg.diff(before, after).explanation.summary.endswith(
-        "input: 300 µs less; the largest the other way is gemm (aten::mm): 250 µs more."
+        "is gemm (aten::mm): 750 µs against 500 µs; 300 µs of that is won back by waiting for input."
     )
 
 

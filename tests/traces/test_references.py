@@ -124,7 +124,9 @@ def test_findings_on_public_traces(public):
     assert codes["b200_llm_eager.json.gz"] == {"launch_bound"}
 
 
-@pytest.mark.parametrize(("index", "first_cause"), [(0, "waiting for input"), (1, "aten::mul")])
+@pytest.mark.parametrize(
+    ("index", "first_cause"), [(0, "waiting for input"), (1, "slower matmuls (aten::linear)")]
+)
 def test_public_pairs(public, index, first_cause):
     folder, expected, _ = public
     pair = expected["pairs"][index]

@@ -71,7 +71,7 @@ def _as_result(given: PathLike | BenchRecord) -> BenchRecord | Path:
 def _diff_traces(before: Path, after: Path, fail_above: float | None, step: str | None) -> DiffRecord:
     files = [_one_file(before), _one_file(after)]
     labels = file_labels(files)
-    old, new = (digest(load(file), labels[file], step) for file in files)
+    old, new = (digest(load(file, inputs=True), labels[file], step) for file in files)
     return compare(old, new, fail_above)
 
 

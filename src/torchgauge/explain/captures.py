@@ -71,7 +71,7 @@ class Captured:
         if np.median(waited) > 0:
             outside = Entry(Role.OVERHEAD, Class.PYTHON, "")
             found[outside], found[WAITING] = found[outside] - waited, waited
-        return found
+        return found | {kernel: self.by_turn(us) for kernel, us in breakdown.kernels.items()}
 
 
 def cost_factor(nominal_us: float, step_us: float, distortion: float) -> float:

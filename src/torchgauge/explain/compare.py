@@ -5,24 +5,31 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchgauge import units
 from torchgauge.errors import InputError
-from torchgauge.explain.atoms import Atoms, atoms
-from torchgauge.explain.noise import FOR_TOTAL, Samples, beyond_noise
-from torchgauge.explain.trace_causes import explain
+from torchgauge.explain import pricing
+from torchgauge.explain.breakdown import Floats, break_down
+from torchgauge.explain.captures import Captured, Turn
+from torchgauge.explain.explaining import explain_traces
+from torchgauge.explain.noise import FOR_TOTAL, beyond_noise
+from torchgauge.explain.roles import called_by_torchscript, find_roles, real_operators
+from torchgauge.explain.runs import Run
 from torchgauge.records.diff import Change, DiffRecord, Side
 from torchgauge.records.findings import Code, Finding
-from torchgauge.traces.budget import Part, make_budget
-from torchgauge.traces.events import Ints, Kind
+from torchgauge.records.profile import EventCosts
+from torchgauge.traces.budget import Budget, Part, make_budget
+from torchgauge.traces.events import Ints, Kind, Mask
 from torchgauge.traces.model import Trace
 from torchgauge.traces.names import short_names
 from torchgauge.traces.soundness import soundness
 from torchgauge.traces.steps import WHOLE_TRACE, find_steps, likeliest_marker, try_marker
 
+_NOISE = {True: ", beyond step-to-step noise", False: ", within step-to-step noise", None: ""}
 _UNDERMINING = ("truncated", "no_steps", "uneven_repeats", "unlike_captures")
 
 
 class _Series(NamedTuple):
-    steps_us: Samples
+    steps_us: Floats
     calls_per_step: float | None = None
     whole_trace_us: float | None = None
 
@@ -32,7 +39,7 @@ class Digest:
     """All that a diff needs of one trace, so that two event tables are never in memory at once."""
 
     side: Side
-    atoms: Atoms
+    run: Run
     parts: dict[str, _Series]
     operators: dict[str, _Series]
     kernels: dict[str, _Series]
@@ -70,13 +77,27 @@ def digest(trace: Trace, file: str, step: str | None = None) -> Digest:
         finding.message = f"{file}: {finding.message}"
     return Digest(
         side=Side(file, steps.source, float(steps_us.mean()), steps_us.tolist(), kernel_us, devices),
-        atoms=atoms(trace, budget),
+        run=_as_run(trace, budget, step_of >= 0),
         parts={p.label: _Series(budget.by_step[:, p] / 1000) for p in Part if budget.by_step[:, p].any()},
         operators=by_name((Kind.OPERATOR,), trace.self_ns),
         kernels=by_name((Kind.KERNEL, Kind.ACCELERATOR), events.duration_ns),
         findings=findings,
         marker=likeliest_marker(trace) if steps.source == WHOLE_TRACE else None,
     )
+
+
+def _as_run(trace: Trace, budget: Budget, inside: Mask) -> Run:
+    """Each step is a turn, and what recording cost is not known. Only the earlier run is ever named."""
+    roles, steps, amounts = find_roles(trace), len(budget.steps), {}
+    breakdown = break_down(trace, budget, roles, EventCosts(0.0, 0.0, 0.0))
+    # The shapes that TorchScript records cannot be read without torch's schemas.
+    scripted = (called_by_torchscript(trace) & real_operators(trace)).any()
+    if any(each.dims for each in trace.events.input_sets) and not scripted:
+        priced, _ = pricing.price(trace, inside, lambda _: None, lambda _, tensors: len(tensors))
+        amounts = pricing.amounts(trace, roles, priced, steps)
+    step_us = float(budget.ns.sum()) / 1000 / steps
+    capture = Captured(breakdown, [Turn(1, 0.0, 0.0, 0)] * steps, np.full(steps, step_us))
+    return Run("the first trace", step_us, [capture], amounts, compiled=breakdown.regions > 0)
 
 
 def compare(before: Digest, after: Digest, fail_above: float | None = None) -> DiffRecord:
@@ -87,7 +108,9 @@ def compare(before: Digest, after: Digest, fail_above: float | None = None) -> D
     findings = before.findings + after.findings + _comparability(old, new, before.marker or after.marker)
     unmarked = old.step_source == new.step_source == WHOLE_TRACE
     subject = "The trace" if unmarked else "A step"
-    explanation = explain(before.atoms, after.atoms, subject)
+    times = f"{units.microseconds(old.step_us)} to {units.microseconds(new.step_us)}"
+    headline = f"{subject} goes from {times} ({percent:+.1f}%){_NOISE[noise]}."
+    explanation = explain_traces(before.run, after.run, headline, "undecided" if noise is False else None)
     if unmarked and (uneven := _uneven_repeats(before, after)):
         findings.append(uneven)
     if any(each.code in _UNDERMINING and each.severity != "info" for each in findings):

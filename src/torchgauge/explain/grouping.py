@@ -10,9 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from torchgauge.explain import wording
-from torchgauge.explain.breakdown import Entry
-from torchgauge.explain.roles import Role
+from torchgauge.explain.breakdown import COMPILED_CODE, Entry
+from torchgauge.explain.roles import COMPILED_REGION, Role
 from torchgauge.explain.runs import Pair, Run, Weights
 from torchgauge.operators.classes import Class
 
@@ -21,9 +23,12 @@ _ARITHMETIC = (Class.POINTWISE, Class.REDUCTION)
 _CAST = re.compile(r"aten::(to|_to_copy|type_as)$")
 _ELEMENTARY = re.compile(r"aten::(add|r?sub|mul|div|neg|pow|square|sum|exp|sqrt)_?$")
 _JOIN = re.compile(r"aten::(cat|stack|concat|[hv]stack)$")
+_OPAQUE = re.compile(f"{COMPILED_CODE}|{COMPILED_REGION}|CompiledFunction(Backward)?$")
 # Fewer extra calls than this are no loop, and a call that adds less time than this is all dispatch.
 _LOOP_CALLS, _TINY_CALL_US = 7, 4.0
 _MOST_DISPATCH_US, _WAKING_SHARE = 12.0, 0.2
+# The most Python that goes with one call of a loop, a checkpoint or compiled code, profiler included.
+_MOST_PYTHON_US = 200.0
 # Giving fresh pages back, which happens between operators, costs up to this share of touching them.
 _RELEASE_SHARE, _MANY_FAULTS = 0.3, 100
 
@@ -42,8 +47,9 @@ class Grouping:
     def __init__(self, pair: Pair) -> None:
         self.pair, self.groups = pair, list[Group]()
         self._free = dict.fromkeys(pair.entries)
-        self._overhead = pair.of_role(Role.OVERHEAD, Role.VIEW)
-        self._overhead_left = 1.0
+        self._overhead, self._overhead_left = list[Entry](), 1.0
+        self._hidden_kernels()
+        self._overhead = self._of_role(Role.OVERHEAD, Role.VIEW)
         self._take(self._overhead)
 
         self._synchronisation()
@@ -60,21 +66,32 @@ class Grouping:
         self._guards()
         self._share_dispatch()
         if self._overhead_left > 0:
-            self._add(*wording.overhead(pair, self._overhead, self._overhead_left), [], with_overhead=True)
+            self._add(*wording.overhead(pair, self._overhead, self._overhead_left), [], overhead=1.0)
+
+    def _hidden_kernels(self) -> None:
+        """On a CPU, only our own captures show the kernels of compiled code. Else they are its own time."""
+        pair = self.pair
+        opaque = [each for each in pair.entries if _OPAQUE.match(each.name)]
+        if not opaque or pair.of_role(Role.FUSED) or pair.before.on_device or pair.after.on_device:
+            return
+        better, worse = sorted((pair.before, pair.after), key=lambda side: not pair.us(side, opaque))
+        graphs = [each for each in opaque if each.name == COMPILED_CODE]
+        if not pair.us(worse, opaque) and (replaced := self._replaced(better, worse)):
+            self._add(*wording.fusion(pair, better, worse, replaced), opaque + replaced)
+        elif graphs and not pair.paired and pair.before.regions == pair.after.regions:
+            self._add("class", *wording.operators(pair, Class.OTHER, graphs)[1:], graphs)
 
     def _synchronisation(self) -> None:
         """A wait lets the device run dry, but for no longer than the host spends on the waiting calls."""
         pair, entries = self.pair, self._of_role(Role.SYNCHRONISATION)
-        extra, idle, share = pair.extra_waits(), pair.delta(self._overhead), 0.0
-        if extra * idle > 0:
+        waits, share = pair.extra_waits(), 0.0
+        if waits and pair.on_device:
+            extra, us = np.sum(list(waits.values()), axis=0).tolist()
             sign = 1 if extra > 0 else -1
             calls = abs(extra) + max(0.0, sign * pair.extra_calls(pair.of_role(Role.VIEW)))
-            most = max(0.0, sign * (pair.after.waits_us - pair.before.waits_us)) + calls * _MOST_DISPATCH_US
-            share = min(1.0, most / abs(idle))
+            share = self._share_up_to(sign * (max(0.0, sign * us) + calls * _MOST_DISPATCH_US))
         if entries or share:
-            self._add(*wording.synchronisation(pair, entries), entries)
-            self.groups[-1].weights |= dict.fromkeys(self._overhead, share)
-            self._overhead_left -= share
+            self._add(*wording.synchronisation(pair, entries), entries, overhead=share)
 
     def _wholes(self) -> None:
         for op_class, entries in _by_class(self._of_role(Role.WHOLE)).items():
@@ -82,14 +99,13 @@ class Grouping:
         if entries := self._of_role(Role.WAITING):
             # Going to sleep and waking up again keep the processor busy for a little.
             waking = 0 < self.pair.delta(self._overhead) / (self.pair.delta(entries) or 1.0) < _WAKING_SHARE
-            self._add(*wording.waiting(self.pair, entries), entries, with_overhead=waking)
+            self._add(*wording.waiting(self.pair, entries), entries, overhead=waking)
 
     def _recomputation(self) -> None:
-        pair = self.pair
         if entries := self._of_role(Role.RECOMPUTATION):
             # Checkpointing also runs Python for every tensor that it saves, in both passes.
-            changed = pair.extra_calls(entries) * pair.delta(self._overhead) > 0
-            self._add(*wording.recomputation(pair, entries), entries, with_overhead=changed)
+            share = self._share_up_to(self.pair.extra_calls(entries) * _MOST_PYTHON_US)
+            self._add(*wording.recomputation(self.pair, entries), entries, overhead=share)
 
     def _compiled(self) -> None:
         """Fused kernels are set against the operators that they replace."""
@@ -97,17 +113,21 @@ class Grouping:
         kernels = [each for each in self._of_role(Role.FUSED) if each.op_class != Class.MATMUL]
         eager = [each for each in self._of_role(Role.OPERATOR) if each.op_class in _FUSIBLE]
         better, worse = sorted(sides, key=lambda side: (not side.calls(kernels), side.calls(kernels + eager)))
-        fusion = []
-        if any(pair.extra_calls([each]) for each in kernels):
-            replaced = [each for each in eager if better.calls([each]) < worse.calls([each])]
+        fusion, replaced = [], self._replaced(better, worse)
+        # Kernels that only change their names, one for one, are no change in fusion.
+        if pair.extra_calls(kernels) or (replaced and any(pair.extra_calls([each]) for each in kernels)):
             fusion = kernels + replaced + self._of_role(Role.GRAPH)
         breaks = len(pair.before.graph_breaks) != len(pair.after.graph_breaks)
         if all(side.compiled for side in sides) and (breaks or pair.before.regions != pair.after.regions):
             wrappers = self._of_role(Role.GUARDS) + ([] if fusion else self._of_role(Role.GRAPH))
             words = wording.graph_breaks(pair, fusion, wrappers + self._overhead)
-            self._add(*words, fusion + wrappers, with_overhead=True)
+            self._add(*words, fusion + wrappers, overhead=1.0)
         elif fusion:
             self._add(*wording.fusion(pair, better, worse, fusion), fusion)
+
+    def _replaced(self, better: Run, worse: Run) -> list[Entry]:
+        eager = (each for each in self._of_role(Role.OPERATOR) if each.op_class in _FUSIBLE)
+        return [each for each in eager if better.calls([each]) < worse.calls([each])]
 
     def _loop(self, few: Run, many: Run) -> None:
         """Many more calls that do no more work, or too little to outweigh their dispatch."""
@@ -131,9 +151,13 @@ class Grouping:
                 for each in self._of_role(Role.OPERATOR)
                 if not 0 <= extra([each]) < (1 if _JOIN.match(each.name) else _LOOP_CALLS)
             ]
-        if entries := list(dict.fromkeys(split + tiny)):
-            words = wording.loop(pair, many, entries, pair.of_role(Role.VIEW), self._overhead)
-            self._add(*words, entries, with_overhead=True)
+        entries, views = list(dict.fromkeys(split + tiny)), pair.of_role(Role.VIEW)
+        sign = 1 if many is pair.after else -1
+        share = self._share_up_to(sign * max(extra(entries), extra(entries + views)) * _MOST_PYTHON_US)
+        # On a device, small calls are a cause only if they leave it idle, and so make their side the slower.
+        cost = sign * (pair.delta(entries) + share * pair.delta(self._overhead))
+        if entries and (not many.on_device or (share and cost > 0)):
+            self._add(*wording.loop(pair, many, entries, views, self._overhead), entries, overhead=share)
 
     def _same_work(self, few: Run, many: Run, entries: list[Entry]) -> bool:
         """Whether the work grew far less than the calls did. Without shapes, time stands in for it."""
@@ -160,18 +184,21 @@ class Grouping:
 
     def _written_out(self, few: Run, many: Run) -> None:
         """One operator, such as a layer norm or attention, against the several that spell it out."""
-        entries = self._of_role(Role.OPERATOR)
+        pair, entries = self.pair, self._of_role(Role.OPERATOR)
         gone = [e for e in entries if e.op_class in (*_ARITHMETIC, Class.ATTENTION, Class.OTHER)]
-        gone = [each for each in gone if few.calls([each]) > many.calls([each])]
+        # A kernel whose operator is not known says nothing of how the code is written.
+        gone = [each for each in gone if few.calls([each]) > many.calls([each]) and not self._is_kernel(each)]
         gone = [each for each in gone if not _ELEMENTARY.match(each.name)]
         attention = any(each.op_class == Class.ATTENTION for each in gone)
-        parts = (*_ARITHMETIC, Class.MATMUL, Class.COPY) if attention else _ARITHMETIC
+        classes = (*_ARITHMETIC, Class.MATMUL, Class.COPY) if attention else _ARITHMETIC
+        parts = [each for each in entries if each.op_class in classes and each not in gone]
         grown = [
-            each for each in entries if each.op_class in parts and many.calls([each]) > few.calls([each])
+            each for each in parts if many.calls([each]) > few.calls([each]) and not self._is_kernel(each)
         ]
-        lost, gained = few.calls(gone) - many.calls(gone), many.calls(grown) - few.calls(grown)
-        if gone and len(grown) > 1 and gained >= 2 * lost:
-            self._add(*wording.fusion(self.pair, few, many, gone + grown), gone + grown)
+        lost, gained = few.calls(gone) - many.calls(gone), many.calls(parts) - few.calls(parts)
+        products = [e for e in entries if e.op_class in (Class.MATMUL, Class.CONVOLUTION) and e not in parts]
+        if gone and len(grown) > 1 and gained >= 2 * lost and not pair.extra_calls(products):
+            self._add(*wording.fusion(pair, few, many, gone + grown), gone + grown)
 
     def _repeated(self, few: Run, many: Run) -> None:
         """More calls of several classes, all with shapes that the other side runs too."""
@@ -186,15 +213,39 @@ class Grouping:
 
     def _classes(self) -> None:
         for op_class, entries in _by_class(self._of_role(Role.OPERATOR, Role.FUSED)).items():
+            if not self.pair.paired:
+                self._finest(op_class, entries)
+                continue
             for members in [[each] for each in entries] if op_class == Class.OTHER else [entries]:
                 self._add(*wording.operators(self.pair, op_class, members), members)
+
+    def _finest(self, op_class: Class, entries: list[Entry]) -> None:
+        """Split a class by the finest name that two traces share, which is then the kind of the cause.
+
+        That is the kernel where an operator launches the same ones in both. Operators whose calls differ
+        stay together, so that one which another has replaced does not show as a gain and a loss.
+        """
+        pair = self.pair
+        changed = [each for each in entries if pair.extra_calls([each])]
+        for members in filter(None, [changed, *([each] for each in entries if each not in changed)]):
+            kind, name, detail = wording.operators(pair, op_class, members)
+            in_speed_only = members is not changed and name.startswith(("slower", "faster"))
+            kernels = pair.kernels[members[0]]
+            shared = all(pair.us(side, [each]) for side in (pair.before, pair.after) for each in kernels)
+            if in_speed_only and kernels and shared:
+                self._take(members)
+                self.groups += [Group(*wording.kernel(pair, each), {each: 1.0}) for each in kernels]
+                continue
+            if in_speed_only or op_class != Class.COPY:
+                kind = "class" if members[1:] else "kernel" if self._is_kernel(members[0]) else "operator"
+            self._add(kind, name, detail, members)
 
     def _guards(self) -> None:
         pair = self.pair
         if entries := self._of_role(Role.GUARDS, Role.GRAPH):
             # Part of the way into compiled code is Python that records no event.
-            entering = (pair.after.regions - pair.before.regions) * pair.delta(self._overhead) > 0
-            self._add(*wording.guards(pair, entries), entries, with_overhead=entering)
+            share = self._share_up_to((pair.after.regions - pair.before.regions) * _MOST_PYTHON_US)
+            self._add(*wording.guards(pair, entries), entries, overhead=share)
 
     def _share_dispatch(self) -> None:
         """A call that is added or removed brings the Python around it, as far as that is plausible."""
@@ -205,6 +256,8 @@ class Grouping:
         claims = []
         for group in self.groups:
             entries = [each for each in group.weights if each.role in (Role.OPERATOR, Role.FUSED)]
+            if group.kind == Class.OPTIMIZER.label and pair.on_device:
+                entries = list(group.weights)
             release = _RELEASE_SHARE * sign * pair.delta(entries) if faults else 0.0
             claims.append(max(0.0, sign * pair.extra_calls(entries) * _MOST_DISPATCH_US, release))
         if not available or not any(claims):
@@ -215,6 +268,14 @@ class Grouping:
                 group.weights[entry] = group.weights.get(entry, 0.0) + self._overhead_left * claim / whole
         self._overhead_left *= 1 - sum(claims) / whole
 
+    def _share_up_to(self, most_us: float) -> float:
+        """The share of the change in overhead that this much time is; none if they differ in sign."""
+        delta = self.pair.delta(self._overhead)
+        return min(1.0, most_us / delta) if most_us * delta > 0 else 0.0
+
+    def _is_kernel(self, entry: Entry) -> bool:
+        return any(each.kernel == entry.name for each in self.pair.kernels[entry])
+
     def _of_role(self, *roles: Role) -> list[Entry]:
         return [entry for entry in self._free if entry.role in roles]
 
@@ -222,14 +283,13 @@ class Grouping:
         for entry in entries:
             del self._free[entry]
 
-    def _add(
-        self, kind: str, name: str, detail: str, entries: list[Entry], with_overhead: bool = False
-    ) -> None:
+    def _add(self, kind: str, name: str, detail: str, entries: list[Entry], overhead: float = 0.0) -> None:
+        """Claim the entries, and a share of the overhead as far as any is left."""
         self._take(entries)
         weights = dict.fromkeys(entries, 1.0)
-        if with_overhead and self._overhead_left:
-            weights |= dict.fromkeys(self._overhead, self._overhead_left)
-            self._overhead_left = 0.0
+        if share := min(overhead, self._overhead_left):
+            weights |= dict.fromkeys(self._overhead, share)
+            self._overhead_left -= share
         self.groups.append(Group(kind, name, detail, weights))
 
 

@@ -3,14 +3,14 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-Samples = NDArray[np.float64]
+from torchgauge.explain.breakdown import Floats
+
 FOR_TOTAL = 0.95
 FOR_ONE_OF_MANY = 0.99
 
 
-def beyond_noise(before: Samples, after: Samples, confidence: float = FOR_ONE_OF_MANY) -> bool | None:
+def beyond_noise(before: Floats, after: Floats, confidence: float = FOR_ONE_OF_MANY) -> bool | None:
     """Test one value per step. `None` unless both sides have two steps or more."""
     from scipy.special import stdtrit
 

@@ -87,6 +87,7 @@ def called_by_torchscript(trace: Trace) -> Mask:
 def find_roles(trace: Trace) -> Roles:
     events, own = trace.events, trace.own_class
     real = real_operators(trace)
+    real |= _bare_operators(trace, real)
     unchanged = events.named(_MAYBE_COPY) & (child_counts(trace, real) == 0)
     working = real & (own != int(Class.VIEW)) & ~unchanged & ~events.named(f"{_SCALAR_READ}|{_GRAPH}")
 
@@ -112,7 +113,7 @@ def find_roles(trace: Trace) -> Roles:
     hands_out = (child_counts(trace, looped & working) > 0) & ~calls & (own != int(Class.CONVOLUTION))
     role[hands_out] = Role.OVERHEAD
     op_class[copies[owner]] = Class.COPY
-    role[_recomputed(trace)] = Role.RECOMPUTATION
+    role[_recomputed(trace, working)] = Role.RECOMPUTATION
     whole = among(trace.op_class, *_WHOLE)
     role[whole], op_class[whole] = Role.WHOLE, trace.op_class[whole]
 
@@ -128,6 +129,15 @@ def find_roles(trace: Trace) -> Roles:
     is_call[work] = ~owned
     owner[events.named(STEP_MARK).take(owner)] = NONE
     return Roles(owner, role, op_class, is_call)
+
+
+def _bare_operators(trace: Trace, real: Mask) -> Mask:
+    """Mark the operators with no namespace: all of an early profiler's, and functions that call no other."""
+    events = trace.events
+    operators = events.of_kind(Kind.OPERATOR)
+    bare = operators & ~among(trace.own_class, Class.AUTOGRAD, Class.PYTHON)
+    bare &= ~events.named(f"{_BOOKKEEPING}|{COMPILED_REGION}|{_GRAPH}|{_GUARDS}")
+    return bare & ((child_counts(trace, operators) == 0) | (not real.any()))
 
 
 def _hidden_copies(trace: Trace, working: Mask, around: Ints) -> Mask:
@@ -169,12 +179,18 @@ def _device_reads(trace: Trace) -> Mask:
     return reads & (trace.device_total_ns > 0) if len(trace.work) else np.zeros_like(reads)
 
 
-def _recomputed(trace: Trace) -> Mask:
+def _recomputed(trace: Trace, working: Mask) -> Mask:
     """Mark what checkpointing runs again: forward code that is called from a node of the backward pass."""
     events, nodes = trace.events, backward_nodes(trace.events)
-    in_node = nearest(trace.parent, nodes) >= 0
-    again = events.named(f"{RECOMPUTATION}|CheckpointFunctionBackward$") | (
-        events.named(ANNOTATION_PREFIX) & in_node
-    )
+    node = nearest(trace.parent, nodes)
+    again = events.named(f"{RECOMPUTATION}|CheckpointFunctionBackward$")
+    again |= events.named(ANNOTATION_PREFIX) & (node >= 0)
+    # Without marks, a sequence number tells: an operator has one only while gradients are being recorded.
+    numbered = (node >= 0) & ~nodes & (events.sequence >= 0)
+    if not again.any() and (numbered & working).any():
+        # `create_graph` records them too, but in every node, and for nodes that a later pass runs.
+        some_plain = np.setdiff1d(node[working & (node >= 0)], node[numbered]).size
+        if some_plain and not numbered[trace.forward[trace.forward >= 0]].any():
+            again = numbered
     inner = nearest(trace.parent, again | nodes)
     return (inner >= 0) & again.take(inner)

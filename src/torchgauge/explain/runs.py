@@ -1,4 +1,4 @@
-"""Two variants side by side, turn by turn."""
+"""Two runs side by side, and how the difference between them is measured."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import numpy as np
 
 from torchgauge.explain.breakdown import Entry, Floats
 from torchgauge.explain.captures import WAITING, Captured
+from torchgauge.explain.noise import beyond_noise
 from torchgauge.explain.pricing import Amount
 from torchgauge.explain.roles import Role
 from torchgauge.measure import stats
@@ -20,7 +21,7 @@ _MOST_STRETCH = 2.0
 
 @dataclass(eq=False)
 class Run:
-    """A variant's captures, one per round, and what else is known of it."""
+    """A variant's captures, one per round, or a single trace; and what else is known of it."""
 
     name: str
     step_us: float
@@ -32,17 +33,13 @@ class Run:
 
     def __post_init__(self) -> None:
         self.times = [each.corrected() for each in self.captures]
-        self._calls: dict[Entry, float] = {}
+        self._calls: dict[Entry, float] = defaultdict(float)
+        self.waits: dict[str, Floats] = {}
         for breakdown in (each.breakdown for each in self.captures):
             for entry, calls in zip(breakdown.entries, breakdown.calls.tolist(), strict=True):
-                self._calls[entry] = self._calls.get(entry, 0.0) + calls / len(self.captures)
-        self.waits: dict[str, float] = defaultdict(float)
-        """By name, the calls that make the host wait for the device."""
-        self.waits_us = 0.0
-        for each in self.captures:
-            for name, waits in each.breakdown.waits.items():
-                self.waits[name] += waits.calls / len(self.captures)
-                self.waits_us += waits.us / len(self.captures)
+                self._calls[entry] += calls / len(self.captures)
+            for name, waits in breakdown.waits.items():
+                self.waits[name] = self.waits.get(name, 0.0) + waits / len(self.captures)
         self.regions = fmean(each.breakdown.regions for each in self.captures)
         self.on_device = any(each.breakdown.on_device for each in self.captures)
         self.profiled_page_faults = fmean(turn.page_faults for each in self.captures for turn in each.turns)
@@ -69,18 +66,26 @@ class Run:
 
 
 class Pair:
-    """Differences between two sides, by the estimator that gives their unprofiled gap.
+    """Differences between two runs. Weights say how much of each entry a difference takes in.
 
-    Within a turn the machine runs at one speed, which the baseline's unprofiled time gives. Each round
-    is reduced to its median turn, and rounds are averaged without the highest and the lowest.
+    Two traces are compared by their mean steps, as recorded, so that the differences add up exactly.
+
+    Variants that took turns are `paired`, and use the estimator that gives their unprofiled gap. Within a
+    turn the machine runs at one speed, which the baseline's unprofiled time gives. Each round is reduced
+    to its median turn, and rounds are averaged without the highest and the lowest.
     """
 
-    def __init__(self, before: Run, after: Run) -> None:
-        self.before, self.after = before, after
-        self._scales = [before.step_us / each.unprofiled_us for each in before.captures]
-        rounds = range(len(before.captures))
-        self._stretches = [1.0 if after.on_device else self._stretch(number) for number in rounds]
-        self.entries = list(dict.fromkeys(e for side in (before, after) for each in side.times for e in each))
+    def __init__(self, before: Run, after: Run, paired: bool = True) -> None:
+        self.before, self.after, self.paired = before, after, paired
+        self.on_device = before.on_device and after.on_device
+        self._scales = [before.step_us / each.unprofiled_us if paired else 1.0 for each in before.captures]
+        stretched = paired and not (before.on_device or after.on_device)
+        self._stretches = [self._stretch(number) if stretched else 1.0 for number in range(len(self._scales))]
+        found = dict.fromkeys(e for side in (before, after) for each in side.times for e in each)
+        self.entries = [entry for entry in found if not entry.kernel]
+        self.kernels: dict[Entry, list[Entry]] = defaultdict(list)
+        for entry in (each for each in found if each.kernel):
+            self.kernels[entry._replace(kernel="")].append(entry)
 
     def of_role(self, *roles: Role) -> list[Entry]:
         return [entry for entry in self.entries if entry.role in roles]
@@ -89,19 +94,28 @@ class Pair:
         entries = list(entries)
         return self.after.calls(entries) - self.before.calls(entries)
 
-    def extra_waits(self) -> float:
-        return round(sum(self.after.waits.values()) - sum(self.before.waits.values()), 6)
+    def extra_waits(self) -> dict[str, Floats]:
+        """The change in number and length of the waits whose number moved as the total did, most first."""
+        old, new = self.before.waits, self.after.waits
+        moves = {name: np.round(new.get(name, 0.0) - old.get(name, 0.0), 6) for name in old | new}
+        total = round(sum(calls for calls, _ in moves.values()), 4)
+        names = sorted(moves, key=lambda name: -abs(moves[name][0]))
+        return {name: moves[name] for name in names if moves[name][0] * total > 0}
 
     def us(self, side: Run, entries: Iterable[Entry]) -> float:
+        middle = np.median if self.paired else np.mean
         turns = self._turns(side, dict.fromkeys(entries, 1.0))
-        return max(0.0, _trimmed_mean([float(np.median(each)) for each in turns]))
+        return max(0.0, _trimmed_mean([float(middle(each)) for each in turns]))
 
     def delta(self, entries: Iterable[Entry]) -> float:
-        return _trimmed_mean(self._rounds(dict.fromkeys(entries, 1.0)))
+        return round(_trimmed_mean(self._rounds(dict.fromkeys(entries, 1.0))), 7)
 
     def change(self, weights: Weights) -> tuple[float, bool | None]:
-        """The difference, and whether the rounds agree that there is one."""
+        """The difference, and whether the rounds agree that there is one; of two traces, the steps."""
         rounds = self._rounds(weights)
+        if not self.paired:
+            old, new = (self._turns(side, weights)[0] for side in (self.before, self.after))
+            return rounds[0], beyond_noise(old, new)
         interval = stats.mean_interval(rounds) if len(rounds) > 1 else None
         return _trimmed_mean(rounds), None if interval is None else not interval.low <= 0 <= interval.high
 
@@ -123,7 +137,7 @@ class Pair:
 
     def _rounds(self, weights: Weights) -> list[float]:
         pairs = zip(self._turns(self.before, weights), self._turns(self.after, weights), strict=True)
-        return [float(np.median(new - old)) for old, new in pairs]
+        return [float(np.median(new - old) if self.paired else new.mean() - old.mean()) for old, new in pairs]
 
     def _turns(self, side: Run, weights: Weights) -> list[Floats]:
         found = []
@@ -133,7 +147,7 @@ class Pair:
                 for entry, weight in weights.items()
                 if entry in times
             )
-            found.append(scale * sum(parts))
+            found.append(scale * sum(parts, np.zeros_like(next(iter(times.values())))))
         return found
 
 

@@ -1,9 +1,9 @@
-"""The kind, name and detail of each cause. A detail reads as the end of a sentence about the variant."""
+"""The kind, name and detail of each cause. A detail reads as the end of a sentence about the later run."""
 
 import math
 
 from torchgauge import units
-from torchgauge.explain.breakdown import Entry
+from torchgauge.explain.breakdown import COMPILED_CODE, Entry
 from torchgauge.explain.roles import Role
 from torchgauge.explain.runs import Pair, Run
 from torchgauge.operators.classes import Class
@@ -25,9 +25,10 @@ _WHOLES = {
     Class.OPTIMIZER: "the optimizer",
     Class.INPUT: "waiting for input",
     Class.COMPILATION: "compilation",
-    Class.COMMUNICATION: "communication",
+    Class.COMMUNICATION: "exposed communication",
+    Class.RUNTIME: "launches and other runtime calls",
 }
-_CHANGED = 0.05
+_CHANGED, _LEAST_PART = 0.05, 0.25
 
 
 def operators(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
@@ -36,36 +37,44 @@ def operators(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
     what = "flops" if op_class in (Class.MATMUL, Class.CONVOLUTION, Class.ATTENTION) else "bytes"
     old, new = (side.total(entries, what) for side in (pair.before, pair.after))
     growth = new / old - 1 if old and new else 0.0
-    if extra * delta > 0:
+    recounted = [each for each in entries if pair.extra_calls([each])]
+    if extra * delta > 0 and pair.delta(recounted) / delta > _LEAST_PART:
         change = "more" if extra > 0 else "fewer"
     elif abs(growth) > _CHANGED and growth * delta > 0 and _accounts_for(pair, entries, growth):
         change = "larger" if growth > 0 else "smaller"
     else:
         change = "slower" if delta > 0 else "faster"
-    subject = _PLURALS.get(op_class)
+    subject = _PLURALS.get(op_class, "operators" if len(entries) > 1 else "")
     name = f"{change} {subject} ({_leaders(pair, entries)})" if subject else f"{change} {entries[0].name}"
     detail = _calls(pair, entries, _NOUNS.get(op_class, "call"))
     if abs(growth) > _CHANGED:
         detail += f", with {units.number(1 + growth)}× the {'FLOPs' if what == 'flops' else 'bytes'}"
-    if not extra and (abs(growth) <= _CHANGED or change in ("slower", "faster")):
+    if change in ("slower", "faster"):
         detail += f", {_times(pair, entries)}"
-    return "copies" if op_class == Class.COPY else "operators", name, detail
+    return "copies" if op_class == Class.COPY else "operators", name, detail + _gone_and_new(pair, entries)
+
+
+def kernel(pair: Pair, entry: Entry) -> Words:
+    name = entry.kernel if entry.kernel == entry.name else f"{entry.kernel} ({entry.name})"
+    return "kernel", name, _times(pair, [entry])
 
 
 def synchronisation(pair: Pair, entries: list[Entry]) -> Words:
-    before, after, extra = pair.before.waits, pair.after.waits, pair.extra_waits()
-    moves = {name: after.get(name, 0.0) - before.get(name, 0.0) for name in before | after}
-    names = [name for name in sorted(moves, key=lambda name: -abs(moves[name])) if moves[name] * extra > 0]
-    subject = "host-device synchronisation"
-    if not extra:
-        return "synchronisation", f"{subject} ({_leaders(pair, entries)})", _times(pair, entries)
-    new, old = _count(sum(after.values()), "wait"), _count(sum(before.values()))
-    detail = f"{new} for the device where {pair.before.name} has {old}; with the idle time that follows"
-    return "synchronisation", f"{'less ' * (extra < 0)}{subject} ({', '.join(names[:2])})", detail
+    waits = pair.extra_waits()
+    names = list(waits or pair.before.waits | pair.after.waits)
+    subject = "host-device synchronisation" + (f" ({', '.join(names[:2])})" if names else "")
+    if not waits:
+        return "synchronisation", subject, _times(pair, entries)
+    before, after = (sum(calls for calls, _ in side.waits.values()) for side in (pair.before, pair.after))
+    new, old, how = _count(after, "wait"), _count(before), ", as in .item()," * (names[0] == "aten::item")
+    detail = f"{new} for the device{how} where {pair.before.name} has {old}; with the idle time that follows"
+    return "synchronisation", f"{'less ' if after < before else ''}{subject}", detail
 
 
 def whole(pair: Pair, op_class: Class, entries: list[Entry]) -> Words:
-    detail = _calls(pair, entries) if pair.extra_calls(entries) else _times(pair, entries)
+    detail = _times(pair, entries)
+    if op_class == Class.OPTIMIZER and pair.extra_calls(entries):
+        detail += f", in {_calls(pair, entries)}"
     return op_class.label, _WHOLES[op_class], detail
 
 
@@ -79,21 +88,14 @@ def recomputation(pair: Pair, entries: list[Entry]) -> Words:
     working = [each for each in entries if each.op_class not in (Class.VIEW, Class.PYTHON, Class.AUTOGRAD)]
     old, new = (_count(side.calls(working)) for side in (pair.before, pair.after))
     detail = f"the backward pass repeats {new} forward calls where {pair.before.name}'s repeats {old}"
-    less = "less " * (pair.delta(entries) < 0)
-    return (
-        "recomputation",
-        f"{less}recomputation by checkpointing",
-        f"{detail}; led by {_leaders(pair, working)}",
-    )
+    name = f"{'less ' * (pair.delta(entries) < 0)}recomputation by checkpointing"
+    return "recomputation", name, f"{detail}; led by {_leaders(pair, working)}"
 
 
 def repeated(pair: Pair, many: Run, entries: list[Entry]) -> Words:
-    name = f"{'less ' * (many is pair.before)}recomputation of the same operators"
-    return (
-        "recomputation",
-        f"{name} ({_leaders(pair, entries)})",
-        f"{_calls(pair, entries)}, on the same shapes",
-    )
+    name = f"{'fewer' if many is pair.before else 'more'} runs of the same operators, as in recomputation"
+    detail = _calls(pair, entries) + ", on the same shapes" * bool(many.total(entries, "size"))
+    return "recomputation", f"{name} ({_leaders(pair, entries)})", detail
 
 
 def fusion(pair: Pair, better: Run, worse: Run, entries: list[Entry]) -> Words:
@@ -101,9 +103,12 @@ def fusion(pair: Pair, better: Run, worse: Run, entries: list[Entry]) -> Words:
 
     def runs(side: Run, other: Run) -> str:
         own = [each for each in entries if side.calls([each]) > other.calls([each])] or entries
+        if not side.calls(own) or (side is better and own is entries and not pair.of_role(Role.FUSED)):
+            return COMPILED_CODE if side is better else "none"
         noun = "fused kernel" if all(each.role == Role.FUSED for each in own) else "call"
         calls = side.calls(own) - (other.calls(own) if own is not entries else 0)
-        return f"{_count(calls, noun)} ({_names(sorted(own, key=lambda each: -pair.us(side, [each])))})"
+        own = sorted(own, key=lambda each: -pair.us(side, [each]))
+        return f"{_count(calls, noun)} ({_names(own, 3 if noun == 'call' else 1)})"
 
     detail = f"{runs(pair.after, pair.before)} where {pair.before.name} runs {runs(pair.before, pair.after)}"
     return "fusion", "fusion gained" if better is pair.after else "fusion lost", detail
@@ -111,30 +116,23 @@ def fusion(pair: Pair, better: Run, worse: Run, entries: list[Entry]) -> Words:
 
 def graph_breaks(pair: Pair, fused: list[Entry], host: list[Entry]) -> Words:
     before, after = pair.before, pair.after
-    reasons = [
-        each
-        for a, b in ((after, before), (before, after))
-        for each in a.graph_breaks
-        if each not in b.graph_breaks
-    ]
+    reasons = [each for each in after.graph_breaks if each not in before.graph_breaks]
+    reasons += [each for each in before.graph_breaks if each not in after.graph_breaks]
     if len(after.graph_breaks) != len(before.graph_breaks):
         name = "graph breaks" if len(after.graph_breaks) > len(before.graph_breaks) else "fewer graph breaks"
     else:
-        subject = "graph breaks" if after.graph_breaks else "compiled regions"
+        subject = "graph breaks" if after.graph_breaks else "compiled regions, as from graph breaks"
         name = f"{'more' if after.regions > before.regions else 'fewer'} {subject}"
-    detail = f"{_count(after.regions, 'compiled region')} where {before.name} runs {_count(before.regions)}"
-    detail += f", at {_one_clause(reasons[0])}" if reasons else ""
-    detail += f"; guards, wrappers and Python {_signed(pair.delta(host))}"
+    detail = f"{_regions(pair, reasons)}; guards, wrappers and Python {_signed(pair.delta(host))}"
     detail += f", fusion {_signed(pair.delta(fused))}" if fused else ""
     return "graph_breaks", name, detail
 
 
 def guards(pair: Pair, entries: list[Entry]) -> Words:
-    before, after = pair.before, pair.after
-    detail = f"{_count(after.regions, 'compiled region')} where {before.name} runs {_count(before.regions)}"
-    if reasons := after.graph_breaks or before.graph_breaks:
-        return "graph_breaks", "compile guards and graph breaks", f"{detail}, at {_one_clause(reasons[0])}"
-    return "compile", "compile guards and wrappers", detail
+    reasons = pair.after.graph_breaks or pair.before.graph_breaks
+    if reasons:
+        return "graph_breaks", "compile guards and graph breaks", _regions(pair, reasons)
+    return "compile", "compile guards and wrappers", _regions(pair, reasons)
 
 
 def loop(pair: Pair, many: Run, entries: list[Entry], views: list[Entry], host: list[Entry]) -> Words:
@@ -158,21 +156,30 @@ def dtype(pair: Pair, entries: list[Entry], casts: list[Entry]) -> Words:
 
 def overhead(pair: Pair, entries: list[Entry], share: float) -> Words:
     """`share` is the part of the change that no other cause has claimed."""
-    detail, delta = _times(pair, entries), pair.delta(entries)
-    less, on_device = "less " * (delta < 0), pair.before.on_device and pair.after.on_device
-    detail += "" if on_device else " outside operators"
-    named = [each for each in entries if each.name and each.op_class != Class.RUNTIME]
-    if named and delta:
-        top = max(named, key=lambda each: pair.delta([each]) / delta)
-        shares = [pair.delta([each]) / delta for each in named]
-        # Time that only moved from one name to another, as into a wrapper, points at neither.
-        if 0.5 < max(shares) < 1.5 and min(shares) > -0.25:
-            detail += f", mostly in {top.name.removeprefix(ANNOTATION_PREFIX)}"
+    # A trace alone cannot tell Python from a sleep.
+    name = "Python and dispatch overhead" if pair.paired else "Python and untraced host time"
+    name = "device idle time, waiting for the host" if pair.on_device else name
+    detail, delta = (
+        _times(pair, entries) + ("" if pair.on_device else " outside operators"),
+        pair.delta(entries),
+    )
+    named = [each for each in entries if each.name and each.op_class != Class.RUNTIME and delta]
+    shares = {each.name: pair.delta([each]) / delta for each in named}
+    # Time that only moved from one name to another, as into a wrapper, points at neither.
+    if shares and 0.5 < max(shares.values()) < 1.5 and min(shares.values()) > -0.25:
+        name += f", mostly in {max(shares, key=shares.__getitem__).removeprefix(ANNOTATION_PREFIX)}"
     if share < 1 - _CHANGED:
         detail += f"; {1 - share:.0%} of that change is counted with the calls that it dispatches"
-    if on_device:
-        return "idle", f"{less}device idle time, waiting for Python and dispatch", detail
-    return "python", f"{less}Python and dispatch overhead", detail
+    return "idle" if pair.on_device else "python", f"{'less ' * (delta < 0)}{name}", detail
+
+
+def _gone_and_new(pair: Pair, entries: list[Entry]) -> str:
+    """Name what only one side has: the kernels of one operator, or else the operators."""
+    text, members = "", entries if entries[1:] else pair.kernels[entries[0]]
+    for word, here, there in (("gone", pair.before, pair.after), ("new", pair.after, pair.before)):
+        if only := [each for each in members if pair.us(here, [each]) and not pair.us(there, [each])]:
+            text += f"; {word}: {_names(sorted(only, key=lambda each: -pair.us(here, [each])), 1)}"
+    return text
 
 
 def _accounts_for(pair: Pair, entries: list[Entry], growth: float) -> bool:
@@ -190,7 +197,7 @@ def _leaders(pair: Pair, entries: list[Entry]) -> str:
 
 
 def _names(entries: list[Entry], most: int = 3, with_rest: bool = True) -> str:
-    names = list(dict.fromkeys(each.name for each in entries if each.name))
+    names = list(dict.fromkeys(each.kernel or each.name for each in entries if each.name))
     rest = f" and {len(names) - most} more" if with_rest and len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
@@ -208,14 +215,16 @@ def _times(pair: Pair, entries: list[Entry]) -> str:
 
 
 def _count(value: float, noun: str = "") -> str:
-    if not value and not noun:
-        return "none"
+    if not value:
+        return f"no {noun}s" if noun else "none"
     text = f"{value:,.0f}" if abs(value - round(value)) < 1e-3 else units.number(value)
     return f"{text} {noun}{'s' * (text != '1')}" if noun else text
 
 
-def _one_clause(reason: str) -> str:
-    return f'"{reason.replace("; ", ", ")}"'
+def _regions(pair: Pair, reasons: list[str]) -> str:
+    old, new = _count(pair.before.regions), _count(pair.after.regions, "compiled region")
+    place = f', at "{reasons[0].replace("; ", ", ")}"' if reasons else ""
+    return f"{new} where {pair.before.name} runs {old}{place}"
 
 
 def _signed(us: float) -> str:
