@@ -46,7 +46,6 @@ def written(side_of, tmp_path_factory):
         (path := folder / f"{next(numbers)}.json").write_text(json.dumps({"traceEvents": events}))
         side = side_of(name, path, COSTS, sum(us for _, us in program) + hidden_us, **facts)
         side.captures[0].unprofiled_us *= speeds
-        side.times = [side.captures[0].corrected()]
         return side
 
     return make
@@ -72,6 +71,15 @@ def test_the_profilers_cost_does_not_flatter_fusion(written):
     before = written("eager", [("aten::mul", 1)] * 40)
     after = written("fused", [("cpp_fused_mul_0", 60)])
     assert sizes(explain(before, after, "slower")) == {"fusion gained": 20}
+
+
+def test_events_that_both_sides_have_cost_the_same_in_both(written):
+    """Recording a layer costs 4 µs, and one of the updates 1 µs."""
+    model = [("aten::mm", 4)] * 100
+    before = written("fused", model, hidden_us=-300)
+    after = written("looped", model + [("aten::clone", 2.15)] * 100, hidden_us=-300)
+    found = sizes(explain(before, after, "slower"))
+    assert found["more copies (aten::clone)"] == pytest.approx(215, rel=0.05)
 
 
 def test_drift_between_turns_cancels(written):

@@ -43,6 +43,7 @@ class Breakdown:
 
     Attributes:
         cost_us: The part of each entry that is the profiler's, at the price that a tight loop pays.
+        price_us: That price, for one operator.
         pauses_us: The long stretches outside operators, in each step.
         regions: Entries into compiled code.
         waits: By name, the calls that make the host wait for the device: their number and whole length.
@@ -52,6 +53,7 @@ class Breakdown:
     entries: list[Entry]
     us: Floats
     cost_us: Floats
+    price_us: float
     calls: Floats
     pauses_us: Floats
     events: float
@@ -127,6 +129,7 @@ def break_down(trace: Trace, budget: Budget, roles: Roles, costs: EventCosts) ->
         entries,
         us,
         cost_us,
+        costs.operator_us,
         calls,
         pauses_us=np.bincount(budget.step[pause], budget.ns[pause], steps) / 1000,
         events=int((inside & events.of_kind(*HOST)).sum()) / steps,

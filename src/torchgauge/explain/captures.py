@@ -59,13 +59,31 @@ class Captured:
             float(self.breakdown.cost_us.sum()), float(np.median(self.unprofiled_us)), self.distortion
         )
 
-    def corrected(self) -> dict[Entry, Floats]:
+    def cost_us(self, other: "Captured") -> Floats:
+        """The profiler's part of each entry, in a capture that is compared with `other`.
+
+        Events that both have cost the same in both. So in the one with more, the extra events get what is
+        left of the whole: less each, if they repeat a few calls and keep the profiler's code in the cache.
+        """
+        mine, theirs = self.breakdown, other.breakdown
+        even = mine.cost_us * self.cost_factor
+        if mine.events <= theirs.events or mine.on_device or not (mine.price_us and theirs.price_us):
+            return even
+        events = mine.cost_us / mine.price_us
+        known = dict(zip(theirs.entries, theirs.cost_us / theirs.price_us, strict=True))
+        shared = np.minimum(events, [known.get(entry, 0.0) for entry in mine.entries])
+        shared_us, extra_us = shared * theirs.price_us * other.cost_factor, (events - shared) * mine.price_us
+        factor = (even.sum() - shared_us.sum()) / (extra_us.sum() or 1.0)
+        us: Floats = shared_us + extra_us * np.clip(factor, _LEAST_FACTOR, _MOST_FACTOR)
+        return us * float(even.sum() / (us.sum() or 1.0))
+
+    def corrected(self, other: "Captured") -> dict[Entry, Floats]:
         """Each entry's microseconds per step in each turn, as they would be without the profiler."""
         breakdown = self.breakdown
         us = self.by_turn(breakdown.us)
         # Events get dearer in a turn in which the machine is slow.
         total = us.sum(axis=0)
-        us -= np.outer(breakdown.cost_us * self.cost_factor, total / (np.median(total) or 1.0))
+        us -= np.outer(self.cost_us(other), total / (np.median(total) or 1.0))
         found = dict(zip(breakdown.entries, us, strict=True))
         waited = np.minimum([turn.waited_us for turn in self.turns], self.by_turn(breakdown.pauses_us))
         if np.median(waited) > 0:

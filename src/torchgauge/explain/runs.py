@@ -32,7 +32,6 @@ class Run:
     page_faults: float = 0.0
 
     def __post_init__(self) -> None:
-        self.times = [each.corrected() for each in self.captures]
         self._calls: dict[Entry, float] = defaultdict(float)
         self.waits: dict[str, Floats] = {}
         for breakdown in (each.breakdown for each in self.captures):
@@ -77,11 +76,15 @@ class Pair:
 
     def __init__(self, before: Run, after: Run, paired: bool = True) -> None:
         self.before, self.after, self.paired = before, after, paired
+        self._times = {
+            side: [each.corrected(beside) for each, beside in zip(side.captures, other.captures, strict=True)]
+            for side, other in ((before, after), (after, before))
+        }
         self.on_device = before.on_device and after.on_device
         self._scales = [before.step_us / each.unprofiled_us if paired else 1.0 for each in before.captures]
         stretched = paired and not (before.on_device or after.on_device)
         self._stretches = [self._stretch(number) if stretched else 1.0 for number in range(len(self._scales))]
-        found = dict.fromkeys(e for side in (before, after) for each in side.times for e in each)
+        found = dict.fromkeys(e for times in self._times.values() for each in times for e in each)
         self.entries = [entry for entry in found if not entry.kernel]
         self.kernels: dict[Entry, list[Entry]] = defaultdict(list)
         for entry in (each for each in found if each.kernel):
@@ -127,7 +130,7 @@ class Pair:
         """
         profiled = unprofiled = 0.0
         for side in (self.before, self.after):
-            times = side.times[number]
+            times = self._times[side][number]
             waiting = times.get(WAITING, 0.0)
             profiled += float(np.median(sum(times.values()) - waiting))
             unprofiled += float(np.median(side.captures[number].unprofiled_us - waiting))
@@ -141,7 +144,7 @@ class Pair:
 
     def _turns(self, side: Run, weights: Weights) -> list[Floats]:
         found = []
-        for times, scale, stretch in zip(side.times, self._scales, self._stretches, strict=True):
+        for times, scale, stretch in zip(self._times[side], self._scales, self._stretches, strict=True):
             parts = (
                 times[entry] * (weight if entry == WAITING else weight / stretch)
                 for entry, weight in weights.items()
