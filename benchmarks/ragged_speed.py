@@ -73,6 +73,15 @@ def resnet18(way, loop):
         )
 
 
+@tg.workload(compare={"layout": [layouts.loop, layouts.ragged]})
+def one_long_item(layout):
+    """For the peak memory: one item is 100 times as long as the other 63."""
+    items = [torch.randn(length, 64) for length in [20] * 63 + [2000]]
+    layer = encoder_layer(64).eval()
+    with torch.no_grad():
+        yield lambda: layout.unpack(layout.apply(layer, layout.pack(items)), items)
+
+
 @tg.workload(compare={"layout": [layouts.packed, layouts.ragged]}, sweep={"op": ["sin", "product", "matmul"]})
 def rows(layout, op):
     """Already packed, against plain dense rows."""
@@ -81,15 +90,6 @@ def rows(layout, op):
     matrix = torch.randn(256, 256)
     steps = {"sin": x.sin, "product": lambda: x * y, "matmul": lambda: x @ matrix}
     return tg.Step(steps[op], result=lambda out: layout.unpack(out, items))
-
-
-@tg.workload(compare={"layout": [layouts.loop, layouts.ragged]})
-def one_long_item(layout):
-    """For the peak memory: one item is 100 times as long as the other 63."""
-    items = [torch.randn(length, 64) for length in [20] * 63 + [2000]]
-    layer = encoder_layer(64).eval()
-    with torch.no_grad():
-        yield lambda: layout.unpack(layout.apply(layer, layout.pack(items)), items)
 
 
 def ratio(result):
