@@ -15,7 +15,7 @@ from pathlib import Path
 from estimate_spans import save_span
 
 from torchgauge.estimates.calibrating import calibrate
-from torchgauge.estimates.estimating import measure_peak_bytes, measure_seconds
+from torchgauge.estimates.estimating import run_for_real, session
 from torchgauge.estimates.memory import held_bytes
 from torchgauge.estimates.operator_times import OperatorTimes
 from torchgauge.estimates.steps import PricedStep
@@ -33,7 +33,8 @@ class Experiment:
         self.launcher, self.device_name, self.folder = launcher, device_name, folder
         self.environment = launcher.environment(device_name)
         self.cases = launcher.plan(resolve(Path(__file__).with_name("estimate_models.py"))).cases
-        launcher.preload(["torchgauge.estimates.capture.session", "torch._dynamo", *LIBRARIES])
+        launcher.preload(session.Captures)
+        launcher.expect("torch._dynamo", *LIBRARIES)
 
     def kept(self, name, measure):
         path = self.folder / f"{name}.pickle"
@@ -47,16 +48,15 @@ class Experiment:
         )
 
     def in_capture(self, method, *arguments):
-        with self.launcher.worker() as worker:
-            worker.host("torchgauge.estimates.capture.session:Captures", self.device(0))
-            return worker.ask(method, *arguments)
+        with self.launcher.host(session.Captures, self.device(0)) as worker:
+            return getattr(worker.remote, method)(*arguments)
 
     def log(self, case):
         return self.kept(f"log {name_of(case)}", lambda: self.in_capture("log", case))
 
     def peak_ratio(self, case):
         real = self.kept(
-            f"peak {name_of(case)}", lambda: measure_peak_bytes(self.launcher, case, self.device_name)
+            f"peak {name_of(case)}", lambda: run_for_real(self.launcher, case, self.device_name, 0.01)[1]
         )
         step = PricedStep(self.log(case), self.device(0))
         return held_bytes(step.log, step.works, step.device).sum(0).max() / real
@@ -70,7 +70,7 @@ class Experiment:
                 timer = lambda calls: self.in_capture("time", case.source, calls, self.device_name)  # noqa: E731
                 measured, _ = OperatorTimes(self.environment, device).measure(log, timer)
             os.environ["TORCHGAUGE_HOME"] = str(self.folder)
-            return measured, measure_seconds(self.launcher, case, self.device_name, budget_s=0.5)
+            return measured, run_for_real(self.launcher, case, self.device_name, budget_s=0.5)[0]
 
         measured, real = self.kept(f"times {turn} {name_of(case)}", measure)
         step = PricedStep(log, device)

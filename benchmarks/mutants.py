@@ -107,6 +107,8 @@ def build(model, changes):
         raise tg.Skip("batch norm makes two halves another problem")
     if ("no_dropout" in changes and not random) or ("left_training" in changes and not (random or norms)):
         raise tg.Skip("this changes nothing in this model")
+    if "fp16_scaled" in changes and side:
+        raise tg.Skip("a CPU takes minutes over convolutions' gradients in float16")
     if "compile" in changes and model not in ("gpt2", "encoder", "vit", "small_vit"):
         raise tg.Skip("only some models are compiled, to save time")
     return net, x, y

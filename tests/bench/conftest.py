@@ -1,7 +1,7 @@
 import pytest
 
 from torchgauge.measure.points import measure_point
-from torchgauge.records.bench import Options
+from torchgauge.records.options import Options
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
 

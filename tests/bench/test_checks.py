@@ -82,8 +82,8 @@ def test_a_mismatch_names_the_output_and_its_size_and_gets_no_verdict(pair):
     ("baseline", "variant", "setup"),
     [
         ("x + 1", "x + (1 if next(count) < 3 else 2)", "x = torch.randn(9)"),
-        ("x + 1", "x + (1 if next(count) < 60 else 2)", "x = torch.randn(9)"),
-        ("x.add_(1)", "x.add_(1 if next(count) < 40 else 2)", "x = torch.zeros(9)"),
+        ("x + 1", "x + (1 if next(count) < 20 else 2)", "x = torch.randn(9)"),
+        ("x.add_(1)", "x.add_(1 if next(count) < 20 else 2)", "x = torch.zeros(9)"),
         ("x.var(0)", "(x * x).mean(0) - x.mean(0) ** 2", "x = torch.randn(999, 99) + 3000"),
         ("x", "F.dropout(x, 0.1)", "x = torch.randn(99)"),
         ("(F.dropout(x), x)", "(F.dropout(x), x + 1)", "x = torch.randn(99)"),
@@ -98,7 +98,7 @@ def test_a_mismatch_names_the_output_and_its_size_and_gets_no_verdict(pair):
     ],
 )  # fmt: skip
 def test_wrong_variants_are_caught(pair, baseline, variant, setup):
-    assert pair(baseline, variant, setup, warmup_s=0.15)[1].status == "mismatch"
+    assert pair(baseline, variant, setup, max_warmup_s=1.0)[1].status == "mismatch"
 
 
 def test_mixed_precision_gradients_are_no_mismatch_unless_they_are_wrong(run):

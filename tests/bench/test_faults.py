@@ -6,6 +6,8 @@ import sys
 import pytest
 
 import torchgauge as tg
+from torchgauge.measure.rounds import Timed
+from torchgauge.measure.timing import open_timer
 from torchgauge.workers.handle import Worker
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
@@ -43,9 +45,10 @@ def test_a_fault_is_a_row(run, monkeypatch, fault, cause, words):
 
     def impatient(worker, factory, *arguments):
         """Only the step that hangs gets a short limit, which a busy machine could make any other miss."""
-        host(worker, factory, *arguments)
+        hosting = host(worker, factory, *arguments)
         if any(getattr(each, "variant", None) == {"kind": "bad"} for each in arguments):
             worker.timeout_s = 3
+        return hosting
 
     if cause == "timeout":
         monkeypatch.setattr(Worker, "host", impatient)
@@ -59,16 +62,14 @@ def test_a_fault_is_a_row(run, monkeypatch, fault, cause, words):
 
 
 def test_a_crash_in_the_middle_of_timing(run, monkeypatch):
-    ask, suspend, suspended = Worker.ask, Worker.suspend, []
+    turn = Timed.turn
 
-    def crashing(worker, method, *arguments):
-        if method == "block" and worker in suspended and worker.ask("facts").notes["kind"] == "bad":
-            worker.call("os:abort")
-        return ask(worker, method, *arguments)
+    def crashing(player, worker, *arguments):
+        if worker.remote.facts().notes["kind"] == "bad":
+            worker.call(os.abort)
+        turn(player, worker, *arguments)
 
-    # A worker is first suspended when it is warm, and waits for its turn.
-    monkeypatch.setattr(Worker, "suspend", lambda worker: (suspended.append(worker), suspend(worker)))
-    monkeypatch.setattr(Worker, "ask", crashing)
+    monkeypatch.setattr(Timed, "turn", crashing)
     results = run("""
         @tg.workload(compare={"kind": ["good", "bad", "other"]})
         def work(kind):
@@ -163,9 +164,8 @@ def test_what_workers_inherit_never_changes_what_they_run(tmp_path, monkeypatch,
         step = f"tg.Step(int, notes={{'seen': {expression}}})"
         source = f"import os\n{imports}\n@tg.workload\ndef w(): return {step}"
         (case,) = launcher.plan(resolve(write_workload(source))).cases
-        with launcher.worker() as worker:
-            worker.host("torchgauge.measure.timing:open_timer", case, "cpu")
-            return worker.ask("facts").notes["seen"]
+        with launcher.host(open_timer, case, "cpu") as worker:
+            return worker.remote.facts().notes["seen"]
 
     with Launcher() as launcher:
         imports = "os.environ.update(CHOICE='mine', MKL_NUM_THREADS='1', OMP_NUM_THREADS='1')\nimport reader"

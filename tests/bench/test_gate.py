@@ -10,9 +10,10 @@ import pytest
 
 import torchgauge as tg
 from torchgauge.measure.points import measure_point
-from torchgauge.records.bench import BenchRecord, CaseResult, Options
+from torchgauge.records.bench import BenchRecord, CaseResult
 from torchgauge.records.environment import Environment
 from torchgauge.records.fingerprint import Fingerprint
+from torchgauge.records.options import Options
 from torchgauge.workloads.sources import resolve
 
 ENVIRONMENT = Environment(

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchgauge._torch.allocations import peak_bytes
-from torchgauge.measure.peak_memory import accelerator_peak
+from torchgauge.measure.device_peak import accelerator_peak
 from torchgauge.workers import machine
 
 MIB = 2**20

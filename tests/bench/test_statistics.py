@@ -1,93 +1,21 @@
 """The scheduling and the statistics, on a simulated machine whose clock we control."""
 
-import math
-import random
-
 import pytest
+from simulated import Machine
 
 from torchgauge.measure import stats, sweeps
-from torchgauge.measure.checks.witnessed import Snapshot
-from torchgauge.measure.measurements import Block, Measured, StepFacts
+from torchgauge.measure.measurements import Measured
 from torchgauge.measure.results import point_results
-from torchgauge.measure.rounds import Rounds
+from torchgauge.measure.rounds import time_rounds
 from torchgauge.measure.warmup import pilot
-from torchgauge.records.base import Failure
-from torchgauge.records.bench import CaseResult, Interval, Options
-from torchgauge.workers.handle import WorkerError
-
-
-class Machine:
-    """Drifts by 30% within seconds, gives each process its own luck, and now and then stalls."""
-
-    folder, restarts, others = "", True, 0.0
-
-    def __init__(self, costs, seed=0, luck=0.01, noise=0.02, drift=0.3, memory=math.inf, room=math.inf):
-        self.costs, self.luck, self.noise, self.drift = costs, luck, noise, drift
-        self.memory, self.room = memory, room
-        self.chance, self.now = random.Random(seed), 0.0
-        self.phases = [self.chance.uniform(0, math.tau) for _ in range(2)]
-        self.log, self.resident, self.most_resident = [], 0, 0
-
-    def clock(self):
-        return self.now
-
-    def others_cpu_s(self):
-        return self.now * self.others
-
-    def slowness(self):
-        waves = sum(
-            math.sin(self.now * rate + phase) for rate, phase in zip((1, 3.7), self.phases, strict=True)
-        )
-        stall = 2 if self.noise and self.chance.random() < 0.02 else 1
-        return math.exp(self.drift * waves / 2 + self.chance.gauss(0, self.noise)) * stall
-
-    def open(self, variant, untouched=False):
-        if self.resident >= self.room:
-            raise WorkerError(Failure("out_of_memory", "killed"))
-        self.resident += 1
-        self.most_resident = max(self.most_resident, self.resident)
-        return Process(self, variant)
-
-    def open_reference(self): ...
-    def learn_from(self, runner): ...
-
-    def available_bytes(self):
-        return self.memory
-
-
-class Process:
-    def __init__(self, machine, variant):
-        self.machine, self.variant, self.calls = machine, variant, 0
-        self.luck = math.exp(machine.chance.gauss(0, machine.luck))
-
-    def ask(self, method, *arguments):
-        if method == "block":
-            seconds = self.spend(sum(arguments[:2]))
-            self.machine.log += [self.variant] * (len(arguments) > 1)
-            return Block(arguments[0], seconds, seconds)
-        if method == "snapshot":
-            seconds = self.spend(1)
-            return Snapshot(self.calls, seconds, [])
-        return StepFacts(process_bytes=100, settings={"threads": 1})
-
-    def spend(self, calls):
-        cost = self.machine.costs[self.variant]
-        each = sum(cost(self.calls + n) for n in range(calls)) / calls if callable(cost) else cost
-        seconds = each * self.luck * self.machine.slowness()
-        self.calls += calls
-        self.machine.now += seconds * calls
-        return seconds
-
-    def suspend(self): ...
-
-    def close(self):
-        self.machine.resident -= 1
+from torchgauge.records.bench import CaseResult, Interval
+from torchgauge.records.options import Options
 
 
 def simulate(machine, **options):
     options = Options(**options)
     cases = [Measured(pilot=pilot(machine, index, options)) for index in range(len(machine.costs))]
-    Rounds(machine, cases, options, machine.chance).run(lambda done: None)
+    time_rounds(machine, cases, options, chance=machine.chance)
     return point_results("w", {}, [{"v": index} for index in range(len(cases))], cases, options)
 
 
@@ -162,7 +90,7 @@ def test_a_slow_start_is_waited_out_only_while_it_recurs():
         machine = Machine([lambda call: 0.006 if call < 40 else 0.003], luck=0, noise=0, drift=0)
         case = Measured(pilot=pilot(machine, 0, Options()))
         machine.costs = machine.costs if recurs else [0.003]
-        Rounds(machine, [case], Options(), machine.chance).run(lambda done: None)
+        time_rounds(machine, [case], Options(), chance=machine.chance)
         assert [block.seconds for blocks in case.rounds for block in blocks] == pytest.approx(
             [0.003] * sum(map(len, case.rounds))
         )
@@ -180,15 +108,15 @@ def test_calls_to_repay_a_slow_first_call():
     ("cpus", "others", "warned"), [(1, 0.1, False), (1, 0.5, True), (4, 3, False), (4, 3.5, True)]
 )
 def test_other_programs_are_reported_once_they_leave_the_step_no_cpu(monkeypatch, cpus, others, warned):
-    monkeypatch.setattr("torchgauge.measure.rounds.usable_cpus", lambda: range(cpus))
+    monkeypatch.setattr("torchgauge.measure.scheduler.usable_cpus", lambda: range(cpus))
     machine = Machine([0.003, 0.003])
     machine.others = others
     assert ("busy_machine" in codes(simulate(machine)[0])) == warned
 
 
 def test_a_noisy_machine_is_undecided_and_says_so():
-    _, variant = simulate(Machine([0.003, 0.003], luck=0.2))
-    assert (variant.verdict, "noisy" in codes(variant)) == ("undecided", True)
+    variants = [simulate(Machine([0.003, 0.003], seed, luck=0.2))[1] for seed in range(40)]
+    assert sum(each.verdict == "undecided" and "noisy" in codes(each) for each in variants) >= 36
 
 
 @pytest.mark.parametrize(

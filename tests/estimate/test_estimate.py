@@ -6,7 +6,7 @@ import re
 import pytest
 
 import torchgauge as tg
-from torchgauge.estimates.estimating import Estimator
+from torchgauge.workers.launcher import Launcher
 
 CUDA_FILE = """
     NET = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384) for _ in range(8))).cuda()  # 8 GiB, at import
@@ -88,8 +88,8 @@ def test_the_command_prices_cuda_code_for_several_devices(cli, write_workload, c
 
 
 def test_fit_finds_each_devices_largest_batch_from_shared_captures(write_workload, tmp_path, monkeypatch):
-    captures, original = [], Estimator._capturing
-    monkeypatch.setattr(Estimator, "_capturing", lambda *args: captures.append(1) or original(*args))
+    captures, original = [], Launcher.host
+    monkeypatch.setattr(Launcher, "host", lambda *args: captures.append(1) or original(*args))
     (tmp_path / "tiny.toml").write_text('like = "t4"\nmemory_gb = 0.001')
     *large, tiny = tg.estimate(
         write_workload(MLP_FILE), device=["t4", "p100-pcie", tmp_path / "tiny.toml"], fit="batch"

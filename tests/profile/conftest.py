@@ -8,7 +8,7 @@ from torchgauge.explain.profiling import profile_point, trace_paths
 from torchgauge.explain.runs import Run
 from torchgauge.explain.tables import Analysis, Pricing
 from torchgauge.operators.declared import declared_cost
-from torchgauge.records.bench import Options
+from torchgauge.records.options import Options
 from torchgauge.records.profile import Detail, EventCosts, ProfileOptions, ProfileResult
 from torchgauge.traces.model import load
 from torchgauge.traces.steps import find_steps
@@ -66,7 +66,7 @@ def profile_target():
             return [
                 r
                 for cases in plan.points
-                for r in profile_point(launcher, cases, options, wanted, None, paths)
+                for r in profile_point(launcher, cases, options, wanted, traces=paths)
             ]
 
         yield run

@@ -12,18 +12,22 @@ from torchgauge.errors import InputError
 from torchgauge.measure import cluster as remote
 from torchgauge.measure import findings, resuming, sweeps
 from torchgauge.measure.points import measure_point
+from torchgauge.measure.stage import Progress
+from torchgauge.measure.sweeping import Sweep
+from torchgauge.measure.worker_stage import WorkerStage
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.base import name_labels
-from torchgauge.records.bench import BenchRecord, CaseResult, Options, point_key
-from torchgauge.records.environment import Environment
+from torchgauge.records.bench import BenchRecord, CaseResult, point_key
 from torchgauge.records.failures import shareable
 from torchgauge.records.findings import Code
+from torchgauge.records.options import Options, documented
 from torchgauge.workers import dask_queue
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads.bundles import bundle
 from torchgauge.workloads.sources import Case, Target, resolve
 
 
+@documented
 def bench(
     target: Target,
     *,
@@ -56,21 +60,7 @@ def bench(
     Args:
         target: A file, `file.py::name`, a dotted module, a study, or a decorated function.
         set: Values or labels by axis: `{"batch": [1, 8], "mode": "eager"}`.
-        preset: One of the workload's other sizes.
-        device: Given to a setup that has a `device` parameter.
-        threads: CPU threads. By default torch chooses.
         timeout: Seconds that setup, or one call of the step, may take.
-        budget: Seconds of timing per case. By default 1.3, and more where processes are costly.
-        rounds: Processes per case. By default 10; 6 where they are costly, and 3 for very slow steps.
-        warmup: Seconds for which every process is warmed up at least.
-        max_warmup: Seconds after which to stop waiting for times to level off.
-        margin: Percent within which two variants count as the same.
-        rtol: Error allowed in an output, as a share of its scale. By default it follows the dtype.
-        atol: Absolute error allowed on top of that.
-        cold: Flush the device's cache before every call.
-        alternate: Keep one variant in memory at a time, even if all would fit.
-        fresh_allocator: Leave malloc as a new process has it, and not as a long-running one does.
-        seed: For torch, `random` and NumPy.
         save: A JSON file, rewritten after every point.
         resume: Keep the points already in `save`, or in this file, and measure the rest.
         cluster: The address of a Dask scheduler to send points to.
@@ -79,22 +69,7 @@ def bench(
         on_point: Called with the record so far, after every point.
         worker_wait: Seconds to wait for a new worker, once `cluster` has lost its last usable one.
     """
-    options = Options(
-        device=str(device),
-        threads=threads,
-        budget_s=budget,
-        rounds=rounds,
-        warmup_s=warmup,
-        max_warmup_s=max_warmup,
-        margin_percent=margin,
-        rtol=rtol,
-        atol=atol,
-        cold=cold,
-        alternate=alternate,
-        fresh_allocator=fresh_allocator,
-        seed=seed,
-        preset=preset,
-    )
+    options = Options.among(locals())
     source, saved = resolve(target), _saved_file(resume, save)
     save = saved if save is None else save
     if save is not None:
@@ -126,24 +101,29 @@ def bench(
         )
         left = plan.points
         if saved is not None and os.path.exists(saved):
-            left = resuming.resume(saved, record, plan.points, same_machine=local)
+            left = resuming.resume(saved, record, plan.points, launcher.environment if local else None)
         elif saved is not None:
             logging.getLogger("torchgauge").info(
                 f"{saved} does not exist yet; starting from the first point."
             )
 
-        sweep = _Sweep(record, plan.points, len(left), save, progress, on_point)
+        sweep = _Sweep(record, len(plan.points), len(left), save, progress, on_point)
+        sweep.order = [point_key(cases[0].workload, cases[0].point) for cases in plan.points]
+
+        def measure_here(cases: list[Case], report: Progress) -> list[CaseResult]:
+            finished = remote.described(
+                launcher, measure_point(launcher, cases, options, report), environment
+            )
+            # Where a cluster began this sweep, these results need a machine's name too.
+            return sweep.note(remote.measured_here(*finished) if record.machines else finished)
+
         if local:
             # A later workload that gives no step is refused before time goes into the first.
             for earlier, cases in pairwise(left):
                 if cases[0].workload != earlier[0].workload:
-                    launcher.try_setup(cases[0], options.device)
-            for cases in left:
-                results = measure_point(launcher, cases, options, sweep.begin(cases))
-                if record.machines:  # a cluster began this sweep, so these results need a name too
-                    sweep.add_remote(remote.measured_here(results, environment))
-                else:
-                    sweep.add(results, environment)
+                    with WorkerStage(launcher, cases, options) as stage:
+                        stage.try_setup(0)
+            sweep.run(left, measure_here)
         else:
             launcher.close()
             calls = [(cases, files, options, timeout) for cases in left]
@@ -153,7 +133,7 @@ def bench(
                 outcomes = remote.distribute(executor, calls)
             for outcome in outcomes:
                 sweep.add_remote(outcome)
-        sweep.add([], environment)
+        sweep.add([])
     return record
 
 
@@ -165,60 +145,31 @@ def _saved_file(
     return (save if resume else None) if isinstance(resume, bool) else resume
 
 
-class _Sweep:
-    """Keeps the record in the plan's order, and saved, as points come in."""
+class _Sweep(Sweep[BenchRecord]):
+    """Keeps the results in the plan's `order`, wherever and whenever they were measured."""
 
-    def __init__(
-        self,
-        record: BenchRecord,
-        points: list[list[Case]],
-        left: int,
-        save: str | os.PathLike[str] | None,
-        progress: Callable[[str, float], None] | None,
-        on_point: Callable[[BenchRecord], None] | None,
-    ) -> None:
-        self._record, self._left, self._save, self._on_point = record, left, save, on_point
-        self._progress = progress or (lambda what, done: None)
-        self._order = {point_key(cases[0].workload, cases[0].point): at for at, cases in enumerate(points)}
+    order: list[str]
 
-    def begin(self, cases: list[Case]) -> Callable[[float], None]:
-        def report(done: float) -> None:
-            self._report(cases[0], done)
-
-        report(0.0)
-        return report
-
-    def add(self, results: list[CaseResult], environment: Environment) -> None:
-        record = self._record
-        for baseline in results[:1]:
-            baseline.findings += findings.about_threads(baseline, environment.threads)
-        self._left -= bool(results)
-        record.results = sorted(
-            record.results + results, key=lambda each: self._order.get(each.point_key, -1)
-        )
-        record.complete = not self._left
-        record.crossovers = sweeps.crossovers(record.points(), record.options.margin_percent / 100)
-        try:
-            if self._save is not None:
-                record.save(self._save)
-        finally:  # after a full disk, the caller's copy is the only one
-            if self._on_point:
-                self._on_point(record)
+    def note(self, finished: remote.Finished) -> list[CaseResult]:
+        record, (results, environment) = self.record, finished
+        results[0].findings += findings.about_threads(results[0], environment.threads)
+        if not record.results or (record.environment.device == "cpu" and findings.own_device(results)):
+            record.environment = environment
+        if results[0].machine is not None:
+            record.machines[results[0].machine] = environment
+        return results
 
     def add_remote(self, outcome: remote.Finished | BaseException) -> None:
-        record = self._record
         if isinstance(outcome, BaseException):
             cause = f"{type(outcome).__name__}: {outcome}".removesuffix(": ")
             message = shareable(f"The executor gave up on a point: {cause}")
             lost = Code.POINT_LOST.error(message, "Run again with --resume to measure what is missing.")
-            record.findings += [] if lost in record.findings else [lost]
+            self.record.findings += [] if lost in self.record.findings else [lost]
             return
-        if not record.results:
-            record.environment = outcome.environment
-        record.machines[outcome.results[0].machine or ""] = outcome.environment
-        self.add(*outcome)
-        self._report(outcome.results[0], 0.0)
+        self.add(self.note(outcome))
+        self.report(f"{outcome.results[0].workload} {name_labels(outcome.results[0].point)}".strip(), 0.0)
 
-    def _report(self, case: Case | CaseResult, done: float) -> None:
-        what = f"{case.workload} {name_labels(case.point)}".strip()
-        self._progress(what, 1 - (self._left - done) / len(self._order))
+    def _merge(self, results: list[CaseResult]) -> None:
+        record, places = self.record, {key: at for at, key in enumerate(self.order)}
+        record.results = sorted(record.results + results, key=lambda each: places.get(each.point_key, -1))
+        record.crossovers = sweeps.crossovers(record.points(), record.options.margin_percent / 100)

@@ -3,9 +3,10 @@
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Generic, NoReturn, cast
 
 import numpy
 import torch
@@ -16,16 +17,20 @@ from torchgauge.measure.checks.witness import Witness
 from torchgauge.measure.checks.witnessed import Conditions
 from torchgauge.measure.points import measure
 from torchgauge.measure.results import point_results
+from torchgauge.measure.stage import Hosted
 from torchgauge.measure.timing import Timer
-from torchgauge.records.bench import BenchRecord, Options
+from torchgauge.records.bench import BenchRecord
 from torchgauge.records.failures import describe
+from torchgauge.records.options import Options, documented
 from torchgauge.workers import load, machine
 from torchgauge.workers.handle import WorkerError
+from torchgauge.workers.remote import Attributes
 from torchgauge.workloads import Skip, Step
 from torchgauge.workloads.cases import as_step
 from torchgauge.workloads.stop import stop_if_importing
 
 
+@documented
 def compare(
     steps: Mapping[str, Callable[[], Any] | Step],
     *,
@@ -46,33 +51,25 @@ def compare(
     The first is the baseline. Since nothing is isolated, the intervals cover this process only, a crash
     takes the process with it, and there is no peak memory. Random states, threads, parameters and optimizers
     are restored.
+
+    Args:
+        steps: Functions or `Step`s, by name.
     """
     stop_if_importing()
+    options = Options.among(locals())
     if not isinstance(steps, Mapping) or not steps:
         raise InputError('compare takes a dict of name: callable, such as {"a": f, "b": g}')
     for name, step in steps.items():
         if not callable(step) and not isinstance(step, Step):
             raise InputError(f"{name!r} is a {type(step).__name__}; give a function such as `lambda: net(x)`")
-    options = Options(
-        device=str(device),
-        threads=threads,
-        budget_s=budget,
-        rounds=rounds,
-        warmup_s=warmup,
-        max_warmup_s=max_warmup,
-        margin_percent=margin,
-        rtol=rtol,
-        atol=atol,
-        cold=cold,
-        seed=seed,
-    )
     chosen = machine.find_device(options.device)
     timers = [Timer(as_step(repr(name), step), chosen, seed, cold) for name, step in steps.items()]
     with tempfile.TemporaryDirectory(prefix="torchgauge-") as folder, _borrowed(chosen, threads):
-        environment = machine.environment(options.device)
         stage = _InProcess(timers, folder)
-        measured = measure(stage, len(timers), options, lambda _: None)
+        measured = measure(stage, len(timers), options)
         stage.rewind()
+        own = (name for each in measured if each.pilot for name in each.pilot.facts.devices)
+        environment = machine.environment(next(own, "cpu") if options.device == "cpu" else options.device)
     results = point_results("compare", {}, [{"variant": str(name)} for name in steps], measured, options)
     return BenchRecord(target="compare", environment=environment, options=options, results=results)
 
@@ -97,15 +94,16 @@ def _borrowed(device: torch.device, threads: int | None) -> Iterator[None]:
             torch.set_num_threads(own_threads)
 
 
-class _Local:
+class _Local(Generic[Hosted]):
     """A runner that is a direct call."""
 
-    def __init__(self, timer: Timer, host: object = None) -> None:
-        self._timer, self._host = timer, host or timer
+    def __init__(self, timer: Timer, hosted: Hosted) -> None:
+        self._timer, self._hosted = timer, hosted
+        self.remote = cast(Hosted, Attributes(lambda name: partial(self._call, name)))
 
-    def ask(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         try:
-            value = getattr(self._host, method)(*arguments)
+            value = getattr(self._hosted, method)(*args, **kwargs)
             self._timer.restore()  # the next callable may share this one's state
             return value
         except Skip:
@@ -123,7 +121,7 @@ class _Local:
 class _InProcess:
     """The stage on which the caller's own callables take turns."""
 
-    restarts = False
+    restarts, cores = False, 1
     clock = staticmethod(time.monotonic)
     others_cpu_s = staticmethod(load.others_cpu_s)
 
@@ -131,14 +129,14 @@ class _InProcess:
         self._timers, self.folder = timers, folder
         self._start = Start()
 
-    def open(self, variant: int, untouched: bool = False) -> _Local:
+    def open(self, variant: int, untouched: bool = False) -> _Local[Timer]:
         if untouched:
             self._start.restore()
-        return _Local(self._timers[variant])
+        return _Local(self._timers[variant], self._timers[variant])
 
     def open_witness(
         self, variant: int, conditions: Conditions, trains: bool, compiled_draws: bool
-    ) -> _Local:
+    ) -> _Local[Witness]:
         """Compiled code keeps its own draws here, since it would stay compiled another way for the caller."""
         if not self._start.kept:
             raise Skip("there is no room for a copy of the parameters")
@@ -150,11 +148,18 @@ class _InProcess:
     def rewind(self) -> None:
         self._start.restore()
 
-    def open_reference(self) -> None:
+    def open_meter(self, variant: int, on_accelerator: bool) -> NoReturn:
+        raise Skip("the profiler would slow the caller's process")
+
+    def side_by_side(self, tasks: Sequence[Callable[[], object]], width: int) -> None:
+        for task in tasks:
+            task()
+
+    def open_reference(self, device: str) -> None:
         """Reference kernels would disturb the allocator that the steps share."""
 
-    def learn_from(self, runner: object) -> None:
-        """There are no later processes to prepare."""
+    def learn_from(self, runner: object) -> float:
+        return 0.0
 
     def available_bytes(self) -> float:
         return float("inf")

@@ -1,16 +1,16 @@
 """`tg.estimate`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.estimates import devices
 from torchgauge.estimates.calibrating import Progress, local_device
-from torchgauge.estimates.estimating import Estimator, Target
+from torchgauge.estimates.estimating import Destination, Estimator, session
+from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable
-from torchgauge.records.base import name_labels
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.estimate import EstimateRecord, Method
@@ -31,6 +31,7 @@ def estimate(
     timeout: float | None = DEFAULT_TIMEOUT_S,
     save: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    on_point: Callable[[EstimateRecord], None] | None = None,
 ) -> EstimateRecord:
     """Estimate the time and memory of every case's step, without running it.
 
@@ -47,6 +48,7 @@ def estimate(
         timeout: Seconds allowed for one capture.
         save: A JSON file that is rewritten after every case.
         progress: Called with what is being done and the share that is complete.
+        on_point: Called with the record so far, after every case.
     """
     if method not in ("model", "operators"):
         raise unknown("method", method, ("model", "operators"))
@@ -55,7 +57,8 @@ def estimate(
     source, report = sources.resolve(target), progress or (lambda *_: None)
     named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
     with Launcher(threads, timeout) as launcher:
-        launcher.preload(["torchgauge.estimates.capture.session", "torch._dynamo"])
+        launcher.preload(session.Captures)
+        launcher.expect("torch._dynamo")
         here = {
             name: _environment(launcher, name, each, check or method == "operators")
             for name, each in named.items()
@@ -68,7 +71,7 @@ def estimate(
             raise InputError(
                 f"--check runs the step, and this machine has no {' or '.join(named)}; add cpu to --device"
             )
-        cases = launcher.plan(source, set, preset, planner="torchgauge.estimates.capture.session:plan").cases
+        cases = launcher.plan(source, set, preset, planner=session.plan).cases
         cases = cases if fit is None else _one_per_search(cases, fit)
         environment = next(filter(None, here.values()), None) or launcher.environment("cpu")
         record, targets = EstimateRecord(target=source.label, method=method, environment=environment), []
@@ -76,14 +79,10 @@ def estimate(
             if found is None:
                 found, findings = local_device(launcher, here[name] or environment, report)
                 record.findings += findings
-            targets.append(Target(name if _is_local(name) else found.key, found, here[name]))
+            targets.append(Destination(name if _is_local(name) else found.key, found, here[name]))
         estimator = Estimator(launcher, targets, method, check)
-        for done, case in enumerate(cases):
-            report(f"{case.workload} {name_labels(case.point | case.variant)}", done / len(cases))
-            record.results += estimator.estimate(case, fit)
-            if save is not None:
-                record.save(save)
-    return record
+        sweep = Sweep(record, len(cases), len(cases), save, progress, on_point)
+        return sweep.run([[case] for case in cases], lambda alone, _: estimator.estimate(alone[0], fit))
 
 
 def _names(device: Any) -> list[str]:

@@ -1,21 +1,25 @@
 """`tg.profile`"""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torchgauge.errors import InputError
+from torchgauge.estimates import devices
 from torchgauge.explain.findings import find_limits, limits_of
 from torchgauge.explain.profiling import profile_point, trace_paths
+from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable
-from torchgauge.records.base import name_labels
-from torchgauge.records.bench import Options
+from torchgauge.records.device import Device
+from torchgauge.records.options import Options, documented
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads.sources import Target, resolve
 
 
+@documented
 def profile(
     target: Target,
     *,
@@ -38,6 +42,7 @@ def profile(
     seed: int = 0,
     save: str | os.PathLike[str] | None = None,
     progress: Callable[[str, float], None] | None = None,
+    on_point: Callable[[ProfileRecord], None] | None = None,
 ) -> ProfileRecord:
     """Profile every case of a workload, and explain each variant's time against the baseline's.
 
@@ -47,16 +52,15 @@ def profile(
         steps: Marked steps in each capture; by default as many as the budget allows.
         rounds: Pairs of processes per case, one timed and one profiled. 5, or 3 for a slow step.
         budget: Seconds of unprofiled timing per case, with as many steps profiled. At most 1 by default.
-        warmup: Seconds for which every process is warmed up at the least.
         shapes: Record shapes, which give FLOPs, bytes and bounds.
         stacks: Record Python frames, which give operator time per function.
         memory: Record allocations.
         traces: A folder in which to keep a Chrome trace per case.
         overhead: Also measure what each profiler option costs on each case.
         limits: The device to hold rates against; by default this machine's calibration, or its GPU.
-        alternate: Keep one process in memory at a time.
         save: A file to which the record is saved after each point.
         progress: Called with what is under way, and the share that is done.
+        on_point: Called with the record so far, after every point.
     """
     wanted = ProfileOptions(
         detail=Detail(bool(shapes), bool(stacks), bool(memory)),
@@ -65,41 +69,41 @@ def profile(
         budget_s=budget,
         overhead=bool(overhead),
     )
-    options = Options(
-        device=str(device), threads=threads, rounds=rounds, warmup_s=warmup, alternate=alternate, seed=seed
-    )
+    options = Options.among(locals())
     source = resolve(target)
     if save is not None:
         check_writable(save)
     folder = None if traces is None else _make_folder(traces)
     with Launcher(threads, timeout) as launcher:
         environment = launcher.environment(options.device)
-        known, findings = find_limits(limits, environment)
+        if limits is not None and limits != "cpu":
+            devices.find(limits)  # an unknown name is refused before anything runs
         plan = launcher.plan(source, set, preset, seed)
         paths = trace_paths(plan.cases, folder) if folder else {}
         for path in paths.values():
             check_writable(path)
-        record = ProfileRecord(
-            target=source.label,
-            environment=environment,
-            options=wanted,
-            limits=limits_of(known),
-            findings=findings if shapes else [],
-            results=[],
+        record = ProfileRecord(target=source.label, environment=environment, options=wanted, results=[])
+
+        @functools.cache
+        def limits_on(own_device: str | None) -> Device | None:
+            """A workload that puts itself on a GPU is described by that GPU."""
+            here = launcher.environment(own_device) if own_device and options.device == "cpu" else environment
+            known, findings = find_limits(limits, here)
+            if record.environment.device == "cpu" or here is environment is record.environment:
+                record.environment, record.limits, record.findings = (
+                    here,
+                    limits_of(known),
+                    findings * bool(shapes),
+                )
+            return known
+
+        if limits is None or options.device != "cpu":
+            limits_on(None)
+        sweep = Sweep(record, len(plan.points), len(plan.points), save, progress, on_point)
+        return sweep.run(
+            plan.points,
+            lambda cases, report: profile_point(launcher, cases, options, wanted, limits_on, paths, report),
         )
-        for number, cases in enumerate(plan.points):
-            what = f"{cases[0].workload} {name_labels(cases[0].point)}".strip()
-
-            def report(done: float, what: str = what, number: int = number) -> None:
-                if progress:
-                    progress(what, (number + done) / len(plan.points))
-
-            report(0.0)
-            record.results += profile_point(launcher, cases, options, wanted, known, paths, report)
-            record.complete = number + 1 == len(plan.points)
-            if save is not None:
-                record.save(save)
-    return record
 
 
 def _make_folder(path: str | os.PathLike[str]) -> Path:

@@ -6,7 +6,6 @@ import click
 
 from torchgauge.cli.options import target_options
 from torchgauge.cli.output import Outputs, output_options
-from torchgauge.cli.progress import show_progress
 from torchgauge.reports.document import View
 
 
@@ -45,9 +44,8 @@ def estimate(
 
     names = ",".join(device)
     outputs.protect([target.partition("::")[0], *names.split(",")])
-    with show_progress() as progress:
-        record = run(target, device=names, save=outputs.json_file, progress=progress, **options)
-    outputs.emit(record, View(limit=top, depth=depth))
+    with outputs.sweeping(view=View(limit=top, depth=depth)) as hooks:
+        record = run(target, device=names, **hooks, **options)
     statuses = {result.status for result in record.results}
     if "ok" not in statuses or (strict and "failed" in statuses):
         raise SystemExit(1)

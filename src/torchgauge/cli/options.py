@@ -8,13 +8,38 @@ import click
 
 from torchgauge.errors import InputError
 from torchgauge.records.base import Label
+from torchgauge.records.options import DECLARED, About
 
 Command = Callable[..., None]
 
 
+def declared(*names: str, **own: About) -> Callable[[Command], Command]:
+    """The flags of these `Options`. `own` describes those that mean something else to this command."""
+
+    def add(command: Command) -> Command:
+        for name in reversed([*names, *own]):
+            _, kind, default, about = DECLARED[name]
+            text, metavar, unless = own.get(name, about)
+            command = click.option(
+                f"--{name.replace('_', '-')}",
+                type=kind,
+                is_flag=kind is bool,
+                default=default,
+                show_default=kind is not bool and default is not None,
+                metavar=metavar,
+                help=f"{text}  [default: {unless}]" if unless else text,
+            )(command)
+        return command
+
+    return add
+
+
+verbose_option = click.option("--verbose", is_flag=True, help="Show all that the workload prints.")
+
+
 def target_options(command: Command) -> Command:
     """TARGET, `--set`, `--preset`, `--threads`, `--timeout` and `--strict`, named as in the Python API."""
-    options = [
+    options: list[Callable[[Command], Command]] = [
         click.argument("target"),
         click.option(
             "--set",
@@ -24,8 +49,7 @@ def target_options(command: Command) -> Command:
             callback=lambda _context, _option, given: parse_settings(given),
             help="Choose an axis's values, or select them by label. May be repeated.",
         ),
-        click.option("--preset", metavar="NAME", help="Use one of the workload's other sizes, such as full."),
-        click.option("--threads", type=int, metavar="N", help="CPU threads.  [default: torch's own choice]"),
+        declared("preset", "threads"),
         click.option(
             "--timeout",
             type=float,

@@ -3,14 +3,15 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import click
 from rich.console import Console
 
+from torchgauge.cli.progress import show_progress
 from torchgauge.errors import InputError
 from torchgauge.records.atomic import check_writable, write_atomically
 from torchgauge.records.base import Record
@@ -32,14 +33,25 @@ class Outputs:
 
     paths: dict[str, str]
 
-    @property
-    def json_file(self) -> str | None:
-        """Where a long command saves as it goes."""
-        return self._rewritable("json")
+    @contextmanager
+    def sweeping(self, verbose: bool = False, view: View | None = None) -> Iterator[dict[str, Any]]:
+        """The arguments that make a sweep show its progress and save as it goes.
 
-    def update_csv(self, record: Record) -> None:
-        if path := self._rewritable("csv"):
-            write_atomically(path, encode(record, "csv"))
+        The record is emitted on leaving, so an interrupt, or bad input at a later point, loses nothing.
+        """
+        so_far: list[Record] = []
+
+        def keep(record: Record) -> None:
+            so_far[:] = [record]
+            if path := self._rewritable("csv"):
+                write_atomically(path, encode(record, "csv"))
+
+        try:
+            with show_progress(verbose) as progress:
+                yield {"save": self._rewritable("json"), "progress": progress, "on_point": keep}
+        finally:
+            for last in so_far:
+                self.emit(last, view)
 
     def _rewritable(self, name: str) -> str | None:
         """A pipe cannot be rewritten, so it gets only the final record."""

@@ -4,6 +4,7 @@ import datetime
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -14,9 +15,15 @@ from torchgauge.records.device import CalibrationRecord, Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.failures import shareable
 from torchgauge.records.findings import Code, Finding
+from torchgauge.workers import remote
 from torchgauge.workers.exclusion import machine_to_ourselves
 from torchgauge.workers.handle import WorkerError
 from torchgauge.workers.launcher import Launcher
+
+if TYPE_CHECKING:
+    from torchgauge.estimates import calibration
+else:
+    calibration = remote.module("torchgauge.estimates.calibration")
 
 Progress = Callable[[str, float], None]
 
@@ -48,14 +55,14 @@ def _calibrate(
     with launcher.worker() as worker:
         worker.timeout_s = None
         try:
-            worker.host("torchgauge.estimates.calibration:Calibration", environment.device, _PARTS)
+            probing = worker.host(calibration.Calibration, environment.device, _PARTS).remote
             for done in range(_PARTS * _MOST_PASSES):
                 elapsed = time.monotonic() - began
                 if done >= _PARTS and elapsed > _BUDGET_S:
                     break
                 progress(doing, min(1.0, max(done / _PARTS / _MOST_PASSES, elapsed / _BUDGET_S)))
-                worker.ask("measure", done % _PARTS)
-            device, probes, errors = worker.ask("finish")
+                probing.measure(done % _PARTS)
+            device, probes, errors = probing.finish()
         except WorkerError as error:
             refusal = InputError(f"cannot calibrate {environment.device}: {error.failure.message}")
             refusal.add_note(error.failure.traceback)

@@ -3,10 +3,9 @@
 import functools
 import math
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from msgspec.structs import replace
@@ -16,24 +15,35 @@ from torchgauge.estimates.operator_times import OperatorTimes
 from torchgauge.estimates.search import largest_that_fits
 from torchgauge.estimates.steps import PricedStep, peak_bytes
 from torchgauge.estimates.summary import summarize
+from torchgauge.measure.measurements import Measured
+from torchgauge.measure.points import peak_bytes
+from torchgauge.measure.rounds import time_rounds
+from torchgauge.measure.warmup import pilot
+from torchgauge.measure.worker_stage import WorkerStage
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.estimate import Check, Estimate, Fit, Method
 from torchgauge.records.findings import Code
 from torchgauge.records.oplog import Backend, Call, OpLog
-from torchgauge.workers.handle import Worker, WorkerError
+from torchgauge.records.options import Options
+from torchgauge.workers import remote
+from torchgauge.workers.handle import WorkerError
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads import Skip
 from torchgauge.workloads.sources import Case
 
-_CAPTURES = "torchgauge.estimates.capture.session:Captures"
-_CHECK_S, _CHECK_BLOCK_S, _CHECK_BLOCKS = 2.0, 0.1, 3
+if TYPE_CHECKING:
+    from torchgauge.estimates.capture import session
+else:
+    session = remote.module("torchgauge.estimates.capture.session")
+
+_CHECK_S = 2.0
 # Of a host's free memory. A process needs more than its tensors, and running out harms other programs.
 _CHECK_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     """A device to price for, by the name that the user gave. `local` describes it if it is here."""
 
     label: str
@@ -44,7 +54,9 @@ class Target:
 class Estimator:
     """Works on one case at a time, and keeps that case's logs for all the devices that ask."""
 
-    def __init__(self, launcher: Launcher, targets: Sequence[Target], method: Method, check: bool) -> None:
+    def __init__(
+        self, launcher: Launcher, targets: Sequence[Destination], method: Method, check: bool
+    ) -> None:
         self._launcher, self._targets, self._method, self._checks = launcher, targets, method, check
         self._pretended = {target.device.backend: target.device for target in reversed(targets)}
         self._logs: dict[tuple[Backend, str], OpLog | Skip | WorkerError] = {}
@@ -53,7 +65,7 @@ class Estimator:
         self._logs.clear()
         return [self._fitted(case, each, fit) if fit else self._result(case, each) for each in self._targets]
 
-    def _result(self, case: Case, target: Target) -> Estimate:
+    def _result(self, case: Case, target: Destination) -> Estimate:
         blank = Estimate(
             workload=case.workload, point=case.point, variant=case.variant, device=target.label, status="ok"
         )
@@ -74,25 +86,16 @@ class Estimator:
             self._check(case, target.local.device, result)
         return result
 
-    def _capturing(self, backend: Backend) -> Worker:
-        worker = self._launcher.worker()
-        try:
-            worker.host(_CAPTURES, self._pretended[backend])
-        except Exception:
-            worker.close()
-            raise
-        return worker
-
     def _time(self, case: Case, backend: Backend, device_name: str, calls: list[Call]) -> list[float | str]:
-        with self._capturing(backend) as worker:
-            return worker.ask("time", case.source, calls, device_name)
+        with self._launcher.host(session.Captures, self._pretended[backend]) as worker:
+            return worker.remote.time(case.source, calls, device_name)
 
     def _log(self, case: Case, backend: Backend) -> OpLog:
         key = backend, repr((case.point, case.variant))
         if key not in self._logs:
             try:
-                with self._capturing(backend) as worker:
-                    self._logs[key] = worker.ask("log", case)
+                with self._launcher.host(session.Captures, self._pretended[backend]) as worker:
+                    self._logs[key] = worker.remote.log(case)
                     self._launcher.learn_imports(worker)
             except (Skip, WorkerError) as error:
                 self._logs[key] = error
@@ -100,7 +103,7 @@ class Estimator:
             raise log
         return log
 
-    def _fitted(self, case: Case, target: Target, axis: str) -> Estimate:
+    def _fitted(self, case: Case, target: Destination, axis: str) -> Estimate:
         """The estimate at the largest value of `axis` that fits."""
         device, labels = target.device, case.point | case.variant
         if axis not in labels:
@@ -151,9 +154,9 @@ class Estimator:
             )
             return
         try:
-            seconds = measure_seconds(self._launcher, case, device_name)
+            seconds, peak = run_for_real(self._launcher, case, device_name)
             result.check = Check(seconds, (result.step_s or 0) / seconds - 1)
-            if peak := measure_peak_bytes(self._launcher, case, device_name):
+            if peak:
                 result.check.measured_peak_bytes, result.check.peak_error = (
                     peak,
                     (result.peak_bytes or 0) / peak - 1,
@@ -167,19 +170,15 @@ class Estimator:
             )
 
 
-def measure_seconds(launcher: Launcher, case: Case, device_name: str, budget_s: float = _CHECK_S) -> float:
-    """The median time of a real step, after three calls to warm up."""
-    with launcher.worker() as worker:
-        worker.host("torchgauge.measure.timing:open_timer", case, device_name)
-        calls = math.ceil(_CHECK_BLOCK_S / max(worker.ask("block", 1, 2).seconds, 1e-7))
-        samples, end = list[float](), time.monotonic() + budget_s
-        while len(samples) < _CHECK_BLOCKS or time.monotonic() < end:
-            samples.append(worker.ask("block", calls).seconds)
-    return statistics.median(samples)
-
-
-def measure_peak_bytes(launcher: Launcher, case: Case, device_name: str) -> int | None:
-    with launcher.worker() as worker:
-        worker.host("torchgauge.measure.peak_memory:PeakMeter", case, device_name, device_name != "cpu")
-        worker.ask("warm")
-        return worker.ask("measure")
+def run_for_real(
+    launcher: Launcher, case: Case, device: str, budget_s: float = _CHECK_S
+) -> tuple[float, int | None]:
+    """The step's median time and peak memory, measured as `bench` does."""
+    options = Options(device=device, budget_s=budget_s, rounds=2, warmup_s=0.0, max_warmup_s=1.0)
+    with WorkerStage(launcher, [case], options) as stage:
+        measured = Measured(pilot=pilot(stage, 0, options))
+        time_rounds(stage, [measured], options)
+        if not measured.running:
+            raise WorkerError(measured.failure) if measured.failure else Skip(measured.skipped)
+        seconds = statistics.median(block.seconds for each in measured.rounds for block in each)
+        return seconds, measured.peak_bytes or peak_bytes(stage, 0, measured)

@@ -1,15 +1,22 @@
 """Measuring what each profiler option costs on one case, in several processes."""
 
 import random
+from typing import TYPE_CHECKING
 
 from torchgauge.explain.overhead import OPTIONS, Trial, option_cost
 from torchgauge.measure.measurements import Measured, Pilot
-from torchgauge.measure.points import WorkerStage
 from torchgauge.measure.stage import finish, recording_faults, release
 from torchgauge.measure.warmup import warm_up
-from torchgauge.records.bench import Options
+from torchgauge.measure.worker_stage import WorkerStage
+from torchgauge.records.options import Options
 from torchgauge.records.profile import OptionCost, ProfileResult
+from torchgauge.workers import remote
 from torchgauge.workloads.sources import Case
+
+if TYPE_CHECKING:
+    from torchgauge.explain.recording import overhead
+else:
+    overhead = remote.module("torchgauge.explain.recording.overhead")
 
 _PROCESSES, _TRIALS, _SLOW_STEP_S = 5, 3, 0.2
 _BLOCK_S, _MOST_EVENTS = 0.005, 1000
@@ -30,10 +37,10 @@ def measure_overhead(
                 continue
             with recording_faults(outcome):
                 if worker is None:
-                    worker = stage.host("explain.recording.overhead:Meter", case, options.device)
-                    warm_up(worker, pilot, options)
-                worker.ask("prepare", option)
-                trials[option].append([worker.ask("trial", option, calls, n == 0) for n in range(repeats)])
+                    worker = stage.launcher.host(overhead.Meter, case, options.device)
+                    warm_up(worker.remote, pilot, options)
+                worker.remote.prepare(option)
+                trials[option].append([worker.remote.trial(option, calls, n == 0) for n in range(repeats)])
             if outcome.failure and worker:
                 release(worker)
                 worker = None

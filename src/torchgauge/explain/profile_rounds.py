@@ -1,44 +1,116 @@
-"""Timing and profiling a point's variants in the same turns.
+"""`profile`'s rounds, which time and profile a point's variants in the same turns.
 
 The machine's speed drifts within seconds, so a capture can explain only a gap that was measured beside
 it. Each round gives every variant two fresh processes: one that is timed and never sees a profiler, and
-one that is profiled. All of them take short turns in random order.
+one that is profiled.
 """
 
 import math
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchgauge.explain.captures import Rehearsal, Turn
-from torchgauge.measure.measurements import Load, Measured, Pilot
-from torchgauge.measure.points import Progress, WorkerStage
-from torchgauge.measure.rounds import current_cpu
-from torchgauge.measure.stage import finish, recording_faults, recording_load, release
-from torchgauge.measure.warmup import warm_up
-from torchgauge.records.bench import Options
+from torchgauge.measure.measurements import Measured, Pilot
+from torchgauge.measure.rounds import Timed
+from torchgauge.measure.scheduler import Scheduler
+from torchgauge.measure.stage import Progress, Runner, fit
+from torchgauge.measure.warmup import lead_in, warm_up
+from torchgauge.measure.worker_stage import WorkerStage
+from torchgauge.records.options import Options
 from torchgauge.records.profile import Detail, ProfileOptions
-from torchgauge.workers.handle import Worker
-from torchgauge.workers.load import usable_cpus
-from torchgauge.workloads.sources import Case
+from torchgauge.workers import remote
+
+if TYPE_CHECKING:
+    from torchgauge.explain.recording import session
+else:
+    session = remote.module("torchgauge.explain.recording.session")
 
 _BUDGET_S, _ROUNDS, _SLOW_STEP_ROUNDS, _SLOW_STEP_S = 1.0, 5, 3, 1.0
-_TURN_S, _LEAD_IN_S, _LONGEST_LEAD_IN_S, _SHORTEST_BLOCK_S = 0.003, 0.002, 0.1, 0.001
+_TURN_S, _SHORTEST_BLOCK_S = 0.003, 0.001
 _MOST_TURNS, _MOST_STEPS_A_TURN, _MOST_EVENTS = 20, 20, 30_000
 
 
 @dataclass
 class Recording:
-    """One round's capture of one variant. `worker` is alive while the recording is being read."""
+    """One round's capture of one variant. Its `session` is alive while the recording is being read."""
 
     number: int
     detail: Detail
     path: Path
-    worker: Worker
+    session: "session.Session"
     rehearsal: Rehearsal
     turns: list[Turn] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Profiled:
+    """A variant under the profiler. `outcome` has the fault, if any, that it met only there."""
+
+    stage: WorkerStage
+    index: int
+    case: Measured
+    outcome: Measured
+    pilot: Pilot | None
+    options: Options
+    detail: Detail
+    alone: bool
+    read: Callable[[Recording], None]
+    rehearsals: dict[int, Rehearsal] = field(default_factory=dict)
+
+    def plays(self, number: int) -> bool:
+        """A lone variant has nothing to be explained, so one capture will do."""
+        return self.case.running and self.outcome.running and not (number and self.alone)
+
+    def open(self, number: int) -> "Runner[session.Session]":
+        return self.stage.launcher.host(session.Session, self.stage.cases[self.index], self.options.device)
+
+    def warm(self, runner: "Runner[session.Session]", number: int) -> None:
+        assert self.pilot
+        warm_up(runner.remote, self.pilot, self.options)
+
+    def begin(self, runner: "Runner[session.Session]", number: int) -> None:
+        # Only the first capture fills the tables. The others serve the explanation, and cost less plain.
+        detail = Detail() if number else self.detail
+        self.rehearsals[number] = runner.remote.rehearse(detail)  # this times events, so it runs alone
+        self.stage.learn_from(runner)
+        runner.remote.start()
+        path = Path(self.stage.folder, f"{self.index}.json")
+        self._recording = Recording(number, detail, path, runner.remote, self.rehearsals[number])
+
+    def turn(self, runner: "Runner[session.Session]", size: int, cpu: int | None) -> None:
+        assert self.pilot
+        self._recording.turns.append(runner.remote.turn(size, lead_in(self.pilot.wall_s), cpu))
+
+    def end(self, runner: "Runner[session.Session]", number: int, last: bool) -> None:
+        try:
+            runner.remote.save(str(self._recording.path))
+            self.read(self._recording)
+        finally:
+            self._recording.path.unlink(missing_ok=True)
+
+
+class _Steps:
+    def __init__(self, wanted: ProfileOptions, slowest_s: float, players: list[_Profiled]) -> None:
+        self._wanted, self._slowest_s, self._players = wanted, slowest_s, players
+        self.rounds = wanted.rounds or (_ROUNDS if slowest_s < _SLOW_STEP_S else _SLOW_STEP_ROUNDS)
+
+    def turns(self, starting_s: float, started: int) -> list[int]:
+        """The steps in each turn, alike for every variant and round."""
+        wanted, slowest_s = self._wanted, self._slowest_s
+        events = max(
+            (each.events for player in self._players for each in player.rehearsals.values()), default=1
+        )
+        affordable = _MOST_EVENTS / max(events, 1)
+        size = max(1, min(round(_TURN_S / slowest_s), _MOST_STEPS_A_TURN, int(affordable / _MOST_TURNS)))
+        turns = (wanted.budget_s or _BUDGET_S) / self.rounds / max(size * slowest_s, _TURN_S)
+        if wanted.budget_s is None:
+            turns = min(turns, _MOST_TURNS, affordable / size)
+        steps = wanted.steps or size * max(round(turns), 4 if slowest_s < _SLOW_STEP_S else 2)
+        count = math.ceil(steps / size)
+        return [steps // count + (turn < steps % count) for turn in range(count)]
 
 
 class ProfileRounds:
@@ -50,149 +122,34 @@ class ProfileRounds:
     def __init__(
         self,
         stage: WorkerStage,
-        cases: list[Case],
         options: Options,
         wanted: ProfileOptions,
-        read: Callable[[int, Recording, Measured], None],
+        read: Callable[[int, Measured, Recording], None],
     ) -> None:
-        self._stage, self._cases, self._options, self._wanted, self._read = (
-            stage,
-            cases,
-            options,
-            wanted,
-            read,
-        )
-        self.profiled = [Measured() for _ in cases]
+        self._stage, self._options, self._wanted, self._read = stage, options, wanted, read
+        self.profiled = [Measured() for _ in stage.cases]
         self.together = True
-        self._sizes: list[int] = []
-        self._timers: dict[int, Worker] = {}
-        self._sessions: dict[int, Worker] = {}
-        self._recordings: dict[int, Recording] = {}
 
-    def run(self, measured: list[Measured], progress: Progress) -> None:
-        self._measured, self._load = measured, Load(len(usable_cpus()))
-        for case in measured:
-            case.load = self._load
-        self._pilots: dict[int, Pilot] = {i: c.pilot for i, c in enumerate(measured) if c.running and c.pilot}
-        if not self._pilots:
+    def run(self, cases: list[Measured], progress: Progress) -> None:
+        stage, options = self._stage, self._options
+        pilots = {at: case.pilot for at, case in enumerate(cases) if case.running and case.pilot}
+        if not pilots:
             return
-        facts = [each.facts for each in self._pilots.values()]
-        needed = 2 * sum(each.process_bytes for each in facts)
-        fits = needed < 0.85 * self._stage.available_bytes() and 2 * sum(f.device_share for f in facts) < 0.85
-        self.together = fits and not self._options.alternate
-        self._slowest_s = max(each.wall_s for each in self._pilots.values())
-        self._rounds = self._wanted.rounds or (
-            _ROUNDS if self._slowest_s < _SLOW_STEP_S else _SLOW_STEP_ROUNDS
-        )
-        for number in range(self._rounds):
-            running = [index for index in self._pilots if measured[index].running]
-            random.shuffle(running)
-            if self.together:
-                self._round(number, running, running)
-            else:
-                for index in running:
-                    self._round(number, [], [index])
-                    self._round(number, [index], [])
-            progress((number + 1) / self._rounds)
-
-    def _round(self, number: int, timed: list[int], profiled: list[int]) -> None:
-        # Only the first capture fills the tables. The others serve the explanation, and cost less plain.
-        detail = Detail() if number else self._wanted.detail
-        for index in timed:
-            with recording_faults(self._measured[index]):
-                self._timers[index] = worker = self._stage.open(index)
-                warm_up(worker, self._pilots[index], self._options)
-                worker.suspend()
-                self._measured[index].rounds.append([])
-        # A lone variant has nothing to be explained.
-        for index in profiled if not number or len(self._pilots) > 1 else ():
-            if self.profiled[index].running:
-                with recording_faults(self.profiled[index]):
-                    self._open_session(index, number, detail)
-        self._drop_failed()
-        self._sizes = self._sizes or self._plan_turns()
-
-        self._cpu = current_cpu()
-        with recording_load(self._stage, self._load):
-            for size in self._sizes:
-                players = [(self._time, i) for i in self._timers] + [
-                    (self._record, i) for i in self._sessions
-                ]
-                random.shuffle(players)
-                for play, index in players:
-                    play(index, size)
-                self._drop_failed()
-
-        for index in list(self._timers):
-            with recording_faults(case := self._measured[index]):
-                if number == self._rounds - 1:
-                    case.last_snapshot = self._timers[index].ask("snapshot", self._stage.folder)
-                    case.last_facts = self._timers[index].ask("facts")
-                finish(self._timers.pop(index))
-        self._drop_failed()
-        for index in list(self._sessions):
-            with recording_faults(self.profiled[index]), self._recording(index) as recording:
-                recording.worker.ask("save", str(recording.path))
-                self._read(index, recording, self._measured[index])
-                finish(self._sessions.pop(index))
-        self._drop_failed()
-
-    def _open_session(self, index: int, number: int, detail: Detail) -> None:
-        case, device = self._cases[index], self._options.device
-        self._sessions[index] = worker = self._stage.host("explain.recording.session:Session", case, device)
-        warm_up(worker, self._pilots[index], self._options)
-        rehearsal = worker.ask("rehearse", detail)
-        self._stage.learn_from(worker)
-        worker.ask("start")
-        worker.suspend()
-        path = Path(self._stage.folder, f"{index}.json")
-        self._recordings[index] = Recording(number, detail, path, worker, rehearsal)
-
-    @contextmanager
-    def _recording(self, index: int) -> Iterator[Recording]:
-        recording = self._recordings.pop(index)
-        try:
-            yield recording
-        finally:
-            recording.path.unlink(missing_ok=True)
-
-    def _time(self, index: int, size: int) -> None:
-        wall_s = self._pilots[index].wall_s
-        with recording_faults(case := self._measured[index]):
-            calls = max(size, round(_SHORTEST_BLOCK_S / wall_s))
-            case.rounds[-1].append(self._timers[index].ask("block", calls, _lead_in(wall_s), self._cpu))
-            self._timers[index].suspend()
-
-    def _record(self, index: int, size: int) -> None:
-        with recording_faults(self.profiled[index]):
-            turn = self._sessions[index].ask("turn", size, _lead_in(self._pilots[index].wall_s), self._cpu)
-            self._recordings[index].turns.append(turn)
-            self._sessions[index].suspend()
-
-    def _plan_turns(self) -> list[int]:
-        """The steps in each turn, alike for every variant and round. It depends on costs alone."""
-        events = max((each.rehearsal.events for each in self._recordings.values()), default=1)
-        affordable = _MOST_EVENTS / max(events, 1)
-        size = max(
-            1, min(round(_TURN_S / self._slowest_s), _MOST_STEPS_A_TURN, int(affordable / _MOST_TURNS))
-        )
-        round_s = (self._wanted.budget_s or _BUDGET_S) / self._rounds
-        turns = round_s / max(size * self._slowest_s, _TURN_S)
-        if self._wanted.budget_s is None:
-            turns = min(turns, _MOST_TURNS, affordable / size)
-        steps = self._wanted.steps or size * max(round(turns), 4 if self._slowest_s < _SLOW_STEP_S else 2)
-        count = math.ceil(steps / size)
-        return [steps // count + (turn < steps % count) for turn in range(count)]
-
-    def _drop_failed(self) -> None:
-        for index in [index for index in self._timers if not self._measured[index].running]:
-            release(self._timers.pop(index))
-        for index in list(self._sessions):
-            if not (self._measured[index].running and self.profiled[index].running):
-                self._recordings.pop(index, None)
-                release(self._sessions.pop(index))
-
-
-def _lead_in(wall_s: float) -> int:
-    """The untimed calls before a turn. A long step hardly notices a cold start."""
-    return max(1, round(_LEAD_IN_S / wall_s)) if wall_s < _LONGEST_LEAD_IN_S else 0
+        self.together = fit(stage, [*pilots.values()] * 2) and not options.alternate
+        detail, alone = self._wanted.detail, len(pilots) == 1
+        profiled = [
+            _Profiled(
+                stage, at, cases[at], self.profiled[at], pilot, options, detail, alone,
+                partial(self._read, at, cases[at]),
+            )
+            for at, pilot in pilots.items()
+        ]  # fmt: skip
+        timed = [
+            Timed(stage, at, cases[at], options, 1, round(_SHORTEST_BLOCK_S / each.wall_s))
+            for at, each in pilots.items()
+        ]
+        pace = _Steps(self._wanted, max(each.wall_s for each in pilots.values()), profiled)
+        scheduler = Scheduler(stage, [*profiled, *timed], pace, alternate=not self.together)
+        for case in cases:
+            case.load = scheduler.load
+        scheduler.run(progress)

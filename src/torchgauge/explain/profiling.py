@@ -2,8 +2,7 @@
 
 import os
 import re
-import shutil
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
@@ -14,18 +13,21 @@ from torchgauge.explain.breakdown import Breakdown, Entry
 from torchgauge.explain.captures import Captured, Turn
 from torchgauge.explain.explaining import explain
 from torchgauge.explain.pricing import Amount
-from torchgauge.explain.profile_overhead import measure_overhead
+from torchgauge.explain.profile_overhead import measure_overhead, overhead
 from torchgauge.explain.profile_rounds import ProfileRounds, Recording
 from torchgauge.explain.runs import Run
 from torchgauge.explain.tables import Analysis, Pricing
 from torchgauge.measure.measurements import Measured
-from torchgauge.measure.points import Progress, WorkerStage, measure
+from torchgauge.measure.points import measure_in_workers
 from torchgauge.measure.results import point_results
+from torchgauge.measure.stage import Progress
+from torchgauge.measure.worker_stage import WorkerStage
 from torchgauge.operators.classes import STEP_MARK
 from torchgauge.records.atomic import write_atomically
 from torchgauge.records.base import Failure, name_variant
-from torchgauge.records.bench import CaseResult, Options
+from torchgauge.records.bench import CaseResult
 from torchgauge.records.device import Device
+from torchgauge.records.options import Options
 from torchgauge.records.profile import ProfileOptions, ProfileResult
 from torchgauge.traces.events import Kind
 from torchgauge.traces.model import load
@@ -33,6 +35,9 @@ from torchgauge.traces.steps import find_steps
 from torchgauge.workers.handle import WorkerError
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import Case
+
+LimitsOn = Callable[[str | None], Device | None]
+"""The limits to hold rates against, given the accelerator that the step used."""
 
 _LONGEST_STEM = 180
 # Findings of `bench` about things that a profile does not show, or says in its own way.
@@ -60,19 +65,16 @@ def profile_point(
     cases: list[Case],
     options: Options,
     wanted: ProfileOptions,
-    limits: Device | None = None,
+    limits: LimitsOn = lambda _: None,
     traces: dict[int, Path] | None = None,
     progress: Progress = lambda _: None,
 ) -> list[ProfileResult]:
-    launcher.preload(["torchgauge.explain.recording.overhead"])
-    stage = WorkerStage(launcher, cases, options)
+    launcher.preload(overhead.Meter)
     variants = [_Variant(case, limits, (traces or {}).get(id(case))) for case in cases]
-    rounds = ProfileRounds(stage, cases, options, wanted, lambda index, *read: variants[index].read(*read))
     share = 0.5 if wanted.overhead else 1.0
-    try:
-        measured = measure(stage, len(cases), options, lambda done: progress(share * done), rounds.run)
-    finally:
-        shutil.rmtree(stage.folder, ignore_errors=True)
+    with WorkerStage(launcher, cases, options) as stage:
+        rounds = ProfileRounds(stage, options, wanted, lambda at, case, each: variants[at].read(each, case))
+        measured = measure_in_workers(stage, options, lambda done: progress(share * done), rounds.run)
     for each in measured:
         # Another answer still has a time to explain. The finding stays, and `bench` is the gate.
         each.check.mismatch = False
@@ -104,7 +106,7 @@ def profile_point(
 class _Variant:
     """Builds one case's result from its captures, as they arrive, and then from its unprofiled times."""
 
-    def __init__(self, case: Case, limits: Device | None, keep: Path | None) -> None:
+    def __init__(self, case: Case, limits: LimitsOn, keep: Path | None) -> None:
         self._case, self._limits, self._keep = case, limits, keep
         self._rounds: list[tuple[Breakdown, list[Turn]]] = []
         self._amounts: dict[Entry, Amount] = {}
@@ -119,10 +121,9 @@ class _Variant:
             write_atomically(self._keep, recording.path.read_bytes())
             self.result.trace_file = self._keep.name
         assert measured.pilot
-        declared, arity = (
-            partial(recording.worker.ask, each) for each in ("declared_cost", "argument_count")
-        )
-        prices = Pricing(declared, arity, self._limits, measured.pilot.facts.settings)
+        facts, session = measured.pilot.facts, recording.session
+        limits = self._limits(next(iter(facts.devices), None))
+        prices = Pricing(session.declared_cost, session.argument_count, limits, facts.settings)
         factor = next((each.cost_factor for each in self._captures(measured)), 1.0)
         classes = recording.rehearsal.module_classes
         self._amounts = analysis.fill(self.result, recording.detail, prices, factor, classes)

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from torchgauge.errors import InputError, MachineError
+from torchgauge.measure import findings
 from torchgauge.measure.points import measure_point
-from torchgauge.records.bench import CaseResult, Options
+from torchgauge.records.bench import CaseResult
 from torchgauge.records.environment import Environment
+from torchgauge.records.options import Options
 from torchgauge.workers.exclusion import machine_to_ourselves
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.bundles import Bundle
@@ -87,7 +89,13 @@ def _measure(cases: list[Case], bundle: Bundle, options: Options, timeout_s: flo
         except InputError as error:
             raise MachineError(str(error)) from None
         results = measure_point(launcher, [msgspec.structs.replace(c, source=source) for c in cases], options)
-    return measured_here(results, environment)
+        return measured_here(*described(launcher, results, environment))
+
+
+def described(launcher: Launcher, results: list[CaseResult], chosen: Environment) -> Finished:
+    """A workload that put itself on a GPU is described by that GPU."""
+    own = findings.own_device(results)
+    return Finished(results, launcher.environment(own) if own else chosen)
 
 
 def measured_here(results: list[CaseResult], environment: Environment) -> Finished:

@@ -1,6 +1,7 @@
 """Reasons to doubt a timing: code that did not run as labelled, and conditions that blur a verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torchgauge import units
 from torchgauge.measure import stats
@@ -12,7 +13,7 @@ _DRIFT = 1.1
 _UNEVEN = 1.25
 _FAULT_SHARE = 0.1
 _SLOWEST_FAULT_S = 5e-6
-_CROWDING_CPUS = 0.3
+_CROWDING_CPUS, _BUSY_GPU, _THROTTLED = 0.3, 0.1, 0.2
 _SHORTEST_LOAD_S = 1.0  # the kernel counts CPU time in ticks
 
 
@@ -88,14 +89,15 @@ def _faults_matter(per_call: float, share_in_kernel: float, step_s: float) -> bo
     return share_in_kernel >= _FAULT_SHARE and per_call * _SLOWEST_FAULT_S >= _FAULT_SHARE * step_s
 
 
-def about_verdict(result: CaseResult, margin: float) -> Iterator[Finding]:
+def about_verdict(result: CaseResult, margin: float, on_device: bool) -> Iterator[Finding]:
     speedup = result.speedup
     if speedup and result.verdict == "undecided" and speedup.high / speedup.low > (1 + margin) ** 2:
         message = (
             f"The machine was too noisy to decide: the speed-up lies between {speedup.low:#.4g} and "
             f"{speedup.high:#.4g}, and the margin for the same is {100 * margin:g}%."
         )
-        advice = "Raise --rounds and --budget, close other programs, or try --threads 1."
+        last = "lock the GPU's clocks (nvidia-smi -lgc)" if on_device else "try --threads 1"
+        advice = f"Raise --rounds and --budget, close other programs, or {last}."
         yield Code.NOISY.warning(message, advice, {"low": speedup.low, "high": speedup.high})
 
 
@@ -106,6 +108,7 @@ def about_load(measured: Measured) -> Iterator[Finding]:
     if load is None or load.seconds < _SHORTEST_LOAD_S or not isinstance(threads, int):
         return
     others = load.others_s / load.seconds
+    threads = 1 if measured.pilot.facts.devices else threads  # one thread feeds a GPU
     if others - max(load.cpus - threads, 0) > _CROWDING_CPUS:
         message = (
             f"Other programs kept {others:.1f} of {load.cpus} CPUs busy, so the step had to wait for them. "
@@ -113,6 +116,30 @@ def about_load(measured: Measured) -> Iterator[Finding]:
         )
         advice = "Close the other programs" + (", or use fewer --threads." if threads > 1 else ".")
         yield Code.BUSY_MACHINE.warning(message, advice, {"others_cpus": others, "cpus": load.cpus})
+
+
+def about_gpu(measured: Measured) -> Iterator[Finding]:
+    if (load := measured.load) is None:
+        return
+    if load.others_on_gpu >= _BUSY_GPU:
+        message = (
+            f"Another program kept the GPU busy for {load.others_on_gpu:.0%} of the time, so the step had to "
+            "share it. On an idle GPU the times, and even the ranking, may differ."
+        )
+        advice = "Find that program with nvidia-smi, or choose a free GPU with --device cuda:N."
+        yield Code.BUSY_DEVICE.warning(message, advice, {"share": load.others_on_gpu})
+    if load.throttled_share >= _THROTTLED:
+        causes = " and ".join(load.throttled_by)
+        message = (
+            f"In {load.throttled_share:.0%} of the turns the GPU was throttled by {causes}, "
+            f"to as little as {load.clock_share:.0%} of its clock. Steps that are bound by compute lose most."
+        )
+        advice = (
+            "A long run may be throttled alike. For steady times, lock a lower clock with nvidia-smi -lgc."
+        )
+        yield Code.THROTTLED.warning(
+            message, advice, {"share": load.throttled_share, "clock": load.clock_share}
+        )
 
 
 def about_settings(ours: StepFacts, baseline: StepFacts) -> Iterator[Finding]:
@@ -137,10 +164,25 @@ def about_device(facts: StepFacts, chosen: str) -> Iterator[Finding]:
         message = (
             f"The workload put itself on {', '.join(facts.devices)}, which was synchronised and measured."
         )
-        yield Code.OTHER_DEVICE.info(message, "Pass --device to have it described in the result.")
+        yield Code.OTHER_DEVICE.info(
+            message,
+            "Give setup a `device` parameter, to choose it with --device.",
+            {"devices": facts.devices},
+        )
     elif chosen != "cpu" and facts.device_idle:
         message = f"Nothing was allocated on {chosen}, so this is the time of the CPU."
         yield Code.DEVICE_UNUSED.warning(message, "Give setup a `device` parameter, and use it.")
+
+
+def own_device(results: Sequence[Any]) -> str | None:
+    """The accelerator that these cases put themselves on, if they did."""
+    named = (
+        each.evidence.get("devices", ())
+        for result in results
+        for each in result.findings
+        if each.code == Code.OTHER_DEVICE
+    )
+    return next((name for names in named for name in names), None)
 
 
 def random_step() -> Finding:

@@ -28,7 +28,7 @@ def kernel_share(blocks: list[Block]) -> float:
 
 
 class StepFacts(msgspec.Struct, kw_only=True):
-    """What a process knows about its step after warming it up."""
+    """What a process knows about its step after warming it up. `gpus` has the UUIDs of its CUDA devices."""
 
     items: float | None = None
     differs: str | None = None
@@ -38,6 +38,7 @@ class StepFacts(msgspec.Struct, kw_only=True):
     trains: bool = False
     settings: Labels = {}
     devices: list[str] = []
+    gpus: list[str] = []
     process_bytes: int = 0
     device_share: float = 0.0
     device_idle: bool = False
@@ -51,10 +52,12 @@ class StepFacts(msgspec.Struct, kw_only=True):
 class Pilot(msgspec.Struct, kw_only=True):
     """What a variant's first process found, which sets how later ones are warmed up and timed.
 
-    `precisions` are those that the outputs' dtypes may hide: autocast, TF32, and what `result` converts from.
+    `start_s` covers setup and the first call. `precisions` are those that the outputs' dtypes may hide:
+    autocast, TF32, and what `result` converts from.
     """
 
     facts: StepFacts
+    start_s: float = 0.0
     first_call_s: float
     step_s: float
     wall_s: float
@@ -66,7 +69,7 @@ class Pilot(msgspec.Struct, kw_only=True):
     precisions: list[str] = []
 
 
-class Check(msgspec.Struct):
+class Checked(msgspec.Struct):
     """How a variant's outputs compare with the baseline's. `error` is relative to their scale."""
 
     mismatch: bool = False
@@ -76,17 +79,26 @@ class Check(msgspec.Struct):
 
 
 class Load(msgspec.Struct):
-    """While a point was timed, for `seconds`, other programs took `others_s` of the time of our `cpus`."""
+    """While a point was timed, for `seconds`, other programs took `others_s` of the time of our `cpus`.
+
+    They kept a GPU busy for `others_on_gpu` of the time. In `throttled_share` of the turns its clock was held
+    down, to `clock_share` of the highest at worst.
+    """
 
     cpus: int
     seconds: float = 0.0
     others_s: float = 0.0
+    others_on_gpu: float = 0.0
+    throttled_share: float = 0.0
+    clock_share: float = 1.0
+    throttled_by: list[str] = []
 
 
 class Measured(msgspec.Struct, kw_only=True):
     """Everything observed of one case. `rounds[i][j]` was timed in the same turn for every variant.
 
     `first_snapshot` and `last_snapshot` are of the first and the last call of the timed processes.
+    A case that was `dropped` as hopeless has fewer rounds than the baseline.
     """
 
     pilot: Pilot | None = None
@@ -96,9 +108,10 @@ class Measured(msgspec.Struct, kw_only=True):
     last_snapshot: Snapshot | None = None
     last_facts: StepFacts | None = None
     peak_bytes: int | None = None
-    check: Check = msgspec.field(default_factory=Check)
+    check: Checked = msgspec.field(default_factory=Checked)
     fingerprint: Fingerprint | None = None
     alternated: bool = False
+    dropped: bool = False
     load: Load | None = None
     failure: Failure | None = None
     skipped: str | None = None

@@ -32,6 +32,10 @@ class Reference:
             "memory": lambda: torch.neg(source, out=target),
             "dispatch": dispatch,
         }
+        self.times()
+
+    def finish(self) -> None:
+        """There is nothing to clean up."""
 
     def times(self, cpu: int | None = None) -> dict[str, float]:
         self._placement.go_home(cpu)

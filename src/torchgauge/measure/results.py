@@ -6,8 +6,9 @@ from statistics import fmean, stdev
 from torchgauge.measure import findings, stats
 from torchgauge.measure.measurements import Measured
 from torchgauge.records.base import Labels
-from torchgauge.records.bench import CaseResult, Interval, Options
+from torchgauge.records.bench import CaseResult, Interval
 from torchgauge.records.findings import Code, Finding
+from torchgauge.records.options import Options
 
 
 def point_results(
@@ -20,7 +21,7 @@ def point_results(
     baseline = results[0]
     if baseline.status == "ok":
         baseline.verdict, baseline.speedup = "baseline", Interval(1.0, 1.0, 1.0)
-        baseline.findings += findings.about_load(cases[0])
+        baseline.findings += [*findings.about_load(cases[0]), *findings.about_gpu(cases[0])]
     rivals = [pair for pair in zip(results[1:], cases[1:], strict=True) if pair[0].status == "ok"]
     margin = options.margin_percent / 100
     for result, case in rivals:
@@ -28,10 +29,12 @@ def point_results(
             result.findings.append(findings.no_baseline())
             continue
         assert case.pilot and cases[0].pilot
-        result.speedup = stats.speedup(baseline.samples_s, result.samples_s, len(rivals))
+        result.speedup = stats.speedup(
+            baseline.samples_s[: len(result.samples_s)], result.samples_s, len(rivals)
+        )
         result.verdict = stats.verdict(result.speedup, margin)
         result.break_even_calls = _break_even(baseline, result)
-        result.findings += findings.about_verdict(result, margin)
+        result.findings += findings.about_verdict(result, margin, on_device=bool(case.pilot.facts.devices))
         result.findings += findings.about_settings(case.pilot.facts, cases[0].pilot.facts)
         if result.break_even_calls and case.pilot.facts.compile_cache_hits:
             result.findings.append(_cached_compilation())

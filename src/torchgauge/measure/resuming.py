@@ -2,22 +2,28 @@
 
 import logging
 import os
+from collections.abc import Callable
 
 import msgspec
 
 from torchgauge.errors import InputError
 from torchgauge.records.base import name_labels
 from torchgauge.records.bench import BenchRecord, point_key
+from torchgauge.records.environment import Environment
 from torchgauge.records.files import load
 from torchgauge.workloads.sources import Case
 
 
 def resume(
-    path: str | os.PathLike[str], record: BenchRecord, points: list[list[Case]], same_machine: bool
+    path: str | os.PathLike[str],
+    record: BenchRecord,
+    points: list[list[Case]],
+    describe: Callable[[str], Environment] | None,
 ) -> list[list[Case]]:
     """Move the saved results into `record`, and give the points that are left.
 
-    Refuses whatever would mix results that do not belong together, or drop any.
+    `describe` gives a device's environment, where the points are measured on this machine. Refuses whatever
+    would mix results that do not belong together, or drop any.
     """
     saved = load(path)
     if not isinstance(saved, BenchRecord):
@@ -32,7 +38,8 @@ def resume(
             raise InputError(
                 f"cannot resume: {path} was measured with {name}={before}, not {now}; repeat its options"
             )
-    if same_machine and not saved.machines and (changes := saved.environment.changes(record.environment)):
+    here = describe(saved.environment.device) if describe and not saved.machines else saved.environment
+    if changes := saved.environment.changes(here):
         raise InputError(f"cannot resume: the environment has changed ({'; '.join(changes)}); {afresh}")
 
     done = {point[0].point_key: point for point in saved.points()}

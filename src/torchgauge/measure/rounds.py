@@ -1,144 +1,176 @@
-"""Timing a point's variants: in turns, in random order, in processes that are replaced every round."""
+"""`bench`'s rounds: who plays in them, and for how long."""
 
 import math
 import random
-import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-import psutil
+from torchgauge.measure.measurements import Measured, Pilot
+from torchgauge.measure.scheduler import Player, Scheduler
+from torchgauge.measure.stage import Progress, Runner, Stage, fit, release
+from torchgauge.measure.warmup import BLOCK_S, lead_in, warm_up
+from torchgauge.records.options import Options
 
-from torchgauge.measure.measurements import Load, Measured, Pilot
-from torchgauge.measure.stage import Runner, Stage, finish, recording_faults, recording_load, release
-from torchgauge.measure.warmup import BLOCK_S, warm_up
-from torchgauge.records.bench import Options
-from torchgauge.workers.load import usable_cpus
+if TYPE_CHECKING:
+    from torchgauge.measure.reference import Reference
+    from torchgauge.measure.timing import Timer
 
-_BUDGET_S = 1.3
+Hopeless = Callable[[Measured, Measured], bool]
+"""Given the baseline and a variant after two rounds or more: is the variant not worth another?"""
+
+_BUDGET_S = 1.0
 _ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 10, 6, 3
 _LONGEST_BLOCK_S = 0.05
-_LEAD_IN_S = 0.002
 
 
-class Rounds:
-    """Fills in the `rounds` of every case that is still running.
+class Timed:
+    """A variant whose blocks are timed. A turn of size n is n times `calls`, and at least `fewest`."""
 
-    How much to measure is decided from costs alone. Stopping once a result looked significant would
-    inflate false alarms.
-    """
+    def __init__(
+        self, stage: Stage, index: int, case: Measured, options: Options, calls: int, fewest: int = 1
+    ) -> None:
+        assert case.pilot
+        self.outcome, self._known = case, case.pilot
+        self.pilot: Pilot | None = case.pilot
+        self._stage, self._index, self._options, self.calls, self._fewest = (
+            stage,
+            index,
+            options,
+            calls,
+            fewest,
+        )
 
-    def __init__(self, stage: Stage, cases: list[Measured], options: Options, chance: random.Random) -> None:
-        self._stage, self._cases, self._options, self._chance = stage, cases, options, chance
-        self._pilots: dict[int, Pilot] = {i: c.pilot for i, c in enumerate(cases) if c.running and c.pilot}
-        self._slowest_s = max((each.wall_s for each in self._pilots.values()), default=0.0)
-        self._runners: dict[int, Runner] = {}
-        self._reference: Runner | None = None
-        self._starting_s = 0.0
-        self._load = Load(len(usable_cpus()))
+    def plays(self, number: int) -> bool:
+        return self.outcome.running and not self.outcome.dropped
 
-    def run(self, progress: Callable[[float], None]) -> None:
-        alternate = self._options.alternate or not self._fit_together()
-        self._run(alternate, progress)
-        starved = [c for c in map(self._cases.__getitem__, self._pilots) if _out_of_memory(c)]
-        if starved and not alternate and len(self._pilots) > 1:
-            # Each of these ran alone in its pilot, so it was the company that did not fit.
-            for case in starved:
-                case.failure = None
-            self._run(True, progress)
+    def open(self, number: int) -> "Runner[Timer]":
+        return self._stage.open(self._index)
 
-    def _fit_together(self) -> bool:
-        facts = [each.facts for each in self._pilots.values()]
-        needed = sum(each.process_bytes for each in facts)
-        fits = needed < 0.85 * self._stage.available_bytes() and sum(f.device_share for f in facts) < 0.85
-        return fits or len(facts) < 2 or not self._stage.restarts
+    def warm(self, runner: "Runner[Timer]", number: int) -> None:
+        if not number and self._stage.restarts:
+            self.outcome.first_snapshot = runner.remote.snapshot(self._stage.folder)
+        warm_up(runner.remote, self._known, self._options)
 
-    def _run(self, alternate: bool, progress: Callable[[float], None]) -> None:
-        for index in self._pilots:
-            case = self._cases[index]
-            case.rounds, case.reference_s, case.alternated, case.load = [], [], alternate, self._load
-        if not self._running():
-            return
-        self._reference = None if alternate else self._stage.open_reference()
-        budget_s = (self._options.budget_s or _BUDGET_S) * len(self._pilots)
-        rounds = self._options.rounds or (_ROUNDS if self._slowest_s < 5 else _SLOW_STEP_ROUNDS)
-        turns, done = self._turns(budget_s / rounds), 0
-        while done < rounds and (running := self._running()):
-            self._chance.shuffle(running)
-            self._starting_s = 0.0
-            for group in [[index] for index in running] if alternate else [running]:
-                self._round(group, turns, last=done == rounds - 1)
-            done += 1
-            if done == 1:
-                if not self._options.rounds:  # where processes are dear, use fewer
-                    affordable = math.floor(3 * budget_s / max(self._starting_s, 1e-9))
-                    rounds = min(rounds, max(affordable, _FEWEST_ROUNDS))
-                # Unless told otherwise, time for at least half as long as it took to get ready.
-                least_s = 0.0 if self._options.budget_s else self._starting_s / 2
-                turns = self._turns(max(budget_s / rounds, least_s))
-            progress(done / rounds)
-        if self._reference:
-            self._reference.close()
+    def begin(self, runner: "Runner[Timer]", number: int) -> None:
+        self.outcome.rounds.append([])
 
-    def _round(self, group: list[int], turns: int, last: bool) -> None:
-        began = self._stage.clock()
-        for index in group:
-            with recording_faults(self._cases[index]):
-                self._runners[index] = runner = self._stage.open(index)
-                if self._stage.restarts and not self._cases[index].first_snapshot:
-                    self._cases[index].first_snapshot = runner.ask("snapshot", self._stage.folder)
-                warm_up(runner, self._pilots[index], self._options)
-                runner.suspend()
-                self._cases[index].rounds.append([])
-        self._starting_s += self._stage.clock() - began
+    def turn(self, runner: "Runner[Timer]", size: int, cpu: int | None) -> None:
+        calls = max(size * self.calls, self._fewest)
+        self.outcome.rounds[-1].append(runner.remote.block(calls, lead_in(self._known.wall_s), cpu))
 
-        references, cpu = [], current_cpu()
-        with recording_load(self._stage, self._load):
-            for _ in range(turns):
-                playing = self._drop_failed()
-                self._chance.shuffle(playing)
-                for index in playing:
-                    with recording_faults(self._cases[index]):
-                        block = self._runners[index].ask("block", *self._block(index), cpu)
-                        self._runners[index].suspend()
-                        self._cases[index].rounds[-1].append(block)
-                if self._reference:
-                    with recording_faults(Measured()):  # without it, only comparisons between runs suffer
-                        references.append(self._reference.ask("times", cpu))
-                        self._reference.suspend()
-
-        for index in self._drop_failed():
-            case = self._cases[index]
-            if len(references) == turns:
-                case.reference_s.append({name: [each[name] for each in references] for name in references[0]})
-            with recording_faults(case):
-                if last:
-                    case.last_snapshot = self._runners[index].ask("snapshot", self._stage.folder)
-                    case.last_facts = self._runners[index].ask("facts")
-                finish(self._runners.pop(index))
-        self._drop_failed()
-
-    def _running(self) -> list[int]:
-        return [index for index in self._pilots if self._cases[index].running]
-
-    def _drop_failed(self) -> list[int]:
-        for index in [index for index in self._runners if not self._cases[index].running]:
-            release(self._runners.pop(index))
-        return list(self._runners)
-
-    def _block(self, index: int) -> tuple[int, int]:
-        """Timed calls, and the untimed ones before them. A long step hardly notices a cold start."""
-        wall_s = self._pilots[index].wall_s
-        calls = max(1, round(min(max(BLOCK_S, self._slowest_s), _LONGEST_BLOCK_S) / wall_s))
-        return calls, max(1, round(_LEAD_IN_S / wall_s)) if wall_s < 2 * _LONGEST_BLOCK_S else 0
-
-    def _turns(self, seconds: float) -> int:
-        turn_s = sum(sum(self._block(index)) * each.wall_s for index, each in self._pilots.items())
-        return max(round(seconds / turn_s), 3 if self._slowest_s < 0.5 else 1)
+    def end(self, runner: "Runner[Timer]", number: int, last: bool) -> None:
+        if last:
+            self.outcome.last_snapshot = runner.remote.snapshot(self._stage.folder)
+            self.outcome.last_facts = runner.remote.facts()
+            # A device keeps its own count, so its peak needs no process of its own.
+            if self._stage.restarts and self._known.facts.devices and not self._options.cold:
+                self.outcome.peak_bytes = runner.remote.accelerator_peak()
 
 
-def current_cpu() -> int | None:
-    """A CPU that will be free while we wait for a worker."""
-    return psutil.Process().cpu_num() if sys.platform == "linux" else None
+class _Kernels:
+    """The reference kernels, for comparisons between runs. One process serves every round."""
+
+    pilot: Pilot | None = None
+
+    def __init__(self, runner: "Runner[Reference]", cases: list[Measured]) -> None:
+        self.outcome, self._runner, self._cases = Measured(), runner, cases
+        self._times: list[dict[str, float]] = []
+
+    def plays(self, number: int) -> bool:
+        return self.outcome.running
+
+    def open(self, number: int) -> Runner[Any]:
+        return _Lent(self._runner)
+
+    def warm(self, runner: Runner[Any], number: int) -> None:
+        """It was warmed when it was opened."""
+
+    def begin(self, runner: Runner[Any], number: int) -> None:
+        self._times = []
+
+    def turn(self, runner: Runner[Any], size: int, cpu: int | None) -> None:
+        self._times.append(self._runner.remote.times(cpu))
+
+    def end(self, runner: Runner[Any], number: int, last: bool) -> None:
+        for case in self._cases:
+            if len(case.rounds) > number:
+                case.reference_s.append(
+                    {name: [each[name] for each in self._times] for name in self._times[0]}
+                )
 
 
-def _out_of_memory(case: Measured) -> bool:
-    return case.failure is not None and case.failure.cause == "out_of_memory"
+class _Lent:
+    """A runner that outlives the round."""
+
+    def __init__(self, runner: Runner[Any]) -> None:
+        self.remote, self.suspend = self, runner.suspend
+
+    def finish(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class _Budget:
+    def __init__(self, players: list[Timed], options: Options) -> None:
+        pilots = [each.pilot for each in players if each.pilot]
+        self._options, self._slowest_s = options, max(each.wall_s for each in pilots)
+        self._budget_s = (options.budget_s or _BUDGET_S) * len(pilots)
+        self._turn_s = sum(
+            (p.calls + lead_in(k.wall_s)) * k.wall_s for p, k in zip(players, pilots, strict=True)
+        )
+        self.rounds = options.rounds or (_ROUNDS if self._slowest_s < 5 else _SLOW_STEP_ROUNDS)
+
+    def turns(self, starting_s: float, started: int) -> list[int]:
+        if not self._options.rounds:  # where processes are dear, use fewer
+            affordable = math.floor(self._budget_s / max(starting_s, 1e-9))
+            self.rounds = min(self.rounds, max(affordable, _FEWEST_ROUNDS, started))
+        # Unless told otherwise, time for at least a quarter as long as it took to get ready.
+        seconds = max(self._budget_s / self.rounds, 0.0 if self._options.budget_s else starting_s / 4)
+        return [1] * max(round(seconds / self._turn_s), 3 if self._slowest_s < 0.5 else 1)
+
+
+def time_rounds(
+    stage: Stage,
+    cases: list[Measured],
+    options: Options,
+    progress: Progress = lambda done: None,
+    hopeless: Hopeless | None = None,
+    chance: random.Random | None = None,
+) -> None:
+    """Fill in the `rounds` of every case that has had its pilot and is still running."""
+    pilots = {at: case.pilot for at, case in enumerate(cases) if case.running and case.pilot}
+    if not pilots:
+        return
+    block_s = min(max(BLOCK_S, *(each.wall_s for each in pilots.values())), _LONGEST_BLOCK_S)
+
+    def drop(done: int) -> None:
+        for case in cases[1:] if hopeless and done >= 2 and cases[0].running else ():
+            assert hopeless
+            case.dropped = case.dropped or (case.running and hopeless(cases[0], case))
+
+    def run(alternate: bool) -> None:
+        timed = [
+            Timed(stage, at, cases[at], options, max(1, round(block_s / each.wall_s)))
+            for at, each in pilots.items()
+        ]
+        (chance or random).shuffle(timed)
+        device = next((name for each in pilots.values() for name in each.facts.devices), options.device)
+        reference = None if alternate else stage.open_reference(device)
+        players: list[Player] = [*timed, *([_Kernels(reference, cases)] if reference else [])]
+        scheduler = Scheduler(stage, players, _Budget(timed, options), alternate, drop, chance)
+        for case in map(cases.__getitem__, pilots):
+            case.rounds, case.reference_s, case.alternated, case.load = [], [], alternate, scheduler.load
+        scheduler.run(progress)
+        if reference:
+            release(reference)
+
+    crowd = len(pilots) > 1 and stage.restarts
+    alternate = options.alternate or (crowd and not fit(stage, [*pilots.values()]))
+    run(alternate)
+    starved = [
+        cases[at] for at in pilots if (failure := cases[at].failure) and failure.cause == "out_of_memory"
+    ]
+    if starved and crowd and not alternate:
+        # Each of these ran alone in its pilot, so it was the company that did not fit.
+        for case in starved:
+            case.failure = None
+        run(True)

@@ -1,19 +1,36 @@
 """What the measuring code needs of the place where a point's variants run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from torchgauge.measure.checks.witnessed import Conditions
-from torchgauge.measure.measurements import Load, Measured
+from torchgauge.measure.measurements import Load, Measured, Pilot
 from torchgauge.workers.handle import WorkerError
 from torchgauge.workloads import Skip
 
+if TYPE_CHECKING:
+    from torchgauge.measure.checks.witness import Witness
+    from torchgauge.measure.peak_memory import PeakMeter
+    from torchgauge.measure.reference import Reference
+    from torchgauge.measure.timing import Timer
 
-class Runner(Protocol):
-    """Holds one `runtime.timing.Timer`, in a worker or in this process."""
+Progress = Callable[[float], None]
 
-    def ask(self, method: str, *arguments: Any) -> Any: ...
+
+class Finishing(Protocol):
+    def finish(self) -> None:
+        """Run the code after a setup's `yield`."""
+
+
+Hosted = TypeVar("Hosted", bound=Finishing, covariant=True)
+
+
+class Runner(Protocol[Hosted]):
+    """Holds one object, in a worker or in this process."""
+
+    @property
+    def remote(self) -> Hosted: ...
     def suspend(self) -> None: ...
     def close(self) -> object: ...
 
@@ -25,45 +42,74 @@ class Stage(Protocol):
     """Where outputs are kept while they are compared."""
     restarts: bool
     """Whether `open` gives a step in its initial state."""
+    cores: int
+    """How many tasks `side_by_side` can run at once."""
 
-    def open(self, variant: int, untouched: bool = False) -> Runner:
+    def open(self, variant: int, untouched: bool = False) -> "Runner[Timer]":
         """`untouched` asks for a process whose allocator is as a plain script would find it."""
-        ...
 
     def open_witness(
         self, variant: int, conditions: Conditions, trains: bool, compiled_draws: bool
-    ) -> Runner:
-        """Holds a `runtime.witness.Witness`."""
-        ...
+    ) -> "Runner[Witness]": ...
+    def open_meter(self, variant: int, on_accelerator: bool) -> "Runner[PeakMeter]": ...
+    def open_reference(self, device: str) -> "Runner[Reference] | None": ...
+    def side_by_side(self, tasks: Sequence[Callable[[], object]], width: int) -> None:
+        """Run untimed tasks, `width` at a time, and return when all have ended."""
 
-    def open_reference(self) -> Runner | None: ...
-    def learn_from(self, runner: Runner) -> None: ...
+    def learn_from(self, runner: Runner[Finishing]) -> float:
+        """Spare later processes this one's one-off work. Gives the seconds of it that this one was spared."""
+
     def available_bytes(self) -> float: ...
     def clock(self) -> float: ...
     def others_cpu_s(self) -> float: ...
 
 
+_MOST_AT_ONCE = 12
+_ROOM, _SPARE_ROOM = 0.85, 0.5
+
+
+def fit(stage: Stage, pilots: Sequence[Pilot], room: float = _ROOM) -> bool:
+    """Whether a process for each of these fits in memory at once."""
+    needed = sum(each.facts.process_bytes for each in pilots)
+    return needed < room * stage.available_bytes() and sum(each.facts.device_share for each in pilots) < room
+
+
+def width(stage: Stage, pilots: Sequence[Pilot]) -> int:
+    """How many processes of these variants may work at once, with cores and memory to spare."""
+    count = min(stage.cores // max(map(_cores_needed, pilots), default=1), _MOST_AT_ONCE)
+    while count > 1 and not all(fit(stage, [each] * count, _SPARE_ROOM) for each in pilots):
+        count -= 1
+    return max(count, 1)
+
+
+def _cores_needed(pilot: Pilot) -> int:
+    """Threads that outnumber the cores wait for each other, which matters once calls outweigh the start."""
+    threads = pilot.facts.settings.get("threads")
+    calls_matter = not pilot.facts.devices and pilot.warmup_calls * pilot.wall_s > pilot.start_s / 4
+    return threads if calls_matter and isinstance(threads, int) else 1
+
+
 @contextmanager
-def ending(runner: Runner) -> Iterator[Runner]:
+def ending(runner: Runner[Hosted]) -> Iterator[Hosted]:
     try:
-        yield runner
+        yield runner.remote
     except Exception:
         release(runner)
         raise
     finish(runner)
 
 
-def finish(runner: Runner) -> None:
+def finish(runner: Runner[Finishing]) -> None:
     """Let a setup clean up after its `yield`, then end the process."""
     try:
-        runner.ask("finish")
+        runner.remote.finish()
     except Exception:
         runner.close()
         raise
     runner.close()
 
 
-def release(runner: Runner) -> None:
+def release(runner: Runner[Finishing]) -> None:
     """The same after a fault, when a second one would only hide the first."""
     with suppress(WorkerError, Skip):
         finish(runner)

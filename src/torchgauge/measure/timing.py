@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import random
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 
 from torchgauge._torch import compiler, nests
 from torchgauge._torch.settings import numeric_settings
-from torchgauge.measure import resources, steadying
+from torchgauge.measure import device_peak, resources, steadying
 from torchgauge.measure.checks import parameters, precision, snapshots
 from torchgauge.measure.checks.witnessed import Snapshot
 from torchgauge.measure.measurements import Block, StepFacts
@@ -103,6 +104,9 @@ class Timer:
             converted = nests.tensors(output) if self.step.result else []
         return sorted(found | {precision.dtype_name(each.dtype) for each in converted})
 
+    def accelerator_peak(self) -> int | None:
+        return device_peak.accelerator_peak(self)
+
     def restore(self) -> None:
         """Undo the last call, if the step says how."""
         if self.step.reset is not None and self.calls > self._restored_at:
@@ -122,6 +126,7 @@ class Timer:
             trains=parameters.may_have_trained(),
             settings=settings,
             devices=list(map(str, devices)),
+            gpus=[str(torch.cuda.get_device_properties(each).uuid) for each in devices if kind == "cuda"],
             process_bytes=resources.process_peak_bytes(),
             device_share=max(map(resources.device_share, devices), default=0.0),
             device_idle=kind == "cuda" and not any(map(torch.cuda.max_memory_allocated, devices)),
@@ -171,6 +176,12 @@ def open_timer(case: Case, device_name: str, cold: bool = False, fresh_allocator
     with compiler.Watch() as watch:
         step = contexts.enter_context(open_step(case, device))
     return Timer(step, device, case.seed, cold, watch, contexts, placement)
+
+
+def open_blocking(case: Case, device_name: str) -> Timer:
+    """The same with every launch waited for. The driver reads these as it starts, which it has not yet."""
+    os.environ.update(CUDA_LAUNCH_BLOCKING="1", HIP_LAUNCH_BLOCKING="1")
+    return open_timer(case, device_name)
 
 
 def _wait_for(devices: list[torch.device]) -> None:

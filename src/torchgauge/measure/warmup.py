@@ -2,33 +2,40 @@
 
 import math
 from statistics import median
+from typing import Protocol
 
-from torchgauge.measure.checks.witnessed import Snapshot
 from torchgauge.measure.measurements import Block, Pilot, kernel_share
-from torchgauge.measure.stage import Runner, Stage, ending
-from torchgauge.records.bench import Options
+from torchgauge.measure.stage import Stage, ending
+from torchgauge.records.options import Options
 
 BLOCK_S = 0.01
 _PILOT_S = 0.5
+_LEAD_IN_S, _LONGEST_LEAD_IN_S = 0.002, 0.1
 _SLOW_STEP_S = 0.5
 # TorchScript optimises over its first 20 calls, and wrong gradients have appeared from the third on.
 _CHECKED_CALLS = (2, 3, 10, 25, 100)
 _ALWAYS_CALLS, _WANTED_CALLS, _WANTED_WITHIN_S = 3, 25, 2.0
 
 
+class Blocks(Protocol):
+    def block(self, calls: int) -> Block: ...
+
+
 def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
-    with ending(stage.open(variant, untouched=True)) as runner:
-        snapshots: list[Snapshot] = [runner.ask("snapshot", stage.folder)]
+    began = stage.clock()
+    with ending(runner := stage.open(variant, untouched=True)) as timer:
+        snapshots = [timer.snapshot(stage.folder)]
+        start_s = stage.clock() - began
         series: list[Block] = []
         calls, spent_s = 1, 0.0
         least_s = _PILOT_S if options.warmup_s is None else options.warmup_s
         while True:
             if calls + 1 in _CHECKED_CALLS:
-                snapshots.append(last := runner.ask("snapshot", stage.folder))
+                snapshots.append(last := timer.snapshot(stage.folder))
                 series.append(Block(1, last.seconds, last.seconds, compiles=last.compiles))
             else:
                 room = min((call - calls - 1 for call in _CHECKED_CALLS if call > calls), default=math.inf)
-                series.append(runner.ask("block", int(min(_next_size(series[-1]), room))))
+                series.append(timer.block(int(min(_next_size(series[-1]), room))))
             calls += series[-1].calls
             spent_s += series[-1].calls * series[-1].wall_s
             if calls < _ALWAYS_CALLS:
@@ -39,15 +46,16 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
             if (enough and levelled(series)) or out_of_time:
                 break
         if snapshots[-1].call < calls:
-            snapshots.append(runner.ask("snapshot", stage.folder))
-        facts, precisions = runner.ask("facts"), runner.ask("precisions")
-        stage.learn_from(runner)
+            snapshots.append(timer.snapshot(stage.folder))
+        facts, precisions = timer.facts(), timer.precisions()
+        spared_s = stage.learn_from(runner)
 
     recent = series[-_window(series) :]
     step_s, is_level = median(block.seconds for block in recent), levelled(series)
     return Pilot(
         facts=facts,
-        first_call_s=snapshots[0].seconds,
+        start_s=start_s,
+        first_call_s=snapshots[0].seconds + spared_s * bool(facts.graphs),
         step_s=step_s,
         wall_s=median(block.wall_s for block in recent),
         warmup_calls=max(_settling_calls(series, step_s) if is_level else 0, _fewest_calls(step_s)),
@@ -59,7 +67,7 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
     )
 
 
-def warm_up(runner: Runner, known: Pilot, options: Options) -> None:
+def warm_up(timer: Blocks, known: Pilot, options: Options) -> None:
     """Bring a later process to where the pilot levelled off. Each request stays short of any timeout.
 
     A slow start that this process does not repeat was the machine's doing, and `known` forgets it.
@@ -67,11 +75,16 @@ def warm_up(runner: Runner, known: Pilot, options: Options) -> None:
     left = max(known.warmup_calls, math.ceil((options.warmup_s or 0.0) / known.wall_s))
     size, series = 1, []
     while left > 0:
-        series.append(block := runner.ask("block", min(size, left)))
+        series.append(block := timer.block(min(size, left)))
         left, size = left - block.calls, _next_size(block)
     level_s = min(known.step_s, median(block.seconds for block in series[-_window(series) :]))
     needed = max(_settling_calls(series, level_s), _fewest_calls(known.step_s))
     known.warmup_calls = min(known.warmup_calls, needed)
+
+
+def lead_in(wall_s: float) -> int:
+    """The untimed calls before a turn. A long step hardly notices a cold start."""
+    return max(1, round(_LEAD_IN_S / wall_s)) if wall_s < _LONGEST_LEAD_IN_S else 0
 
 
 def levelled(series: list[Block]) -> bool:

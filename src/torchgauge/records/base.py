@@ -58,9 +58,13 @@ class Explanation(msgspec.Struct):
 
 
 class Record(msgspec.Struct, tag_field="kind", kw_only=True):
-    """The result of a command. Subclasses set `tag` to the command's name."""
+    """The result of a command. Subclasses set `tag` to the command's name.
+
+    `complete` is false while a sweep is under way, and in what an interrupted one leaves.
+    """
 
     schema: int = SCHEMA
+    complete: bool = True
     findings: list[Finding] = []
 
     @property

@@ -1,16 +1,15 @@
 """The result of `bench` and `compare`."""
 
 import math
-from numbers import Real
 from typing import Literal
 
 import msgspec
 
-from torchgauge.errors import InputError
 from torchgauge.records.base import Failure, Label, Labels, Record, Row, case_row
-from torchgauge.records.environment import Environment, check_threads
+from torchgauge.records.environment import Environment
 from torchgauge.records.findings import Finding
 from torchgauge.records.fingerprint import Fingerprint
+from torchgauge.records.options import Options
 
 Status = Literal["ok", "mismatch", "failed", "skipped"]
 Verdict = Literal["baseline", "faster", "slower", "same", "undecided"]
@@ -21,40 +20,6 @@ class Interval(msgspec.Struct, frozen=True):
     value: float
     low: float
     high: float
-
-
-class Options(msgspec.Struct, kw_only=True, frozen=True):
-    """How a run measures. `tg.bench` documents each option; None means "chosen from the step's cost"."""
-
-    device: str = "cpu"
-    threads: int | None = None
-    budget_s: float | None = None
-    rounds: int | None = None
-    warmup_s: float | None = None
-    max_warmup_s: float = 5.0
-    margin_percent: float = 2.0
-    rtol: float | None = None
-    atol: float | None = None
-    cold: bool = False
-    alternate: bool = False
-    fresh_allocator: bool = False
-    seed: int = 0
-    preset: str | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("budget_s", "warmup_s", "max_warmup_s", "margin_percent", "rtol", "atol"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-                raise InputError(
-                    f"{name.removesuffix('_s').removesuffix('_percent')} must be 0 or more, not {value!r}"
-                )
-        if self.budget_s == 0:
-            raise InputError("budget must be more than 0 seconds")
-        if self.rounds is not None and not (isinstance(self.rounds, int) and self.rounds >= 2):
-            raise InputError(f"rounds must be 2 or more, since an interval needs two, not {self.rounds!r}")
-        check_threads(self.threads)
-        if not (isinstance(self.seed, int) and 0 <= self.seed < 2**32):
-            raise InputError(f"seed must be a whole number from 0 to 2**32 - 1, not {self.seed!r}")
 
 
 def point_key(workload: str, point: Labels) -> str:
@@ -127,12 +92,9 @@ class Crossover(msgspec.Struct, kw_only=True):
 
 
 class BenchRecord(Record, tag="bench", kw_only=True):
-    """`complete` is false while a sweep is under way, and in what an interrupted one leaves."""
-
     target: str
     environment: Environment
     options: Options = Options()
-    complete: bool = True
     source_digest: str | None = None
     machines: dict[str, Environment] = {}
     crossovers: list[Crossover] = []

@@ -179,13 +179,10 @@ class Limits(msgspec.Struct):
 
 
 class ProfileRecord(Record, tag="profile", kw_only=True):
-    """`complete` is false while a sweep is under way, and in what an interrupted one leaves."""
-
     target: str
     environment: Environment
     options: ProfileOptions = ProfileOptions()
     limits: Limits | None = None
-    complete: bool = True
     results: list[ProfileResult]
 
     def points(self) -> list[list[ProfileResult]]:

@@ -28,6 +28,8 @@ _MODULES = {
 def to_document(record: Record, view: View | None = None) -> Document:
     module = import_module(f"torchgauge.reports.{_MODULES[record.kind]}")
     document: Document = module.document(record, view or View())
+    if not record.complete:
+        document.summary.insert(0, "The run is not complete: some points are missing.")
     for block in document.blocks:
         if isinstance(block, Findings):
             block.items = [(subject, _readable(finding)) for subject, finding in block.items]

@@ -83,7 +83,7 @@ def _about(record: ProfileRecord, result: ProfileResult) -> str:
 
 def _counts(record: ProfileRecord) -> list[str]:
     statuses = [each.status for each in record.results]
-    parts = [] if record.complete else ["The run was interrupted after these points."]
+    parts = []
     if wrong := sum(any(each.code == Code.MISMATCH for each in result.findings) for result in record.results):
         parts.append(f"{wrong} of {len(statuses)} cases gave another answer than the baseline.")
     if failed := statuses.count("failed"):

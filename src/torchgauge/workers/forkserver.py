@@ -4,12 +4,20 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchgauge.errors import InputError
+
+
+class Inheritance(NamedTuple):
+    """Modules for the server to import, and chores of the compiler for it to do."""
+
+    modules: tuple[str, ...] = ()
+    chores: tuple[str, ...] = ()
 
 
 class ForkServer:
@@ -17,6 +25,7 @@ class ForkServer:
 
     def __init__(self, scratch: Path, variables: Mapping[str, str | None], forks: bool) -> None:
         self._socket, theirs = _socket_pair()
+        self._lock = threading.RLock()
         self._control = Connection(os.dup(self._socket.fileno()))
         settings = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
         # The server must import this very package, even where only our caller's sys.path leads to it.
@@ -37,8 +46,9 @@ class ForkServer:
 
     def ask(self, action: str, *arguments: Any) -> Any:
         try:
-            self._control.send((action, arguments))
-            return self._control.recv()
+            with self._lock:
+                self._control.send((action, arguments))
+                return self._control.recv()
         except (EOFError, OSError):
             status = self._process.wait()
             raise InputError(
@@ -48,7 +58,7 @@ class ForkServer:
     def fork(self, output: Path, stacks: Path) -> tuple[int, Connection]:
         """A new worker's process id, and our end of its socket."""
         ours, theirs = _socket_pair()
-        with theirs:
+        with theirs, self._lock:
             self.ask("start", str(output), str(stacks))
             socket.send_fds(self._socket, [b"."], [theirs.fileno()])
             return self._control.recv(), Connection(ours.detach())

@@ -7,18 +7,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, ParamSpec, Self, TypeVar, cast
 
 import psutil
 
 from torchgauge.errors import InputError, MachineError
 from torchgauge.records.base import Failure
 from torchgauge.records.failures import dumped_traceback, shareable
+from torchgauge.workers.remote import Attributes, Name, name_of
 from torchgauge.workers.scratch import check_room
 from torchgauge.workloads import Skip
 
 _POLL_S = 0.25
 _KEPT_OUTPUT_BYTES = 16_000
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Hosted = TypeVar("Hosted", covariant=True)
 
 
 class WorkerError(Exception):
@@ -29,8 +34,8 @@ class WorkerError(Exception):
         self.failure = failure
 
 
-class Worker:
-    """A process that runs functions for us. Names are `module:attribute`; values travel by pickle.
+class Worker(Generic[Hosted]):
+    """A process that runs functions for us. Values travel by pickle.
 
     A request raises `Skip` or `InputError` if the code did, and `WorkerError` for any other fault.
     """
@@ -50,6 +55,8 @@ class Worker:
         self._stop, self._log = stop, log
         self._exit_code: int | None = None
         self._last_output = ""
+        self.spared_s = 0.0
+        """What the compiler's chores took in the server, which a process of its own would have spent."""
 
     def __enter__(self) -> Self:
         return self
@@ -59,15 +66,20 @@ class Worker:
         if kind is None or issubclass(kind, Exception):
             self.close()
 
-    def call(self, function: str, *arguments: Any) -> Any:
-        return self._request("call", function, arguments)
+    def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._request("call", name_of(function), args, kwargs)
 
-    def host(self, factory: str, *arguments: Any) -> None:
-        """Build an object that stays in the worker, for `ask`."""
-        self._request("host", factory, arguments)
+    def host(self, factory: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> "Worker[R]":
+        """Build an object that stays in the worker, and is `remote` from then on."""
+        self._request("host", name_of(factory), args, kwargs)
+        return cast("Worker[R]", self)
 
-    def ask(self, method: str, *arguments: Any) -> Any:
-        return self._request("ask", method, arguments)
+    @property
+    def remote(self) -> Hosted:
+        """The hosted object, as far as calling its methods goes."""
+        return cast(
+            Hosted, Attributes(lambda name: lambda *args, **kwargs: self._request("ask", name, args, kwargs))
+        )
 
     def suspend(self) -> None:
         """Stop the process until its next request: idle OpenMP threads spin, and would slow others."""
@@ -82,12 +94,12 @@ class Worker:
             self._stacks.unlink(missing_ok=True)
         return self._exit_code
 
-    def _request(self, action: str, name: str, arguments: tuple[Any, ...]) -> Any:
+    def _request(self, action: str, name: Name | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._exit_code is not None:
             raise WorkerError(Failure("exit", "the process has already ended"))
         self._signal_group(signal.SIGCONT)
         try:
-            self._connection.send((action, name, arguments))
+            self._connection.send((action, name, args, kwargs))
             self._wait()
             kind, value = self._connection.recv()
         except (EOFError, OSError):

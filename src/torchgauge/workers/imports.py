@@ -5,12 +5,26 @@ import sys
 import sysconfig
 from typing import Any
 
+from torchgauge._torch import chores
+from torchgauge.workers.forkserver import Inheritance
+
 # Slow to import, and harmless to a variant that does not use them. Any other library that only one
 # variant imports might patch torch, and must not reach the rest.
 _HARMLESS = (
     "torch._dynamo", "torch._inductor.compile_fx", "torch.fx.experimental.symbolic_shapes",
     "torchvision", "timm", "transformers", "transformers.modeling_utils", "torchgauge.ragged",
 )  # fmt: skip
+_HARMLESS_PARTS = (
+    "torch._inductor.",
+    "torch._dynamo.",
+    "torch._functorch.",
+    "torch.fx.",
+    "torch.utils.",
+    "sympy.",
+    "transformers.models.",
+)
+# These hold a program's own compiled code, or start the GPU's compiler.
+_NOT_PARTS = ("torch._inductor.runtime.", "torch._inductor.compile_worker")
 _inherited: set[str] = set()
 _variables: dict[str, str] = {}
 
@@ -31,14 +45,20 @@ def watch() -> None:
     os.putenv = noting_putenv  # type: ignore[assignment]
 
 
-def report(shared: bool) -> tuple[list[str], dict[str, str]]:
-    """Modules that later workers may inherit, and the variables that the user's code set.
+def report(shared: bool) -> tuple[list[Inheritance], dict[str, str]]:
+    """What later workers may inherit, group by group, and the variables that the user's code set.
 
     `shared` says that every variant runs what this worker has run, so that any library will do.
     """
     new = [name for name in list(sys.modules) if name not in _inherited]
     libraries = [name for name in new if shared and _is_library(_file_of(name))]
-    return [*(name for name in _HARMLESS if name in new), *libraries], _variables
+    parts = [name for name in new if name.startswith(_HARMLESS_PARTS) and not name.startswith(_NOT_PARTS)]
+    groups = [
+        Inheritance((*(name for name in _HARMLESS if name in new), *libraries)),
+        Inheritance(tuple(parts)),
+        Inheritance(chores=tuple(chores.done())),
+    ]
+    return groups, _variables
 
 
 def _file_of(module: str) -> str:

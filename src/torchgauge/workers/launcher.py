@@ -7,19 +7,33 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from torchgauge.errors import InputError, is_disk_full, no_scratch
+from torchgauge.records.base import Label, name_labels
 from torchgauge.records.environment import Environment, check_threads
-from torchgauge.workers.forkserver import ForkServer
+from torchgauge.workers import remote
+from torchgauge.workers.forkserver import ForkServer, Inheritance
 from torchgauge.workers.handle import Worker, WorkerError
 from torchgauge.workers.scratch import make_scratch
 from torchgauge.workloads import Skip
 from torchgauge.workloads.grids import selection
-from torchgauge.workloads.sources import Case, Plan, Source
+from torchgauge.workloads.sources import Plan, Source
 from torchgauge.workloads.stop import stop_if_importing
+
+if TYPE_CHECKING:
+    from torchgauge.workers import imports, machine
+    from torchgauge.workloads import cases
+else:
+    cases = remote.module("torchgauge.workloads.cases")
+    imports = remote.module("torchgauge.workers.imports")
+    machine = remote.module("torchgauge.workers.machine")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Planner = Callable[[Source, Mapping[str, Sequence[Label]], str | None, int], Plan]
 
 DEFAULT_TIMEOUT_S = 900.0
 _MOST_LOGGED_LINES = 40
@@ -63,12 +77,14 @@ class Launcher:
         self._logged: set[str] = set()
         self._variables, self._forks = dict(variables or {}), forks
         self._server = ForkServer(self.scratch, self._variables, forks)
+        self._environments: dict[str, Environment] = {}
         self._live: set[int] = set()
-        # Module lists that the server holds or is to import. Learned ones may be given up again.
+        # What the server holds or is to import. What it learned, with the seconds of its chores once they
+        # are done, may be given up again.
         self._required = ["torchgauge.workers.machine", "torchgauge.workloads.cases"]
-        self._learned: list[list[str]] = []
+        self._learned: dict[Inheritance, float | None] = {}
         self._refused: set[str] = set()
-        self._learning, self._outdated, self._prepared = True, False, False
+        self._learning, self._outdated, self._prepared, self._crowded = True, False, False, False
 
     def __enter__(self) -> Self:
         return self
@@ -82,31 +98,34 @@ class Launcher:
         self._server.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def preload(self, modules: Iterable[str]) -> None:
-        """Have the server import these modules of ours, so that later workers start with them."""
-        if new := [name for name in modules if name not in self._required]:
+    def preload(self, *functions: Callable[..., object]) -> None:
+        """Have the server import the modules of these, so that later workers start with them."""
+        if new := [name for each in functions if (name := remote.name_of(each).module) not in self._required]:
             self._required += new
             self._prepared = False
 
-    def learn_imports(self, worker: Worker, shared: bool = False) -> None:
+    def expect(self, *modules: str) -> None:
+        """The same for libraries, if forks turn out able to share them."""
+        self._learn(Inheritance(modules))
+
+    def learn_imports(self, worker: Worker[Any], shared: bool = False) -> None:
         """Spare later workers the slow imports that this one made. `shared`: every variant makes them.
 
         Libraries read environment variables on import, so code that sets one must still come first.
         """
-        modules, variables = worker.call("torchgauge.workers.imports:report", shared)
+        groups, variables = worker.call(imports.report, shared)
         if changed := {k: v for k, v in variables.items() if self._variables.get(k, os.environ.get(k)) != v}:
             if shared:
                 self._variables |= changed
                 self._outdated = True
             elif self._learning:
-                self._outdated, self._learning, self._learned = bool(self._learned), False, []
-        if self._learning and (modules := [name for name in modules if name not in self._refused]):
-            self._learned.append(modules)
-            self._prepared = False
+                self._outdated, self._learning, self._learned = bool(self._learned), False, {}
+        for group in groups:
+            self._learn(group)
 
-    def worker(self) -> Worker:
+    def worker(self) -> Worker[None]:
         """A new worker, to be closed by the caller or by `with`."""
-        if not self._live:
+        if not self._live and not self._crowded:
             self._prepare_server()
         number = next(self._numbers)
         output, stacks = self.scratch / f"{number}.out", self.scratch / f"{number}.stacks"
@@ -114,19 +133,52 @@ class Launcher:
         stacks.touch()
         pid, connection = self._server.fork(output, stacks)
         self._live.add(pid)
-        worker = Worker(pid, connection, output, stacks, None, self._stop, self._log)
-        worker.call("torchgauge.workers.machine:prepare", list(map(os.path.abspath, sys.path)), self.threads)
+        worker = Worker[None](pid, connection, output, stacks, None, self._stop, self._log)
+        worker.call(machine.prepare, list(map(os.path.abspath, sys.path)), self.threads)
         worker.timeout_s = self.timeout_s
+        worker.spared_s = sum(seconds or 0.0 for seconds in self._learned.values())
         return worker
+
+    def host(self, factory: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> Worker[R]:
+        """A new worker that holds what `factory` makes."""
+        worker = self.worker()
+        try:
+            return worker.host(factory, *args, **kwargs)
+        except Exception:
+            worker.close()
+            raise
+
+    def side_by_side(self, tasks: Sequence[Callable[[], object]], width: int) -> None:
+        """Run tasks that wait for workers, `width` at a time."""
+        if min(width, len(tasks)) <= 1:
+            for task in tasks:
+                task()
+            return
+        # The server is bound to the thread that starts it, so only this one may.
+        if not self._live:
+            self._prepare_server()
+        pool, self._crowded = ThreadPoolExecutor(width, "torchgauge"), True
+        try:
+            futures = [pool.submit(task) for task in tasks]
+            wait(futures)
+        except BaseException:  # an interrupt: closing the launcher ends the workers, and so the threads
+            pool.shutdown(wait=False, cancel_futures=True)
+            raise
+        pool.shutdown()
+        self._crowded = False
+        for future in futures:
+            future.result()
 
     def environment(self, device: object) -> Environment:
         """Describe this machine, and refuse a device that it lacks."""
-        with self.worker() as worker:
-            worker.timeout_s = None
-            try:
-                return worker.call("torchgauge.workers.machine:environment", str(device))
-            except WorkerError as error:
-                raise InputError(f"cannot use device {str(device)!r}: {error.failure.message}") from None
+        if (name := str(device)) not in self._environments:
+            with self.worker() as worker:
+                worker.timeout_s = None
+                try:
+                    self._environments[name] = worker.call(machine.environment, name)
+                except WorkerError as error:
+                    raise InputError(f"cannot use device {name!r}: {error.failure.message}") from None
+        return self._environments[name]
 
     def plan(
         self,
@@ -134,7 +186,7 @@ class Launcher:
         select: Mapping[str, Any] | None = None,
         preset: str | None = None,
         seed: int = 0,
-        planner: str = "torchgauge.workloads.cases:plan",
+        planner: Planner = cases.plan,
     ) -> Plan:
         """List the cases. The source is imported in a worker, so nothing in it can harm this process."""
         with self.worker() as worker:
@@ -150,13 +202,16 @@ class Launcher:
                 if error.failure.traceback:
                     refusal.add_note(error.failure.traceback)
                 raise refusal from None
+        if any("compile" in name_labels(case.variant) for case in plan.cases):
+            self.expect("torch._dynamo", "torch._inductor.compile_fx")  # once, and not in the pilot too
         return plan
 
-    def try_setup(self, case: Case, device: str) -> None:
-        """Raise now any `InputError` that the case's setup has in store. Other faults will be its result."""
-        with suppress(WorkerError, Skip), self.worker() as worker:
-            worker.host("torchgauge.measure.timing:open_timer", case, device)
-            worker.ask("finish")
+    def _learn(self, group: Inheritance) -> None:
+        known = self._refused.union(*(each.modules + each.chores for each in self._learned))
+        new = Inheritance(*(tuple(name for name in names if name not in known) for names in group))
+        if self._learning and any(new):
+            self._learned = self._learned | {new: None}
+            self._prepared = False
 
     def _prepare_server(self) -> None:
         while self._outdated or not self._prepared:
@@ -164,12 +219,14 @@ class Launcher:
                 self._server.ask("keep_scratch")
                 self._server.close()
                 self._server = ForkServer(self.scratch, self._variables, self._forks)
+                self._learned = dict.fromkeys(self._learned)
             self._outdated, self._prepared = False, True
-            self._server.ask("preload", self._required)
-            for modules in self._learned:
-                if not self._server.ask("preload", modules):
-                    self._learned.remove(modules)
-                    self._refused.update(modules)
+            self._server.ask("preload", self._required, ())
+            for group in [each for each, seconds in self._learned.items() if seconds is None]:
+                self._learned[group] = self._server.ask("preload", *group)
+                if self._learned[group] is None:
+                    del self._learned[group]
+                    self._refused.update(*group)
                     self._outdated = True
                     break
 

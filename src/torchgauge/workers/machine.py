@@ -43,6 +43,10 @@ def find_device(name: str) -> torch.device:
     return device
 
 
+def use_gpu() -> None:
+    torch.ones(1, device="cuda").item()
+
+
 def devices_in_use(device: torch.device) -> list[torch.device]:
     """The accelerators to wait for: the chosen one, and any GPU that the workload picked by itself."""
     used = [] if device.type == "cpu" else [device]

@@ -11,7 +11,10 @@ import shutil
 import signal
 import socket
 import sys
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -21,6 +24,7 @@ import psutil
 from torchgauge.workers import serving
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_DRIVER_FILES, _PATIENCE_S = ("/dev/nvidia", "/dev/kfd", "/dev/dri"), 60
 
 
 class _Server:
@@ -43,16 +47,28 @@ class _Server:
         finally:
             self.end()
 
-    def preload(self, modules: list[str]) -> bool:
-        """False if the imports left a thread or an open file (a device, say), which forks cannot share."""
+    def preload(self, modules: list[str], chores: list[str]) -> float | None:
+        """The seconds that the chores took, or None if forks cannot share what this left behind."""
         if not self.forks:
-            return True
-        before = _unshareable()
-        for name in modules:
-            with suppress(Exception, SystemExit):  # the worker that needs it will report the error
-                import_module(name)
+            return 0.0
+        before, threads = _unshareable(), threading.active_count()
+        # Importing the compiler asks whether there is a GPU. Asking NVML leaves the CUDA driver unstarted.
+        with _variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
+            for name in modules:
+                with suppress(Exception, SystemExit):  # the worker that needs it will report the error
+                    import_module(name)
+            began = time.perf_counter()
+            for name in chores:
+                with suppress(Exception):
+                    import_module("torchgauge._torch.chores").do(name)
+            chores_s = time.perf_counter() - began
         gc.freeze()  # a collection in a worker would otherwise copy every page of these modules
-        return _unshareable() <= before
+        left = _unshareable()
+        if left <= before:
+            return chores_s
+        # A driver's own files and threads do no harm, provided that a fork can still use the device.
+        driver = any(name.startswith(_DRIVER_FILES) for name in left)
+        return chores_s if driver and threading.active_count() == threads and _in_fork(_use_gpu) else None
 
     def keep_scratch(self) -> None:
         self.scratch = None
@@ -103,14 +119,37 @@ class _Server:
 
 def _unshareable() -> set[str]:
     # OpenBLAS starts threads on import, but ends them before a fork and starts them again when needed.
-    if not (child := os.fork()):
-        os._exit(0)
-    os.waitpid(child, 0)
+    _in_fork(int)
     files = set()
     for number in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             files.add(os.readlink(f"/proc/self/fd/{number}"))
     return {*os.listdir("/proc/self/task"), *files} - {os.devnull, "/dev/urandom"}
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    earlier, os.environ[name] = os.environ.get(name), value
+    yield
+    os.environ.pop(name, None)
+    os.environ.update({} if earlier is None else {name: earlier})
+
+
+def _in_fork(function: Callable[[], object]) -> bool:
+    """Whether it returns, in a child process."""
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.alarm(_PATIENCE_S)
+            function()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return not os.waitpid(child, 0)[1]
+
+
+def _use_gpu() -> None:
+    import_module("torchgauge.workers.machine").use_gpu()
 
 
 def _kill_descendants(pid: int) -> None:

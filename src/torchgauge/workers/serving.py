@@ -6,7 +6,6 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
-from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -35,12 +34,12 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
     connection, hosted, pid = Connection(channel), None, os.getpid()
     while True:
         try:
-            action, name, arguments = connection.recv()
+            action, name, args, kwargs = connection.recv()
         except (EOFError, OSError):
             os._exit(0)
         reply: tuple[str, Any]
         try:
-            value = (getattr(hosted, name) if action == "ask" else _find(name))(*arguments)
+            value = (getattr(hosted, name) if action == "ask" else name.find())(*args, **kwargs)
             if action == "host":
                 hosted, value = value, None
             reply = "value", value
@@ -67,11 +66,6 @@ def _raised_by_us(error: BaseException) -> bool:
     frames = traceback.walk_tb(error.__traceback__)
     packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
     return [name for name in packages if name not in sys.stdlib_module_names][-1:] == ["torchgauge"]
-
-
-def _find(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    return getattr(import_module(module), attribute)
 
 
 if __name__ == "__main__":

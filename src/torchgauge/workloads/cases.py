@@ -11,9 +11,10 @@ import torch
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.base import Label
-from torchgauge.workloads import Step
+from torchgauge.workloads import Step, transforming
 from torchgauge.workloads.grids import labels_of
 from torchgauge.workloads.loading import import_source, load
+from torchgauge.workloads.loops import Loop
 from torchgauge.workloads.sources import Case, Plan, Source
 
 MOST_CASES = 10_000
@@ -74,7 +75,12 @@ def open_step(case: Case, device: torch.device) -> Iterator[Step]:
             stack.callback(made.close)
             stack.callback(next, made, None)
             made = next(made, None)
-        yield as_step(case.workload, made)
+        if case.transforms:
+            transforming.apply(case.transforms, device)
+        step = as_step(case.workload, made)
+        if isinstance(step.run, Loop):
+            stack.callback(step.run.close)
+        yield step
 
 
 def as_step(name: str, made: Any) -> Step:

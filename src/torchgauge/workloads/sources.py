@@ -10,6 +10,7 @@ import msgspec
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.base import Labels
+from torchgauge.records.transforms import Transform
 from torchgauge.workloads.definition import Workload
 
 Target = str | os.PathLike[str] | Workload
@@ -41,6 +42,7 @@ class Case(msgspec.Struct, frozen=True):
     variant: Labels
     preset: str | None = None
     seed: int = 0
+    transforms: tuple[Transform, ...] = ()
 
 
 class Plan(msgspec.Struct):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torchgauge import units
 from torchgauge.measure.checks.outputs import Difference
-from torchgauge.measure.measurements import Check
+from torchgauge.measure.measurements import Checked
 from torchgauge.records.findings import Code, Finding
 
 MANY_ELEMENTS = 64
@@ -102,7 +102,7 @@ def excused(jitter: str, faults: list[Fault], drew_random: bool) -> Finding:
     return Code.RANDOM.warning(message, advice, _evidence(fault))
 
 
-def declared(reason: str, found: dict[str, Difference], ours: bool) -> Check:
+def declared(reason: str, found: dict[str, Difference], ours: bool) -> Checked:
     """The check of a variant that says it differs (`ours`), or whose baseline does."""
     worst = max(found.values(), key=lambda each: (not each.agrees, each.error), default=Difference("output"))
     seen = "Here it agrees with the baseline" if worst.agrees else f"Here {_describe(worst)}"
@@ -111,7 +111,7 @@ def declared(reason: str, found: dict[str, Difference], ours: bool) -> Check:
     advice = "It is timed, but it does not solve the same problem."
     evidence = {"reason": reason, **_evidence(Fault(1, 0, worst))}
     finding = Code.DIFFERS.finding("info" if worst.agrees else "warning", message, advice, evidence)
-    return Check(error=evidence["error"], findings=[finding])
+    return Checked(error=evidence["error"], findings=[finding])
 
 
 def changing_state(faults: list[Fault]) -> Finding:

@@ -6,6 +6,8 @@ keeps dropout's masks whole if the variants draw them differently.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
 
 from torchgauge.measure.checks import agreement, fingerprints, outputs, training
@@ -13,10 +15,10 @@ from torchgauge.measure.checks.excuses import Excuses, Runs
 from torchgauge.measure.checks.outputs import Tolerance, agree, differences
 from torchgauge.measure.checks.reruns import Reruns
 from torchgauge.measure.checks.witnessed import Conditions, Snapshot
-from torchgauge.measure.measurements import Check, Measured, Pilot
+from torchgauge.measure.measurements import Checked, Measured, Pilot
 from torchgauge.measure.stage import Stage
-from torchgauge.records.bench import Options
 from torchgauge.records.fingerprint import Fingerprint
+from torchgauge.records.options import Options
 
 _LONGEST_REPLAY_S, _MOST_REPLAY_CALLS = 10.0, 20_000
 _FIRST_CALLS, _LATER_CALLS = [1, 2, 3], (10, 25, 100)
@@ -35,7 +37,15 @@ class Checker:
         self._calls: list[int] = []
         self._steadiness: dict[int, bool] = {}
 
-    def check(self, index: int) -> Check:
+    def first_runs(self) -> list[Callable[[], None]]:
+        """The checking processes that are sure to be needed, as tasks that may run side by side."""
+        running = [at for at, case in enumerate(self._cases) if case.running and case.pilot]
+        if running[:1] != [0] or not running[1:] or not self._stage.restarts or self._pilot(0).facts.differs:
+            return []
+        wanted = [at for at in running[1:] if self._is_watched(at) and not self._pilot(at).facts.differs]
+        return [partial(self._reruns.ahead, at, self._affordable_calls()) for at in wanted and [0, *wanted]]
+
+    def check(self, index: int) -> Checked:
         baseline, variant = self._pilot(0), self._pilot(index)
         both = zip(baseline.snapshots, variant.snapshots, strict=False)
         early = list(takewhile(lambda pair: pair[0].call == pair[1].call, both))
@@ -43,9 +53,9 @@ class Checker:
             found = differences(*early[0], self._tolerance(index))
             return agreement.declared(reason, found, ours=bool(variant.facts.differs))
 
-        check = Check(agreement="confirmed", error=0.0)
+        check = Checked(agreement="confirmed", error=0.0)
         piloted = Runs([pair[0] for pair in early], [pair[1] for pair in early])
-        watched = self._reruns.trains or self._draws(0) or self._draws(index)
+        watched = self._is_watched(index)
         runs = self._watched(index) if watched else None
         if watched and not runs:
             self._doubt(check, "the step could not be run again from its start, to be watched")
@@ -109,10 +119,17 @@ class Checker:
         )
         return Tolerance(rtol, atol, (*self._pilot(other).precisions, *self._pilot(index).precisions))
 
+    def _is_watched(self, index: int) -> bool:
+        return self._reruns.trains or self._draws(0) or self._draws(index)
+
+    def _affordable_calls(self) -> list[int]:
+        return _FIRST_CALLS + [
+            call for call in _LATER_CALLS if call * self._pilot(0).wall_s <= _LATER_CALLS_S
+        ]
+
     def _watched_calls(self) -> list[int]:
         if not self._calls:
-            wall_s = self._pilot(0).wall_s
-            self._calls = _FIRST_CALLS + [call for call in _LATER_CALLS if call * wall_s <= _LATER_CALLS_S]
+            wall_s, self._calls = self._pilot(0).wall_s, self._affordable_calls()
             run = self._reruns.get(0, self._calls) or []
             if any(state.held and state.gradient for each in run for state in each.parameters):
                 for call in _LATER_CALLS:
@@ -122,6 +139,7 @@ class Checker:
         return self._calls
 
     def _pair(self, index: int, conditions: Conditions) -> Runs | None:
+        self._reruns.together([(0, conditions), (index, conditions)], self._watched_calls())
         ours = self._reruns.get(0, self._watched_calls(), conditions)
         theirs = ours and self._reruns.get(index, self._watched_calls(), conditions)
         return Runs(ours, theirs, conditions) if ours and theirs else None
@@ -155,7 +173,7 @@ class Checker:
             return seeded._replace(drew_alike=True)
         return kept
 
-    def _judge(self, runs: Runs, index: int, check: Check, start: int = 0) -> training.Comparison:
+    def _judge(self, runs: Runs, index: int, check: Checked, start: int = 0) -> training.Comparison:
         tolerance = self._tolerance(index)
         result = training.compare(runs.ours, runs.theirs, tolerance)
         faults = []
@@ -199,7 +217,7 @@ class Checker:
         fit = agreement.roughly_right(len(runs.ours[0].outputs), returned)
         return (outputs.coarser(ours, theirs) if fit else None) or "rounding"
 
-    def _judge_late(self, index: int, early: int, check: Check) -> None:
+    def _judge_late(self, index: int, early: int, check: Checked) -> None:
         """The calls after warm-up and after timing, which the baseline made at other counts."""
         histories = [(self._pilot(index).snapshots, early)]
         if self._steady(0) and (last := self._cases[index].last_snapshot):
@@ -226,7 +244,7 @@ class Checker:
             return [_outputs_alone(each) for each in replay]
         return [nearest] * len(history) if steady else None
 
-    def _weigh(self, first: Snapshot, result: training.Comparison, index: int, check: Check) -> None:
+    def _weigh(self, first: Snapshot, result: training.Comparison, index: int, check: Checked) -> None:
         """Could the check have caught a wrong variant?"""
         numbers = sum(math.prod(each.shape) for each in first.outputs)
         tolerance = self._tolerance(index)
@@ -252,7 +270,7 @@ class Checker:
 
     @staticmethod
     def _doubt(
-        check: Check, reason: str, advice: str = "Return the tensors that matter from the step."
+        check: Checked, reason: str, advice: str = "Return the tensors that matter from the step."
     ) -> None:
         if check.agreement == "confirmed":
             check.agreement = "unconfirmed"

@@ -14,7 +14,7 @@ from torchgauge.measure.checks.agreement import Fault
 from torchgauge.measure.checks.outputs import Difference, Tolerance
 from torchgauge.measure.checks.reruns import Reruns
 from torchgauge.measure.checks.witnessed import Conditions, Snapshot
-from torchgauge.measure.measurements import Check
+from torchgauge.measure.measurements import Checked
 from torchgauge.records.findings import Finding
 
 _PROBES, _PROBES_FOR_A_GROSS_ERROR, _GROSS = 5, 2, 100
@@ -40,7 +40,7 @@ class Excuses:
         result: training.Comparison,
         variant: int,
         tolerance: Tolerance,
-        check: Check,
+        check: Checked,
     ) -> None:
         self._reruns, self._runs, self._result = reruns, runs, result
         self._variant, self._tolerance, self._check = variant, tolerance, check
@@ -157,12 +157,13 @@ class Excuses:
 
     def _jittered(self, faults: list[Fault], jitter: str, whose: int, probe: int) -> list[Snapshot] | None:
         calls = [each.call for each in self._runs.theirs[: max(each.place for each in faults) + 1]]
-        conditions = Conditions(self._runs.conditions.masks_kept, jitter, probe)
-        if self._steady:
-            return self._reruns.get(whose, [1], conditions)
+        conditions = Conditions(kept := self._runs.conditions.masks_kept, jitter, probe)
         # The first calls come together, so that each does not need processes of its own.
         early = [each.call for each in self._runs.theirs[: training.CLOSELY_CHECKED_CALLS]]
-        run = self._reruns.get(whose, max(calls, early, key=len), conditions)
+        wanted = [1] if self._steady else max(calls, early, key=len)
+        if probe == 1:  # one alone says nothing
+            self._reruns.together([(whose, conditions), (whose, Conditions(kept, jitter, 2))], wanted)
+        run = self._reruns.get(whose, wanted, conditions)
         return run and run[: len(calls)]
 
     def _noise(self, faults: list[Fault], jitter: str, whose: int) -> Iterator[Noise]:

@@ -1,10 +1,11 @@
 """Running a point's variants again in checking processes, once for each set of conditions."""
 
 from contextlib import suppress
+from functools import partial
 
 from torchgauge.measure.checks.witnessed import Conditions, Snapshot
 from torchgauge.measure.measurements import Measured
-from torchgauge.measure.stage import Stage, ending
+from torchgauge.measure.stage import Stage, ending, width
 from torchgauge.workers.handle import WorkerError
 from torchgauge.workloads import Skip
 
@@ -32,18 +33,33 @@ class Reruns:
         self._failed.add(key)
         return None
 
+    def ahead(self, variant: int, calls: list[int], conditions: Conditions = SEEDED) -> None:
+        """Make a run that will be asked for, perhaps beside others. If it fails, it is tried again alone."""
+        self.get(variant, calls, conditions)
+        self._failed.discard((variant, conditions))
+
+    def together(self, wanted: list[tuple[int, Conditions]], calls: list[int]) -> None:
+        pilots = [pilot for variant, _ in wanted if (pilot := self._cases[variant].pilot)]
+        if (count := width(self._stage, pilots)) > 1:
+            untried = [each for each in wanted if each not in self._runs]
+            self._stage.side_by_side(
+                [partial(self.ahead, variant, calls, how) for variant, how in untried], count
+            )
+
     def _run(self, variant: int, calls: list[int], conditions: Conditions) -> list[Snapshot]:
         pilot = self._cases[variant].pilot
         assert pilot
         compiled_draws = pilot.facts.compile_requested and any(each.draws for each in pilot.snapshots)
-        with ending(self._stage.open_witness(variant, conditions, self.trains, compiled_draws)) as runner:
+        with ending(
+            runner := self._stage.open_witness(variant, conditions, self.trains, compiled_draws)
+        ) as witness:
             made, snapshots = 0, []
             most = max(1, int((0.01 if conditions.jitter else 0.1) / pilot.wall_s))
             for call in calls:
                 while made < call - 1:  # each request stays short of any timeout
-                    runner.ask("advance", size := min(most, call - 1 - made))
+                    witness.advance(size := min(most, call - 1 - made))
                     made += size
-                snapshots.append(runner.ask("snapshot", self._stage.folder))
+                snapshots.append(witness.snapshot(self._stage.folder))
                 made += 1
             self._stage.learn_from(runner)
         return snapshots

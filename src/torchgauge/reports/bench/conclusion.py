@@ -33,7 +33,7 @@ def sentences(record: BenchRecord, points: list[Point], names: PointNames) -> li
 
 def trouble(record: BenchRecord) -> str:
     """What went wrong, if anything did."""
-    parts = [] if record.complete else ["The run is not complete: some points are missing."]
+    parts = []
     for status, words in (("mismatch", "gave another answer than the baseline"), ("failed", "failed")):
         if cases := [each for each in record.results if each.status == status]:
             names = list(dict.fromkeys(map(name_of, cases)))

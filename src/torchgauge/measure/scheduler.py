@@ -1,0 +1,167 @@
+"""Rounds: every player gets a new process, and all take turns in random order.
+
+Processes start and end side by side, several rounds' worth where there are cores, and never while a turn is
+being timed.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from torchgauge.measure import gpus
+from torchgauge.measure.measurements import Load, Measured, Pilot
+from torchgauge.measure.stage import (
+    Progress,
+    Runner,
+    Stage,
+    finish,
+    fit,
+    recording_faults,
+    recording_load,
+    release,
+    width,
+)
+from torchgauge.workers.load import current_cpu, usable_cpus
+
+
+class Player(Protocol):
+    """One seat in each round: a variant that is timed, one that is profiled, or the reference kernels."""
+
+    outcome: Measured
+    """Takes the fault that ends its part."""
+    pilot: Pilot | None
+
+    def plays(self, number: int) -> bool: ...
+    def open(self, number: int) -> Runner[Any]: ...
+    def warm(self, runner: Runner[Any], number: int) -> None: ...
+    def begin(self, runner: Runner[Any], number: int) -> None:
+        """Its round has come. Unlike `open` and `warm`, this never runs beside anything."""
+
+    def turn(self, runner: Runner[Any], size: int, cpu: int | None) -> None: ...
+    def end(self, runner: Runner[Any], number: int, last: bool) -> None: ...
+
+
+class Pace(Protocol):
+    """How much to measure, from costs alone: stopping once a result looked significant would mislead."""
+
+    rounds: int
+
+    def turns(self, starting_s: float, started: int) -> list[int]:
+        """Each turn's size, given what a round took to start. It may lower `rounds`, down to `started`."""
+
+
+class Scheduler:
+    """With `alternate`, one process is in memory at a time, and the first round keeps the players' order.
+
+    `after_round` may take players out.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        players: Sequence[Player],
+        pace: Pace,
+        alternate: bool = False,
+        after_round: Callable[[int], None] = lambda done: None,
+        chance: random.Random | None = None,
+    ) -> None:
+        self._stage, self._players, self._pace, self._alternate = stage, list(players), pace, alternate
+        self._after_round, self._chance = after_round, chance or random.Random()
+        self._pilots = [each.pilot for each in players if each.pilot]
+        self._width = 1 if alternate else width(stage, self._pilots)
+        self._runners: dict[tuple[int, Player], Runner[Any]] = {}
+        self._turns: list[int] = []
+        self._starting_s = 0.0
+        self._gpus = gpus.Monitor({uuid for each in self._pilots for uuid in each.facts.gpus})
+        self.load = Load(len(usable_cpus()))
+
+    def run(self, progress: Progress) -> None:
+        done = 0
+        while done < self._pace.rounds and (players := self._playing(done)) and any(p.pilot for p in players):
+            batch = range(done, min(done + self._rounds_at_once(), self._pace.rounds))
+            for group in (
+                [[each] for each in (players if done else self._players)]
+                if self._alternate
+                else [self._players]
+            ):
+                self._start(
+                    [(number, each) for number in batch for each in group if each.plays(number)], batch
+                )
+                for number in batch:
+                    self._round(number, batch.stop)
+                    if not self._alternate:
+                        self._finished(number + 1, progress)
+                self._end_processes()
+            done = batch.stop
+            if self._alternate:
+                self._finished(done, progress)
+        self._gpus.report(self.load)
+
+    def _finished(self, done: int, progress: Progress) -> None:
+        self._after_round(done)
+        progress(done / self._pace.rounds)
+
+    def _playing(self, number: int) -> list[Player]:
+        playing = [each for each in self._players if each.plays(number)]
+        self._chance.shuffle(playing)
+        return playing
+
+    def _rounds_at_once(self) -> int:
+        count = max(1, self._width // max(len(self._pilots), 1))
+        return count if fit(self._stage, self._pilots * count) else 1
+
+    def _start(self, seats: list[tuple[int, Player]], batch: range) -> None:
+        began, crowded = self._stage.clock(), list[tuple[int, Player]]()
+        self._chance.shuffle(seats)
+
+        def start(number: int, player: Player, alone: bool) -> None:
+            outcome = player.outcome if alone else Measured()
+            with recording_faults(outcome):
+                runner = self._runners[number, player] = player.open(number)
+                player.warm(runner, number)
+                runner.suspend()
+            if not outcome.running and (number, player) in self._runners:
+                release(self._runners.pop((number, player)))
+            if not outcome.running and not alone:
+                crowded.append((number, player))
+
+        self._stage.side_by_side([partial(start, *seat, self._width == 1) for seat in seats], self._width)
+        if crowded:  # two setups may write one file, or want one port
+            self._width = 1
+        for number, player in crowded:
+            if player.plays(number):
+                start(number, player, alone=True)
+        self._starting_s = (
+            (self._stage.clock() - began) * (len(self._pilots) if self._alternate else 1) / len(batch)
+        )
+
+    def _round(self, number: int, started: int) -> None:
+        def each_player(act: Callable[[Player, Runner[Any]], None]) -> None:
+            for player in self._playing(number):
+                if runner := self._runners.get((number, player)):
+                    with recording_faults(player.outcome):
+                        act(player, runner)
+                    runner.suspend()
+
+        each_player(lambda player, runner: player.begin(runner, number))
+        self._turns = self._turns or self._pace.turns(self._starting_s, started)
+        cpu = current_cpu()
+        with recording_load(self._stage, self.load):
+            for size in self._turns:
+                each_player(partial(_turn, size, cpu))
+                self._gpus.sample()
+        each_player(lambda player, runner: player.end(runner, number, number == self._pace.rounds - 1))
+
+    def _end_processes(self) -> None:
+        def end(player: Player, runner: Runner[Any]) -> None:
+            with recording_faults(player.outcome if player.outcome.running else Measured()):
+                finish(runner)
+
+        tasks = [partial(end, player, runner) for (_, player), runner in self._runners.items()]
+        self._runners.clear()
+        self._stage.side_by_side(tasks, min(self._stage.cores, len(tasks)) if self._width > 1 else 1)
+
+
+def _turn(size: int, cpu: int | None, player: Player, runner: Runner[Any]) -> None:
+    player.turn(runner, size, cpu)
