@@ -60,6 +60,19 @@ def test_an_operator_that_replaces_another_is_compared_by_class(loop):
     ]
 
 
+def test_a_fused_kernel_that_replaces_nothing_is_new_work(loop):
+    after = loop(MATMUL, ("triton_poi_fused_0", "triton_poi_fused_0", 40))
+    assert causes(loop(MATMUL), after) == [("kernel", "more pointwise operators (triton_poi_fused_0)", 40)]
+
+
+@pytest.mark.parametrize("dims", [[5, None], [[[1, 2]], [2]], [[1e300, 1e300]] * 2, [["a"], [1]]])
+def test_shapes_that_make_no_sense_are_left_out(sketch, dims):
+    traces = [sketch(), sketch()]
+    for trace, us in zip(traces, (50, 70), strict=True):
+        trace.op("aten::mm", 1, us, Input_Dims=dims, Input_type=["float", "float"])
+    assert causes(*traces) == [("operator", "slower matmuls (aten::mm)", 20)]
+
+
 def test_renamed_fused_kernels_are_no_change_in_fusion(loop):
     old, new = (
         loop((name, name, us)) for name, us in (("triton_poi_fused_0", 90), ("triton_poi_fused_1", 99))

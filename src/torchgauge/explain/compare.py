@@ -1,5 +1,6 @@
 """Two traces as a diff record."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,8 +94,10 @@ def _as_run(trace: Trace, budget: Budget, inside: Mask) -> Run:
     # The shapes that TorchScript records cannot be read without torch's schemas.
     scripted = (called_by_torchscript(trace) & real_operators(trace)).any()
     if any(each.dims for each in trace.events.input_sets) and not scripted:
-        priced, _ = pricing.price(trace, inside, lambda _: None, lambda _, tensors: len(tensors))
-        amounts = pricing.amounts(trace, roles, priced, steps)
+        # Another tool may write anything in place of a shape. The causes then do without.
+        with suppress(TypeError, ValueError, ArithmeticError):
+            priced, _ = pricing.price(trace, inside, lambda _: None, lambda _, tensors: len(tensors))
+            amounts = pricing.amounts(trace, roles, priced, steps)
     step_us = float(budget.ns.sum()) / 1000 / steps
     capture = Captured(breakdown, [Turn(1, 0.0, 0.0, 0)] * steps, np.full(steps, step_us))
     return Run("the first trace", step_us, [capture], amounts, compiled=breakdown.regions > 0)

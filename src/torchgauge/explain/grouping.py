@@ -114,8 +114,9 @@ class Grouping:
         eager = [each for each in self._of_role(Role.OPERATOR) if each.op_class in _FUSIBLE]
         better, worse = sorted(sides, key=lambda side: (not side.calls(kernels), side.calls(kernels + eager)))
         fusion, replaced = [], self._replaced(better, worse)
-        # Kernels that only change their names, one for one, are no change in fusion.
-        if pair.extra_calls(kernels) or (replaced and any(pair.extra_calls([each]) for each in kernels)):
+        # Kernels that only change their names are no change in fusion, nor are new ones that replace nothing.
+        split = pair.extra_calls(kernels) and worse.calls(kernels)
+        if split or (replaced and any(pair.extra_calls([each]) for each in kernels)):
             fusion = kernels + replaced + self._of_role(Role.GRAPH)
         breaks = len(pair.before.graph_breaks) != len(pair.after.graph_breaks)
         if all(side.compiled for side in sides) and (breaks or pair.before.regions != pair.after.regions):
