@@ -12,7 +12,7 @@ import transformers
 from torch.nn import functional
 
 from torchgauge.estimates import capture
-from torchgauge.estimates.capture.session import Capture
+from torchgauge.estimates.capture.session import FakeRun
 from torchgauge.records.files import home
 from torchgauge.workloads import Step
 
@@ -81,7 +81,7 @@ def runs(device, reuse=False):
             key = [row[column] for column in columns]
             path = folder / f"{'-'.join(key)}.pickle"
             if not path.exists():
-                with Capture(device) as session:
+                with FakeRun(device) as session:
                     log = session.step(Step(build(*key)), warm_up=row["mode"] == "train")
                 path.write_bytes(pickle.dumps(log))
             found.append((row | {"set": name}, pickle.loads(path.read_bytes())))

@@ -44,11 +44,11 @@ def calibrated(home, toy_cpu):
 @pytest.fixture(scope="session")
 def capture(toy_cpu):
     """`capture(setup)` logs the step that `setup()` returns, for a GPU unless `on="cpu"`."""
-    from torchgauge.estimates.capture.session import Capture
+    from torchgauge.estimates.capture.session import FakeRun
     from torchgauge.workloads import Step
 
     def run(setup, on="a100-sxm-80"):
-        with Capture(toy_cpu if on == "cpu" else devices.find(on)) as session:
+        with FakeRun(toy_cpu if on == "cpu" else devices.find(on)) as session:
             return session.step(Step(setup()))
 
     return run

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torchgauge.estimates import devices
-from torchgauge.estimates.capture.session import Capture
+from torchgauge.estimates.capture.session import FakeRun
 from torchgauge.operators.naming import parameter_names
 from torchgauge.workloads import Step
 
@@ -88,7 +88,7 @@ def test_profile_and_estimate_agree(profile_loop, build):
         return lambda: run(x).sum().backward()
 
     profiled = profile_loop(setup()).modules
-    with Capture(devices.find("t4")) as capture:
+    with FakeRun(devices.find("t4")) as capture:
         log = capture.step(Step(setup()))
     assert {each.name: each.class_name for each in profiled if each.calls} == EXPECTED[build]
     assert {name: log.module_classes[name] for name in log.module_order.forward_pre} == EXPECTED[build]

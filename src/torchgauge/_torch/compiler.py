@@ -1,5 +1,6 @@
 """What `torch.compile` has done in this process, and compiling through `autograd.grad`."""
 
+import importlib
 import logging
 import os
 import sys
@@ -59,6 +60,15 @@ def _compile_by_make_fx(function: Callable[..., Any], options: dict[str, Any]) -
             return graphs[key](*tensors)
 
     return compiled
+
+
+def load() -> None:
+    importlib.import_module("torch._dynamo")
+
+
+def pose_as_compiled(module: torch.nn.Module) -> None:
+    """Let scripts find the module where they look for the one that they compiled."""
+    vars(module)["_orig_mod"] = module
 
 
 def is_loaded() -> bool:

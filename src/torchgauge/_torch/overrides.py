@@ -15,6 +15,8 @@ _AUTOCAST = torch._C.DispatchKey.AutocastCUDA
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(_AUTOCAST) | torch._C.DispatchKeySet(
     torch._C.DispatchKey.AutocastCPU
 )
+# The torch functions that only build a device.
+DEVICE_PARSERS = ("device", "_parse_to")
 
 
 @contextlib.contextmanager

@@ -77,6 +77,11 @@ def without_compiler_wrapper(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else without_compiler_wrapper(inner)
 
 
+def is_initialised(module: torch.nn.Module) -> bool:
+    """Whether `Module.__init__` has run, without which a module cannot list its parts."""
+    return {"_modules", "_parameters"} <= vars(module).keys()
+
+
 def is_exported(module: torch.nn.Module) -> bool:
     """Whether this is what `ExportedProgram.module()` gives."""
     return any(each.__name__ == "_StatefulGraphModule" for each in type(module).__mro__)

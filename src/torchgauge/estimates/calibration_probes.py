@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from torchgauge.estimates.capture.session import Capture
+from torchgauge._torch.fast_paths import safe_softmax
+from torchgauge.estimates.capture.session import FakeRun
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call
 from torchgauge.workloads import Step
@@ -60,7 +61,7 @@ _UNARY: tuple[Callable[..., Any], ...] = (
     lambda x: x.softmax(1),
     lambda x: x.log_softmax(1),
     lambda x: x.softmax(0),
-    lambda x: torch.ops.aten._safe_softmax(x, 1),
+    lambda x: safe_softmax(x, 1),
     lambda x: functional.layer_norm(x, x.shape[1:], x[0], x[1]),
     lambda x: functional.dropout(x, 0.1),
     torch.rand_like,
@@ -245,6 +246,6 @@ def probe_calls(device: Device) -> list[Call]:
         for each in probes:
             each.run()
 
-    with Capture(device) as capture:
+    with FakeRun(device) as capture:
         log = capture.step(Step(run), warm_up=False)
     return [call for call in log.calls if call.tag != "view" and call.place == "device"]

@@ -15,6 +15,7 @@ import psutil
 import torch
 from msgspec.structs import replace
 
+from torchgauge._torch.cuda_kernels import cudnn_rnn
 from torchgauge._torch.fakes import schema_of
 from torchgauge.estimates.capture.calls import tensors_in
 from torchgauge.estimates.steps import SMALL_CALL_BYTES
@@ -246,5 +247,5 @@ def _make_consistent(call: Call, values: list[Any]) -> None:
         shared = left.shape[0] if right.dim() == 3 else right.shape[1] if left.dim() == 3 else left.shape[1]
         ends.copy_(torch.arange(1, len(ends) + 1) * shared // len(ends))
     elif call.name == "aten::_cudnn_rnn_backward":
-        results = torch.ops.aten._cudnn_rnn(*values[:3], None, *values[4:6], *values[10:20])
+        results = cudnn_rnn(*values[:3], None, *values[4:6], *values[10:20])
         values[20], values[3] = results[3:]

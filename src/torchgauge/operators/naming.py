@@ -9,7 +9,12 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from torchgauge._torch.profiler import is_exported, path_without_wrappers, without_compiler_wrapper
+from torchgauge._torch.profiler import (
+    is_exported,
+    is_initialised,
+    path_without_wrappers,
+    without_compiler_wrapper,
+)
 
 # Kineto writes names into its JSON without escaping them.
 _UNWRITABLE = re.compile(r'["\\\x00-\x1f]')
@@ -99,7 +104,7 @@ def living_models() -> list[nn.Module]:
     Graphs come last, since they share their parts with the model that they were made from.
     """
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    modules = [each for each in modules if {"_modules", "_parameters"} <= vars(each).keys()]
+    modules = [each for each in modules if is_initialised(each)]
     modules = [each for each in modules if without_compiler_wrapper(each) is each and not _is_generated(each)]
     owned = {id(without_compiler_wrapper(child)) for each in modules for child in each.children()}
     roots = (each for each in modules if id(each) not in owned)

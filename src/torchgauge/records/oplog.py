@@ -9,9 +9,9 @@ from torchgauge.records.findings import Finding
 
 Backend = Literal["cpu", "gpu"]
 Phase = Literal["forward", "backward", "optimizer"]
-Role = Literal["parameters", "gradients", "optimizer_state", "activations", "temporaries", "inputs"]
+MemoryRole = Literal["parameters", "gradients", "optimizer_state", "activations", "temporaries", "inputs"]
 PHASES: tuple[Phase, ...] = ("forward", "backward", "optimizer")
-ROLES: tuple[Role, ...] = (
+ROLES: tuple[MemoryRole, ...] = (
     "parameters", "gradients", "optimizer_state", "inputs", "activations", "temporaries",
 )  # fmt: skip
 
@@ -146,7 +146,7 @@ class Allocation(msgspec.Struct):
     """
 
     nbytes: int
-    role: Role
+    role: MemoryRole
     born: int
     died: int
     on_host: bool = False

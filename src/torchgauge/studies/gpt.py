@@ -38,7 +38,7 @@ class FeedForward(nn.Module):
         return self.drop(self.down(self.act(self.up(x))))
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width)
@@ -60,7 +60,7 @@ class GPT(nn.Module):
         self.tokens = nn.Embedding(vocab, width)
         self.positions = nn.Embedding(length, width)
         self.drop = nn.Dropout(dropout)
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.blocks = nn.ModuleList(DecoderBlock(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocab, bias=False)
 

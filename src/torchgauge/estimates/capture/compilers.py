@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from torchgauge._torch.compiler import pose_as_compiled
 from torchgauge._torch.overrides import no_script_fusion
 
 
@@ -21,7 +22,7 @@ def without_compilers() -> Iterator[set[str]]:
             return compile
         if isinstance(model, torch.nn.Module):
             used.add("torch.compile")
-            vars(model)["_orig_mod"] = model  # where scripts look for the module that they compiled
+            pose_as_compiled(model)
             return model
 
         # Libraries decorate functions that a given model never calls.

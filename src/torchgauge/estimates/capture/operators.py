@@ -17,10 +17,12 @@ from torchgauge.records.oplog import Call, Event
 
 _COPIES = ("aten::_to_copy", "aten::copy_")
 _TF32_SETTINGS = {
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation"), "tf32_matmul"),
-    **dict.fromkeys(
-        ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward"), "tf32_convolution"
-    ),
+    f"aten::{name}": setting
+    for setting, names in {
+        "tf32_matmul": "mm addmm bmm baddbmm addbmm _addmm_activation",
+        "tf32_convolution": "convolution convolution_backward _cudnn_rnn _cudnn_rnn_backward",
+    }.items()
+    for name in names.split()
 }
 _NOT_DENSE = (
     "aten::_nested_tensor_from",
@@ -100,7 +102,7 @@ class Operators(TorchDispatchMode):
             place = self._place(facts, notes, made)
             if place == "transfer":
                 waits = not ordered[2 if facts.name == "aten::copy_" else 5]
-            setting = _TF32_SETTINGS.get(facts.name.removeprefix("aten::")) if ledger.gpu else None
+            setting = _TF32_SETTINGS.get(facts.name) if ledger.gpu else None
             if setting and from_gpu and not self.mixed_at and not all(note.on_gpu for note in notes):
                 self.mixed_at = user_line()[0]
             call = Call(

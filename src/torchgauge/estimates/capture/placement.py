@@ -9,13 +9,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchgauge._torch.fakes import unwatched
-from torchgauge._torch.overrides import default_device_for, function_modes
+from torchgauge._torch.overrides import DEVICE_PARSERS, default_device_for, function_modes
 from torchgauge.estimates.capture.calls import spec_of
 from torchgauge.estimates.capture.reads import Reads
 from torchgauge.estimates.capture.storages import Ledger, Values, has_storage
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
-_Tensor: Any = torch.Tensor
+_TENSOR: Any = torch.Tensor
 
 
 class LegacyType(type):
@@ -33,26 +33,26 @@ class Placement(TorchFunctionMode):
         self.named_gpus: set[int] = set()
         self._ledger, self._reads = ledger, reads
         self._answers: dict[Any, tuple[Any, Any]] = {
-            _Tensor.device.__get__: (CUDA, _CPU),
-            _Tensor.is_cuda.__get__: (True, False),
-            _Tensor.is_cpu.__get__: (False, True),
-            _Tensor.get_device: (0, -1),
+            _TENSOR.device.__get__: (CUDA, _CPU),
+            _TENSOR.is_cuda.__get__: (True, False),
+            _TENSOR.is_cpu.__get__: (False, True),
+            _TENSOR.get_device: (0, -1),
         }
         self._handlers: dict[Any, Callable[..., Any]] = {
-            _Tensor.to: self._to,
-            _Tensor.cuda: lambda tensor, device=None, *_, **options: self._to(
+            _TENSOR.to: self._to,
+            _TENSOR.cuda: lambda tensor, device=None, *_, **options: self._to(
                 tensor, device or CUDA, **options
             ),
-            _Tensor.cpu: lambda tensor, **options: self._to(tensor, _CPU, **options),
-            _Tensor.type_as: lambda tensor, other: self._to(tensor, other),
-            _Tensor.type: self._type,
-            _Tensor.record_stream: lambda *_: None,
-            _Tensor.tolist: lambda tensor: self._values_of(tensor).tolist(),
-            _Tensor.numpy: lambda tensor, **options: self._values_of(tensor).numpy(**options),
-            _Tensor.__array__: lambda tensor, *args, **_: numpy.asarray(
+            _TENSOR.cpu: lambda tensor, **options: self._to(tensor, _CPU, **options),
+            _TENSOR.type_as: lambda tensor, other: self._to(tensor, other),
+            _TENSOR.type: self._type,
+            _TENSOR.record_stream: lambda *_: None,
+            _TENSOR.tolist: lambda tensor: self._values_of(tensor).tolist(),
+            _TENSOR.numpy: lambda tensor, **options: self._values_of(tensor).numpy(**options),
+            _TENSOR.__array__: lambda tensor, *args, **_: numpy.asarray(
                 self._values_of(tensor).numpy(), *args
             ),
-            _Tensor.__repr__: self._show,
+            _TENSOR.__repr__: self._show,
         }
 
     @contextlib.contextmanager
@@ -70,7 +70,7 @@ class Placement(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             return func(*args)
-        if name in ("device", "_parse_to"):  # They only build a device, which for an index needs a driver.
+        if name in DEVICE_PARSERS:  # A device that is given as an index needs a driver.
             first = [torch.device("cuda", each) if type(each) is int else each for each in args[:1]]
             return func(*first, *args[1:], **kwargs)
         if handler := self._handlers.get(func):
@@ -132,7 +132,7 @@ class Placement(TorchFunctionMode):
             if has_storage(tensor) and requested != self._ledger.on_gpu(tensor):
                 kwargs["copy"] = True
                 args = args[:2] if isinstance(target, torch.Tensor) else args[:3]
-        return self._call(_Tensor.to, (tensor, *args), kwargs, requested)
+        return self._call(_TENSOR.to, (tensor, *args), kwargs, requested)
 
     def _type(self, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -10,13 +9,13 @@ from unittest import mock
 
 import torch
 
-from torchgauge._torch import overrides
+from torchgauge._torch import compiler, overrides
+from torchgauge._torch.cuda_kernels import cuda_routes
 from torchgauge._torch.fakes import unwatched
+from torchgauge._torch.fast_paths import fast_path_routes
 from torchgauge.estimates.capture.autocast import cuda_autocast
 from torchgauge.estimates.capture.compilers import without_compilers
 from torchgauge.estimates.capture.cuda_api import pretend_cuda
-from torchgauge.estimates.capture.cuda_kernels import cuda_routes
-from torchgauge.estimates.capture.fast_paths import fast_path_routes
 from torchgauge.estimates.capture.operators import Operators
 from torchgauge.estimates.capture.placement import Placement
 from torchgauge.estimates.capture.position import Position
@@ -34,7 +33,7 @@ from torchgauge.workloads.loading import load
 from torchgauge.workloads.sources import Case, Plan, Source
 
 
-class Capture:
+class FakeRun:
     """While this is open, tensors are fake and the machine appears to have `device`.
 
     It changes torch for the whole process, so it belongs in a worker.
@@ -49,14 +48,14 @@ class Capture:
         self._questions: list[str] = []
 
     def __enter__(self) -> Self:
-        # Optimizers import it on first use, and it keeps whatever it then finds in `torch`.
-        importlib.import_module("torch._dynamo")
+        # Optimizers import the compiler on first use, and it keeps whatever it then finds in `torch`.
+        compiler.load()
         gc.freeze()  # The collection before each step then skips the libraries' objects.
         self._stack.callback(gc.unfreeze)
         ledger, enter = self._ledger, self._stack.enter_context
         self._operators.routes = fast_path_routes(ledger.gpu)
         if ledger.gpu:
-            routes = cuda_routes(ledger)
+            routes = cuda_routes(ledger.on_gpu)
             self._operators.routes |= routes  # for inference mode, which skips autograd's kernels
             enter(overrides.kernels("AutogradCPU", routes))
             enter(cuda_autocast(ledger))
@@ -189,7 +188,7 @@ def _overridden_by_subclass(values: Any) -> bool:
 
 def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | None, seed: int) -> Plan:
     """`cases.plan` for a file that may use CUDA, or build a large model, as it is imported."""
-    with Capture(built_in()["a100-sxm-80"]):
+    with FakeRun(built_in()["a100-sxm-80"]):
         return cases.plan(source, select, preset, seed)
 
 
@@ -197,7 +196,7 @@ class Captures:
     """The object that a worker hosts. Its capture opens before the workload's file is imported."""
 
     def __init__(self, device: Device) -> None:
-        self._capture = Capture(device).__enter__()
+        self._capture = FakeRun(device).__enter__()
 
     def log(self, case: Case) -> OpLog:
         return self._capture.case(case)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torchgauge._torch.fakes import is_wrapped, storage_key, unbacked_storage, unwatched
-from torchgauge.records.oplog import Allocation, Role, TensorSpec, item_bytes
+from torchgauge.records.oplog import Allocation, MemoryRole, TensorSpec, item_bytes
 
 _LARGEST_BACKED_BYTES = 4096
 
@@ -28,7 +28,7 @@ class Note:
     on_gpu: bool
     writable: bool = True
     guess: bool = False  # the answer if code asks for the truth of absent values
-    role: Role | None = None
+    role: MemoryRole | None = None
     born: int = -1
     died: int | None = None
     last_touch: int = 0
@@ -100,7 +100,7 @@ class Ledger:
         for note in self.live.values():
             note.on_gpu = note.on_gpu or note.nbytes > 8
 
-    def assign(self, tensors: Iterable[object], role: Role) -> None:
+    def assign(self, tensors: Iterable[object], role: MemoryRole) -> None:
         for tensor in tensors:
             if isinstance(tensor, torch.Tensor) and has_storage(tensor):
                 note = self.note(tensor)

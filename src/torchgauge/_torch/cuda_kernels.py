@@ -11,9 +11,9 @@ from torch import Tensor
 
 from torchgauge._torch.fakes import Operator, composite_kernel
 from torchgauge._torch.overrides import below_autograd
-from torchgauge.estimates.capture.storages import Ledger
 
 aten = torch.ops.aten
+cudnn_rnn = aten._cudnn_rnn
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -115,7 +115,7 @@ def _recurrent(mode: int, packed: bool) -> Callable[..., Any]:
         states, weights, _, layers, dropout, train, both_ways = args[packed : packed + 7]
         state, cell = states if mode == 2 else (states, None)
         hidden = (state if cell is None else cell).shape[-1]
-        results = aten._cudnn_rnn(
+        results = cudnn_rnn(
             x,
             weights,
             len(weights) // state.shape[0],
@@ -147,7 +147,7 @@ def _cell(kernel: Any) -> Callable[..., Any]:
     return run
 
 
-def cuda_routes(ledger: Ledger) -> dict[Operator, Callable[..., Any]]:
+def cuda_routes(on_gpu: Callable[[object], bool]) -> dict[Operator, Callable[..., Any]]:
     choices: dict[Operator, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: _attention,
         aten.dropout.default: _dropout,
@@ -166,7 +166,7 @@ def cuda_routes(ledger: Ledger) -> dict[Operator, Callable[..., Any]]:
         otherwise: Any = composite_kernel(operator)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            result = choose(*args, **kwargs) if ledger.on_gpu(args[0]) else NotImplemented
+            result = choose(*args, **kwargs) if on_gpu(args[0]) else NotImplemented
             return otherwise(*args, **kwargs) if result is NotImplemented else result
 
         return run

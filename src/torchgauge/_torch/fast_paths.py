@@ -13,6 +13,7 @@ from torch.nn import functional
 from torchgauge._torch.fakes import Operator
 
 aten = torch.ops.aten
+safe_softmax = aten._safe_softmax  # what attention runs when it has no fast path
 
 
 def fast_path_routes(gpu: bool) -> dict[Operator, Callable[..., Any]]:
