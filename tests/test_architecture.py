@@ -18,11 +18,12 @@ MAY_IMPORT_TORCH = {
     "api.compare", "api.profiling",
     "estimates.calibration", "estimates.calibration_probes", "estimates.capture", "estimates.replay",
     "explain.recording",
-    "measure.peak_memory", "measure.reference", "measure.resources", "measure.steadying", "measure.timing",
+    "measure.device_peak", "measure.peak_memory", "measure.reference", "measure.resources",
+    "measure.steadying", "measure.timing",
     "measure.checks.parameters", "measure.checks.precision", "measure.checks.rewinding",
     "measure.checks.scores", "measure.checks.snapshots", "measure.checks.summaries",
     "measure.checks.watching", "measure.checks.witness",
-    "operators.naming", "workers.machine", "workloads.cases",
+    "operators.naming", "workers.imports", "workers.machine", "workloads.cases", "workloads.transforming",
 }  # fmt: skip
 BRING_TORCH = {"torch", "torchvision", "timm", "transformers"}
 

@@ -133,7 +133,7 @@ class Code(StrEnum):
         "Stop that program, or choose a free GPU with `--device`.")
     THROTTLED = ("throttled", Topic.TIMING, "bench profile",
         "The GPU ran below its clocks because of heat or its power limit.",
-        "Let it cool, or check its power limit with `nvidia-smi`, and run again.")
+        "A long run may be throttled alike. For steady times, lock a lower clock with `nvidia-smi -lgc`.")
     PAGE_FAULTS = ("page_faults", Topic.TIMING, "bench",
         "Page faults from the memory allocator take 10% of the time or more, or would in a short script.",
         "Raise glibc's `MALLOC_*` thresholds as the finding says, or compare with `--fresh-allocator`.")
