@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 from torchgauge.measure.checks.witnessed import Snapshot
-from torchgauge.measure.measurements import Block, StepFacts
+from torchgauge.measure.measurements import StepFacts, TimedBlock
 from torchgauge.records.base import Failure
 from torchgauge.workers.handle import WorkerError
 
@@ -90,7 +90,7 @@ class Process:
     def block(self, calls, lead_in=None, cpu=None):
         seconds = self.spend(calls + (lead_in or 0), "warm" if lead_in is None else "timed")
         self.machine.log += [self.variant] * (lead_in is not None)
-        return Block(calls, seconds, seconds)
+        return TimedBlock(calls, seconds, seconds)
 
     def snapshot(self, folder):
         seconds = self.spend(1, "warm")

@@ -4,7 +4,7 @@ import torch
 
 import torchgauge as tg
 from torchgauge.measure.checks.witnessed import Snapshot
-from torchgauge.measure.measurements import Block, Measured, Pilot, StepFacts
+from torchgauge.measure.measurements import Measured, Pilot, StepFacts, TimedBlock
 from torchgauge.measure.results import point_results
 from torchgauge.records.bench import BenchRecord, Options
 from torchgauge.workers.machine import environment
@@ -17,7 +17,9 @@ def observed(seconds=(0.01,) * 9, first_call_s=0.01, faults=0, system_s=0.0, **f
         facts=StepFacts(**facts), first_call_s=first_call_s, step_s=seconds[0], wall_s=seconds[0],
         warmup_calls=1, levelled=True, snapshots=[Snapshot(1, seconds[0], [])],
     )  # fmt: skip
-    return Measured(pilot=pilot, rounds=[[Block(1, each, each, faults, system_s) for each in seconds]] * 5)
+    return Measured(
+        pilot=pilot, rounds=[[TimedBlock(1, each, each, faults, system_s) for each in seconds]] * 5
+    )
 
 
 def results(*cases):

@@ -17,7 +17,7 @@ def calibrate(
     *,
     threads: int | None = None,
     name: str | None = None,
-    progress: calibrating.Progress | None = None,
+    progress: calibrating.NamedProgress | None = None,
 ) -> CalibrationRecord:
     """Measure this machine's CPU or GPU, which takes about a minute, and save it as a device.
 

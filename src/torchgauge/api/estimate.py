@@ -7,7 +7,7 @@ from typing import Any
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.estimates import devices
-from torchgauge.estimates.calibrating import Progress, local_device
+from torchgauge.estimates.calibrating import NamedProgress, local_device
 from torchgauge.estimates.estimating import Destination, Estimator, session
 from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable
@@ -30,7 +30,7 @@ def estimate(
     check: bool = False,
     timeout: float | None = DEFAULT_TIMEOUT_S,
     save: str | os.PathLike[str] | None = None,
-    progress: Progress | None = None,
+    progress: NamedProgress | None = None,
     on_point: Callable[[EstimateRecord], None] | None = None,
 ) -> EstimateRecord:
     """Estimate the time and memory of every case's step, without running it.

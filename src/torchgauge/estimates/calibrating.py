@@ -25,26 +25,26 @@ if TYPE_CHECKING:
 else:
     calibration = remote.module("torchgauge.estimates.calibration")
 
-Progress = Callable[[str, float], None]
+NamedProgress = Callable[[str, float], None]
 
 _PARTS, _MOST_PASSES, _BUDGET_S = 6, 4, 50.0
 _NOISY_ERROR = 0.25
 
 
 def calibrate(
-    launcher: Launcher, environment: Environment, name: str | None, progress: Progress
+    launcher: Launcher, environment: Environment, name: str | None, progress: NamedProgress
 ) -> CalibrationRecord:
     with _alone(progress):
         return _calibrate(launcher, environment, name, progress)
 
 
-def _alone(progress: Progress) -> AbstractContextManager[None]:
+def _alone(progress: NamedProgress) -> AbstractContextManager[None]:
     """Two calibrations at once would each measure half a machine, and save that."""
     return machine_to_ourselves(lambda: progress("waiting for another run that is timing this machine", 0.0))
 
 
 def _calibrate(
-    launcher: Launcher, environment: Environment, name: str | None, progress: Progress
+    launcher: Launcher, environment: Environment, name: str | None, progress: NamedProgress
 ) -> CalibrationRecord:
     if environment.device.partition(":")[0] not in ("cpu", "cuda"):
         raise InputError(f"only a CPU or a CUDA device can be calibrated, not {environment.device!r}")
@@ -94,7 +94,7 @@ def _calibrate(
 
 
 def local_device(
-    launcher: Launcher, environment: Environment, progress: Progress
+    launcher: Launcher, environment: Environment, progress: NamedProgress
 ) -> tuple[Device, list[Finding]]:
     """This machine's calibration, made now if there is none or it is stale."""
     saved = devices.saved_calibration(environment)

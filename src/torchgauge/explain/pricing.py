@@ -23,7 +23,7 @@ from torchgauge.traces.events import Inputs, Ints, Mask
 from torchgauge.traces.model import Trace
 from torchgauge.traces.nesting import nearest
 
-Declared = Callable[[Call], tuple[float, float] | None]
+DeclaredCost = Callable[[Call], tuple[float, float] | None]
 Arity = Callable[[str, list[bool]], int]
 
 _DTYPES = {
@@ -68,7 +68,7 @@ class Amount:
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
-def price(trace: Trace, inside: Mask, declared: Declared, arity: Arity) -> tuple[list[Priced], list[str]]:
+def price(trace: Trace, inside: Mask, declared: DeclaredCost, arity: Arity) -> tuple[list[Priced], list[str]]:
     """Price each piece of work once, at the outermost call that has a formula. Also name what has none."""
     events = trace.events
     real = real_operators(trace)
@@ -213,7 +213,7 @@ def _hold_against(
     row.of_limit = row.limit_us / row.time_us
 
 
-def _work(call: Call, fused: bool, declared: Declared) -> Work | None:
+def _work(call: Call, fused: bool, declared: DeclaredCost) -> Work | None:
     if fused:
         return by_bytes(call) if call.inputs else None
     if not call.name.startswith("aten::") and (cost := declared(call)):

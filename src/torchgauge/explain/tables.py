@@ -53,7 +53,7 @@ _DIAGNOSES = (
 class Pricing:
     """How to price calls: users' formulas, torch's schemas and settings, and the device that sets limits."""
 
-    declared: pricing.Declared
+    declared: pricing.DeclaredCost
     arity: pricing.Arity
     device: Device | None = None
     settings: Labels = field(default_factory=dict)

@@ -9,7 +9,7 @@ from torchgauge.records.findings import Finding
 from torchgauge.records.fingerprint import Fingerprint
 
 
-class Block(msgspec.Struct):
+class TimedBlock(msgspec.Struct):
     """Consecutive timed calls.
 
     `seconds` and `wall_s`, which includes untimed resets, are per call. The counters cover all the calls.
@@ -23,7 +23,7 @@ class Block(msgspec.Struct):
     compiles: int = 0
 
 
-def kernel_share(blocks: list[Block]) -> float:
+def kernel_share(blocks: list[TimedBlock]) -> float:
     return min(1.0, sum(each.system_s for each in blocks) / sum(each.seconds * each.calls for each in blocks))
 
 
@@ -102,7 +102,7 @@ class Measured(msgspec.Struct, kw_only=True):
     """
 
     pilot: Pilot | None = None
-    rounds: list[list[Block]] = []
+    rounds: list[list[TimedBlock]] = []
     reference_s: list[dict[str, list[float]]] = []
     first_snapshot: Snapshot | None = None
     last_snapshot: Snapshot | None = None

@@ -17,7 +17,7 @@ from torchgauge._torch.settings import numeric_settings
 from torchgauge.measure import device_peak, resources, steadying
 from torchgauge.measure.checks import parameters, precision, snapshots
 from torchgauge.measure.checks.witnessed import Snapshot
-from torchgauge.measure.measurements import Block, StepFacts
+from torchgauge.measure.measurements import StepFacts, TimedBlock
 from torchgauge.records.base import Label
 from torchgauge.workers import machine
 from torchgauge.workloads import Step
@@ -51,7 +51,7 @@ class Timer:
         """Run the code after a setup's `yield`."""
         self._contexts.close()
 
-    def block(self, calls: int, lead_in: int = 0, cpu: int | None = None) -> Block:
+    def block(self, calls: int, lead_in: int = 0, cpu: int | None = None) -> TimedBlock:
         """Time `calls` calls, after `lead_in` untimed ones that refill the caches and wake the threads."""
         compiled = compiler.frames_compiled()
         if self.placement:
@@ -62,7 +62,7 @@ class Timer:
             began = time.perf_counter()
             seconds, faults, system_s = self._time(calls)
             wall_s = time.perf_counter() - began
-        return Block(
+        return TimedBlock(
             calls, seconds / calls, wall_s / calls, faults, system_s, compiler.frames_compiled() - compiled
         )
 

@@ -4,7 +4,7 @@ import math
 from statistics import median
 from typing import Protocol
 
-from torchgauge.measure.measurements import Block, Pilot, kernel_share
+from torchgauge.measure.measurements import Pilot, TimedBlock, kernel_share
 from torchgauge.measure.stage import Stage, ending
 from torchgauge.records.options import Options
 
@@ -18,7 +18,7 @@ _ALWAYS_CALLS, _WANTED_CALLS, _WANTED_WITHIN_S = 3, 25, 2.0
 
 
 class Blocks(Protocol):
-    def block(self, calls: int) -> Block: ...
+    def block(self, calls: int) -> TimedBlock: ...
 
 
 def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
@@ -26,13 +26,13 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
     with ending(runner := stage.open(variant, untouched=True)) as timer:
         snapshots = [timer.snapshot(stage.folder)]
         start_s = stage.clock() - began
-        series: list[Block] = []
+        series: list[TimedBlock] = []
         calls, spent_s = 1, 0.0
         least_s = _PILOT_S if options.warmup_s is None else options.warmup_s
         while True:
             if calls + 1 in _CHECKED_CALLS:
                 snapshots.append(last := timer.snapshot(stage.folder))
-                series.append(Block(1, last.seconds, last.seconds, compiles=last.compiles))
+                series.append(TimedBlock(1, last.seconds, last.seconds, compiles=last.compiles))
             else:
                 room = min((call - calls - 1 for call in _CHECKED_CALLS if call > calls), default=math.inf)
                 series.append(timer.block(int(min(_next_size(series[-1]), room))))
@@ -87,7 +87,7 @@ def lead_in(wall_s: float) -> int:
     return max(1, round(_LEAD_IN_S / wall_s)) if wall_s < _LONGEST_LEAD_IN_S else 0
 
 
-def levelled(series: list[Block]) -> bool:
+def levelled(series: list[TimedBlock]) -> bool:
     """Whether the last quarter of the warm-up matches the quarter before it, with no compiling in either.
 
     A rise is given more room than a fall: it is mostly the machine's, and waiting does not cure it.
@@ -100,11 +100,11 @@ def levelled(series: list[Block]) -> bool:
     return (-0.04 if size >= 3 else -0.1) < math.log(change) < 0.1
 
 
-def _window(series: list[Block]) -> int:
+def _window(series: list[TimedBlock]) -> int:
     return max(1, len(series) // 4)
 
 
-def _next_size(last: Block) -> int:
+def _next_size(last: TimedBlock) -> int:
     return max(1, min(10 * last.calls, round(BLOCK_S / last.wall_s)))
 
 
@@ -113,7 +113,7 @@ def _fewest_calls(step_s: float) -> int:
     return max(usual, 1 if step_s > 5 else 3)
 
 
-def _settling_calls(series: list[Block], step_s: float) -> int:
+def _settling_calls(series: list[TimedBlock], step_s: float) -> int:
     """Twice the calls before times came near their final level: noise hides the rest of the way."""
     near = (at for at in range(len(series)) if median(b.seconds for b in series[at : at + 3]) < 1.4 * step_s)
     settled = max([next(near, len(series)), *(at + 1 for at, block in enumerate(series) if block.compiles)])

@@ -46,7 +46,7 @@ class Incomplete(Exception):
     """The text ends inside the value."""
 
 
-class Hopeless(Exception):
+class Unmendable(Exception):
     """No reading of the text is likely enough to trust."""
 
 
@@ -122,7 +122,7 @@ class _Mender:
             self.repairs["missing quote"] += 1
             self.at = loose.end()
             return self.quote(loose[1])
-        raise Hopeless if _NEXT_EVENT.search(self.text, start) or quoted else Incomplete
+        raise Unmendable if _NEXT_EVENT.search(self.text, start) or quoted else Incomplete
 
     def value(self, depth: int, ends: re.Pattern[bytes]) -> bytes:
         byte = self.peek()
@@ -146,7 +146,7 @@ class _Mender:
             raise Incomplete
         body = self.text[self.at : end.start()].strip()
         if _NEXT_EVENT.search(body):
-            raise Hopeless
+            raise Unmendable
         self.at = end.start()
         self.repairs["unquoted value"] += 1
         return self.quote(body.removesuffix(b'"'), loose=True)
@@ -182,7 +182,7 @@ class _Mender:
                     best, best_score = quote.end() - 1, score
             inner += not escaped
         if best < 0:
-            raise Incomplete if not following and stop == len(self.text) else Hopeless
+            raise Incomplete if not following and stop == len(self.text) else Unmendable
         return best
 
     def quote(self, body: bytes, loose: bool = False) -> bytes:

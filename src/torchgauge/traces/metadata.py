@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from torchgauge.traces.mend import Hopeless, Incomplete, mend
+from torchgauge.traces.mend import Incomplete, Unmendable, mend
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
@@ -31,7 +31,7 @@ def read_members(text: bytes) -> Members:
     end = _closing(text, 0)
     with suppress(*_INVALID):
         return Members(_MEMBERS.decode(text[: end or 0].decode()), Counter(), text[end:].strip())
-    with suppress(Incomplete, Hopeless, *_INVALID):
+    with suppress(Incomplete, Unmendable, *_INVALID):
         mended, stop, repairs = mend(text)
         return Members(_rescue(text) | _MEMBERS.decode(mended), repairs, text[stop:].strip())
     cut_short = not text.endswith(b"}") or text.count(b"{") > text.count(b"}")

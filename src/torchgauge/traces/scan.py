@@ -19,9 +19,9 @@ from torchgauge.traces import limits
 from torchgauge.traces.mend import (
     BETWEEN_EVENTS,
     LOOKAHEAD_BYTES,
-    Hopeless,
     Incomplete,
     TooDeep,
+    Unmendable,
     mend,
 )
 from torchgauge.traces.metadata import is_nested, read_members, why_no_events
@@ -183,7 +183,7 @@ class Scanner:
                 except Incomplete:
                     self.truncated = True
                     return False
-                except (Hopeless, msgspec.DecodeError):
+                except (Unmendable, msgspec.DecodeError):
                     if not self._skip():
                         return False
                     first, damaged, window = True, True, min(_SMALL_WINDOW, largest)
@@ -228,7 +228,7 @@ class Scanner:
                 continue
             if self._ended or end + LOOKAHEAD_BYTES <= len(self._text):
                 if repairs and _COMPLETE.search(event) and not (b'"ts"' in event and b'"dur"' in event):
-                    raise Hopeless  # what was read is a fragment
+                    raise Unmendable  # what was read is a fragment
                 self._at = end
                 self.repairs.update(repairs)
                 return event, bool(repairs)

@@ -10,7 +10,7 @@ from torchgauge.explain.captures import Rehearsal, Turn
 from torchgauge.explain.recording import heap
 from torchgauge.explain.recording.capture import Capture, event_costs
 from torchgauge.measure import resources
-from torchgauge.measure.measurements import Block
+from torchgauge.measure.measurements import TimedBlock
 from torchgauge.measure.timing import open_timer
 from torchgauge.operators.declared import declared_cost
 from torchgauge.operators.naming import ModuleNames, living_models
@@ -30,7 +30,7 @@ class Subject:
     def __init__(self, case: Case, device_name: str) -> None:
         self.timer = open_timer(case, device_name)
 
-    def block(self, calls: int) -> Block:
+    def block(self, calls: int) -> TimedBlock:
         """Warm up, and find out whether the step can be profiled at all."""
         started: list[str] = []
         with profiler.noting_profilers(started):

@@ -17,7 +17,7 @@ from torchgauge.measure.checks.matching import History
 from torchgauge.measure.checks.outputs import Difference, Tolerance, differences, incomparable
 from torchgauge.measure.checks.witnessed import Gradient, ParameterState, Snapshot
 
-Pair = tuple[History, History]
+Histories = tuple[History, History]
 
 CLOSELY_CHECKED_CALLS = 3
 _EPSILON = {"float64": 2**-52, "complex128": 2**-52, "float16": 2**-10, "bfloat16": 2**-7}
@@ -101,7 +101,7 @@ class _Runs:
             drift = max(drift, self._drift(at))
         return result
 
-    def _rtol(self, pair: Pair) -> float:
+    def _rtol(self, pair: Histories) -> float:
         return self._tolerance.relative(*(each.first.dtype for each in pair))
 
     def _drift(self, at: int) -> float:
@@ -208,7 +208,7 @@ class _Runs:
         yield from self._rearranged(at, slack)
 
     def _gradient(
-        self, pair: Pair, ours: Gradient, theirs: Gradient, factor: float, usual: float, slack: float
+        self, pair: Histories, ours: Gradient, theirs: Gradient, factor: float, usual: float, slack: float
     ) -> Iterator[Difference]:
         name, elements = f"the gradient of {pair[0].name}", pair[0].first.elements
         if math.isfinite(ours.norm) != math.isfinite(theirs.norm):
@@ -223,7 +223,7 @@ class _Runs:
         wrong = gap > allowed * size + (self._tolerance.atol or 0.0) * math.sqrt(elements)
         yield Difference(name, elements, gap / size, allowed, gap, gap / size, int(wrong), kind="gradient")
 
-    def _update(self, pair: Pair, at: int, factor: float) -> Iterator[Difference]:
+    def _update(self, pair: Histories, at: int, factor: float) -> Iterator[Difference]:
         name, (ours, theirs) = f"the update of {pair[0].name}", (each.states[at] for each in pair)
         errors = self._gradient_errors[name] = numpy.maximum(
             self._gradient_errors.get(name, 0.0), self._element_errors(pair, ours, theirs, factor)
@@ -247,7 +247,7 @@ class _Runs:
         yield Difference(name, len(left), error, rtol, float(gaps.max()), error, int(wrong), kind="update")
 
     def _element_errors(
-        self, pair: Pair, ours: ParameterState, theirs: ParameterState, factor: float
+        self, pair: Histories, ours: ParameterState, theirs: ParameterState, factor: float
     ) -> numpy.ndarray:
         if ours.gradient and theirs.gradient:
             gaps = numpy.abs(ours.gradient.sample - theirs.gradient.sample * factor)
@@ -255,7 +255,7 @@ class _Runs:
         # An unseen gradient is taken to be as good as its precision; a parameter with none follows others.
         return numpy.full(len(ours.start), min(gradient_rtol(self._rtol(pair)), 0.9 * _RELIABLE))
 
-    def _update_norm(self, at: int, pairs: list[Pair], name: str) -> Iterator[Difference]:
+    def _update_norm(self, at: int, pairs: list[Histories], name: str) -> Iterator[Difference]:
         """A coarser dtype loses small updates, so only parameters of the same dtype count."""
         alike = [pair for pair in pairs if pair[0].first.dtype == pair[1].first.dtype]
         ours, theirs = (math.hypot(*(pair[side].states[at].update for pair in alike)) for side in (0, 1))
