@@ -1,8 +1,8 @@
-"""Rules about the source as a whole: where torch may be imported, and who may use its private parts."""
+"""Rules for the whole source: who may import torch, who may use its private parts, and types' names."""
 
 import ast
 import re
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from pathlib import Path
 
 import grimp
@@ -151,3 +151,23 @@ def test_private_torch_apis_are_only_in_their_package(trees):
 def test_what_counts_as_private(source, private):
     ours = members([ast.parse("def __init__(self): self._mine = self._base = 0")])
     assert any(private_uses(ast.parse(source), ours, private_to_torchs_objects())) == private
+
+
+def types(file, tree):
+    """Names with their definitions: classes, and aliases, which are a module's other names in CamelCase."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef):
+            yield node.name, f"the class at {file}:{node.lineno}"
+    for node in tree.body:
+        match node:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                if re.fullmatch(r"_?[A-Z]\w*[a-z]\w*", name) and "TypeVar(" not in ast.unparse(value):
+                    yield name, ast.unparse(value)
+
+
+def test_no_two_types_share_a_name(trees):
+    meanings = defaultdict(set)
+    for file, tree in trees.items():
+        for name, definition in types(file, tree):
+            meanings[name].add(definition)
+    assert {name: found for name, found in meanings.items() if len(found) > 1} == {}
