@@ -5,14 +5,13 @@ from enum import IntEnum
 
 import numpy as np
 
-from torchgauge.operators.classes import STEP_MARK, Class
+from torchgauge.operators.classes import FUSED_KERNEL, STEP_MARK, Class
 from torchgauge.traces.events import NONE, Ints, Kind, Mask
 from torchgauge.traces.model import Trace, among
 from torchgauge.traces.modules import ANNOTATION_PREFIX, backward_nodes
 from torchgauge.traces.nesting import follow, nearest
 
 RECOMPUTATION = "checkpoint recomputation"
-FUSED = r"(graph_\d+_)?(triton_|cpp_|fused_)|TensorExpr|CudaCodeGen"
 COMPILED_REGION = "Torch-Compiled Region"
 
 _GUARDS = r"TorchDynamo Cache Lookup|Pregraph bytecode|AOTDispatcher |CompiledFunction(Backward)?$"
@@ -72,7 +71,7 @@ def child_counts(trace: Trace, chosen: Mask) -> Ints:
 def real_operators(trace: Trace) -> Mask:
     """Operators and fused kernels, without the nodes, functions and regions that are recorded like them."""
     events = trace.events
-    named = events.named(rf"\w+::|{FUSED}") & ~events.named(_BOOKKEEPING)
+    named = events.named(rf"\w+::|{FUSED_KERNEL}") & ~events.named(_BOOKKEEPING)
     return events.of_kind(Kind.OPERATOR) & named & (trace.own_class != int(Class.AUTOGRAD))
 
 
@@ -104,7 +103,14 @@ def find_roles(trace: Trace) -> Roles:
     owner = np.where(owner >= 0, owner, np.arange(len(events)))
 
     by_owner = np.select(
-        [reads, calls & events.named(FUSED), calls, events.named(_GRAPH), views, events.named(_GUARDS)],
+        [
+            reads,
+            calls & events.named(FUSED_KERNEL),
+            calls,
+            events.named(_GRAPH),
+            views,
+            events.named(_GUARDS),
+        ],
         [Role.SYNCHRONISATION, Role.FUSED, Role.OPERATOR, Role.GRAPH, Role.VIEW, Role.GUARDS],
         Role.OVERHEAD,
     )
@@ -121,7 +127,9 @@ def find_roles(trace: Trace) -> Roles:
     work, origin = trace.work, trace.origin
     launcher_role = follow(role, origin)
     owned = np.isin(launcher_role, _LAUNCHERS) & ~whole[work]
-    alone = np.select([whole[work], events.named(FUSED)[work]], [Role.WHOLE, Role.FUSED], Role.OPERATOR)
+    alone = np.select(
+        [whole[work], events.named(FUSED_KERNEL)[work]], [Role.WHOLE, Role.FUSED], Role.OPERATOR
+    )
     owner[work] = np.where(owned, follow(owner, origin), work)
     role[work] = np.where(owned, launcher_role, alone)
     op_class[work] = np.where(owned, follow(op_class, origin), trace.op_class[work])
