@@ -175,9 +175,14 @@ def overhead(pair: Pair, entries: list[Entry], share: float) -> Words:
 
 def _gone_and_new(pair: Pair, entries: list[Entry]) -> str:
     """Name what only one side has: the kernels of one operator, or else the operators."""
+
+    def runs(side: Run, entry: Entry) -> float:
+        # A small operator may have no time left once the profiler's cost is taken off.
+        return pair.us(side, [entry]) if entry.kernel else side.calls([entry])
+
     text, members = "", entries if entries[1:] else pair.kernels[entries[0]]
     for word, here, there in (("gone", pair.before, pair.after), ("new", pair.after, pair.before)):
-        if only := [each for each in members if pair.us(here, [each]) and not pair.us(there, [each])]:
+        if only := [each for each in members if runs(here, each) and not runs(there, each)]:
             text += f"; {word}: {_names(sorted(only, key=lambda each: -pair.us(here, [each])), 1)}"
     return text
 
