@@ -13,7 +13,7 @@ from torchgauge._torch.fakes import TorchDispatchMode
 from torchgauge.estimates.capture.calls import describe
 from torchgauge.estimates.capture.reads import CannotCapture
 from torchgauge.estimates.memory import held_bytes
-from torchgauge.estimates.steps import peak_bytes, works_of
+from torchgauge.estimates.steps import estimated_peak, works_of
 from torchgauge.records.oplog import ROLES
 
 
@@ -125,7 +125,7 @@ def test_peak_memory_and_flops_match_a_real_run(capture, toy_cpu, name):
         step()
     log = capture(SETUPS[name], "cpu")
     works = works_of(log)
-    assert peak_bytes(log, toy_cpu) == pytest.approx(real.peak_bytes, rel=0.02)
+    assert estimated_peak(log, toy_cpu) == pytest.approx(real.peak_bytes, rel=0.02)
     if name != "second order":  # torch's counter has module hooks that `autograd.grad` rejects
         with FlopCounterMode(display=False) as counter:
             step()

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torchgauge._torch.allocations import Allocations
 from torchgauge.estimates.dataflow import Dataflow
 from torchgauge.estimates.passes import EAGER, accumulate_in_place
-from torchgauge.estimates.steps import PricedStep, peak_bytes
+from torchgauge.estimates.steps import PricedStep, estimated_peak
 from torchgauge.estimates.summary import summarize
 from torchgauge.records.estimate import Estimate
 
@@ -214,9 +214,9 @@ def test_gradients_are_summed_in_place_as_in_a_real_run(capture, toy_cpu):
         summed_gradients()()
     log = capture(summed_gradients, on="cpu")
     untouched = copy.deepcopy(log)
-    assert peak_bytes(log, toy_cpu) == pytest.approx(real.peak_bytes, rel=0.01)
-    assert peak_bytes(log, toy_cpu, ()) == pytest.approx(real.peak_bytes + 2**20, rel=0.01)
-    assert summarize(PricedStep(log, toy_cpu), BLANK).peak_bytes == peak_bytes(log, toy_cpu)
+    assert estimated_peak(log, toy_cpu) == pytest.approx(real.peak_bytes, rel=0.01)
+    assert estimated_peak(log, toy_cpu, ()) == pytest.approx(real.peak_bytes + 2**20, rel=0.01)
+    assert summarize(PricedStep(log, toy_cpu), BLANK).peak_bytes == estimated_peak(log, toy_cpu)
     assert log == untouched
     recorded = capture(lambda: summed_gradients(create_graph=True), on="cpu")
     assert accumulate_in_place(recorded) == recorded

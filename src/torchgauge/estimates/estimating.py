@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torchgauge.estimates.memory import capacity_bytes
 from torchgauge.estimates.operator_times import OperatorTimes
 from torchgauge.estimates.search import largest_that_fits
-from torchgauge.estimates.steps import PricedStep, peak_bytes
+from torchgauge.estimates.steps import PricedStep, estimated_peak
 from torchgauge.estimates.summary import summarize
 from torchgauge.measure.measurements import Measured
 from torchgauge.measure.points import peak_bytes
@@ -122,7 +122,7 @@ class Estimator:
                     error.failure.message if isinstance(error, WorkerError) else f"skipped: {error}"
                 )
                 return math.inf
-            return peak_bytes(log, device)
+            return estimated_peak(log, device)
 
         start: Any = labels[axis]
         if peak_at(start) == math.inf:

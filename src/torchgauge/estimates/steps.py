@@ -29,7 +29,7 @@ def works_of(log: OpLog) -> list[Work]:
     return works
 
 
-def peak_bytes(log: OpLog, device: Device, passes: Sequence[Pass] = EAGER) -> float:
+def estimated_peak(log: OpLog, device: Device, passes: Sequence[Pass] = EAGER) -> float:
     """The peak of a `PricedStep`, without the cost of timing it."""
     log = after(passes, log)
     return float(held_bytes(log, works_of(log), device).sum(0).max())
