@@ -17,6 +17,7 @@ import torchgauge as tg
 
 BATCH, CLASSES, LENGTH, VOCABULARY = 8, 10, 16, 200
 TEXT = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
+NARROW = {"channels": (16, 24, 32, 48), "num_classes": CLASSES}
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
 
 
@@ -46,7 +47,10 @@ def encoder():
 
 
 def convnext():
-    return timm.create_model("convnext_atto", num_classes=CLASSES, drop_path_rate=0.1, ls_init_value=0.5)
+    small = {"depths": (1, 1, 2, 1), "dims": (16, 32, 48, 64)}
+    return timm.create_model(
+        "convnext_atto", **small, num_classes=CLASSES, drop_path_rate=0.1, ls_init_value=0.5
+    )
 
 
 def t5():
@@ -62,8 +66,8 @@ def bart():
 
 # Each has its builder, and the side of its images or None for tokens.
 MODELS = {
-    "resnet18": (lambda: torchvision.models.resnet18(num_classes=CLASSES), 48),
-    "mobilenet_v3": (lambda: torchvision.models.mobilenet_v3_small(num_classes=CLASSES), 64),
+    "resnet18": (lambda: timm.create_model("resnet18", **NARROW, zero_init_last=False), 40),
+    "mobilenet_v3": (lambda: torchvision.models.mobilenet_v3_small(num_classes=CLASSES, width_mult=0.5), 48),
     "vit": (lambda: timm.create_model("vit_tiny_patch16_224", img_size=48, depth=2, num_classes=CLASSES), 48),
     "convnext": (convnext, 32),
     "bert": (lambda: Logits(hf.BertForMaskedLM(hf.BertConfig(**TEXT, **SIZES))), None),
@@ -74,7 +78,7 @@ MODELS = {
     "encoder": (encoder, None),
 }
 HELD_OUT = {
-    "efficientnet": (lambda: torchvision.models.efficientnet_b0(num_classes=CLASSES), 48),
+    "efficientnet": (lambda: timm.create_model("test_efficientnet", num_classes=CLASSES, drop_rate=0.2), 48),
     "small_vit": (
         lambda: timm.create_model("test_vit3", img_size=64, num_classes=CLASSES, drop_rate=0.1),
         64,

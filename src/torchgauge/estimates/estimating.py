@@ -16,7 +16,7 @@ from torchgauge.estimates.search import largest_that_fits
 from torchgauge.estimates.steps import PricedStep, estimated_peak
 from torchgauge.estimates.summary import summarize
 from torchgauge.measure.measurements import Measured
-from torchgauge.measure.points import peak_bytes
+from torchgauge.measure.points import metered_peak
 from torchgauge.measure.rounds import time_rounds
 from torchgauge.measure.warmup import pilot
 from torchgauge.measure.worker_stage import WorkerStage
@@ -181,4 +181,4 @@ def run_for_real(
         if not measured.running:
             raise WorkerError(measured.failure) if measured.failure else Skip(measured.skipped)
         seconds = statistics.median(block.seconds for each in measured.rounds for block in each)
-        return seconds, measured.peak_bytes or peak_bytes(stage, 0, measured)
+        return seconds, measured.peak_bytes or metered_peak(stage, 0, measured)

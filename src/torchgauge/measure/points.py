@@ -87,7 +87,7 @@ def measure_point(
     )
 
 
-def peak_bytes(stage: Stage, index: int, case: Measured) -> int | None:
+def metered_peak(stage: Stage, index: int, case: Measured) -> int | None:
     assert case.pilot
     with ending(stage.open_meter(index, bool(case.pilot.facts.devices))) as meter:
         for _ in range(min(case.pilot.warmup_calls, 3)):
@@ -98,5 +98,5 @@ def peak_bytes(stage: Stage, index: int, case: Measured) -> int | None:
 def _meter(stage: Stage, index: int, case: Measured) -> str | None:
     """Fill in the peak, or say why not."""
     with recording_faults(outcome := Measured()):
-        case.peak_bytes = peak_bytes(stage, index, case)
+        case.peak_bytes = metered_peak(stage, index, case)
     return outcome.failure.message if outcome.failure else outcome.skipped

@@ -17,7 +17,8 @@ from torchgauge.measure.checks.witnessed import Conditions, Snapshot
 from torchgauge.measure.measurements import Checked
 from torchgauge.records.findings import Finding
 
-_PROBES, _PROBES_FOR_A_GROSS_ERROR, _GROSS = 5, 2, 100
+# One ReLU that tips stands out from a step's own rounding. Larger jitter tips many, and is steadier.
+_PROBES, _GROSS, _GROSS_IN_OWN_ROUNDING = 5, 10, 100
 Noise = list[dict[str, Difference]]
 
 
@@ -110,7 +111,8 @@ class Excuses:
         left = faults
         for probe, noise in enumerate(self._noise(faults, rounding, whose) if faults else (), 1):
             left = [each for each in left if not agreement.within_noise(each, noise)]
-            if not left or (probe >= _PROBES_FOR_A_GROSS_ERROR and any(_gross(each, noise) for each in left)):
+            factor = _GROSS_IN_OWN_ROUNDING if rounding == "rounding" else _GROSS
+            if not left or (probe > 1 and any(_gross(each, noise, factor) for each in left)):
                 break
         standing = set(left)
         if excused := [each for each in faults if each not in standing]:
@@ -186,8 +188,8 @@ class Excuses:
         self._note(agreement.unconfirmed(reason, "Check a size or a start at which rounding matters less."))
 
 
-def _gross(fault: Fault, noise: Noise) -> bool:
+def _gross(fault: Fault, noise: Noise, factor: float) -> bool:
     """So far beyond the noise that more probes would not reach it."""
     seen = fault.difference
     own = [each[seen.name].spread for each in noise if seen.name in each]
-    return seen.elements >= agreement.MANY_ELEMENTS and seen.spread > _GROSS * max(own, default=0.0)
+    return seen.elements >= agreement.MANY_ELEMENTS and seen.spread > factor * max(own, default=0.0)

@@ -1,4 +1,4 @@
-"""Finding the precision that a step computes in, and imitating it in a step that has a finer one."""
+"""Finding the precision that a step computes in."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchgauge._torch import compiler, jitter
+from torchgauge._torch import compiler
 from torchgauge._torch.modes import OperatorMode
 from torchgauge._torch.settings import numeric_settings, uses_tf32
-
-# The relative size of a rounding error. Sums in single precision collect several; the others sum in single.
-# "kinks" is large enough to tip the ReLUs and maxima that any two float32 runs may see differently.
-_ERRORS = {"float32": 2**-21, "kinks": 2**-17, "tf32": 2**-12, "float16": 2**-12, "bfloat16": 2**-9}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -56,17 +52,3 @@ class _Tf32(OperatorMode):
         if any(uses_tf32(func.overloadpacket.__name__, x) for x in args if isinstance(x, torch.Tensor)):
             self._found.add("tf32")
         return func(*args, **kwargs)
-
-
-class CoarserRounding(jitter.OtherRounding):
-    """Moves the inputs of each operator by a rounding error of `precision`, where theirs is finer."""
-
-    def __init__(self, seed: int, precision: str) -> None:
-        super().__init__(seed)
-        self._error = _ERRORS[precision]
-
-    def _nudge(self, x: torch.Tensor, operator: str) -> torch.Tensor:
-        moved = super()._nudge(x, operator)
-        if moved is x or not x.is_floating_point() or torch.finfo(x.dtype).eps >= self._error:
-            return moved
-        return moved.mul_(1 + self._error * ((moved > x).to(x.dtype) - (moved < x).to(x.dtype)))

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from torchgauge._torch import backward, compiler, draws, jitter
-from torchgauge.measure.checks import parameters, precision
+from torchgauge.measure.checks import parameters
 from torchgauge.measure.checks.scores import Decisions
 from torchgauge.measure.checks.watching import Training
 from torchgauge.measure.checks.witnessed import Conditions, Snapshot
@@ -66,10 +66,8 @@ class Witness:
                 stack.enter_context(draws.OtherRandomNumbers(seed))
             if self._conditions.masks_kept:
                 stack.enter_context(self._masks)
-            if kind == "rounding":
-                stack.enter_context(jitter.OtherRounding(seed))
-            elif kind and kind != "random":
-                stack.enter_context(precision.CoarserRounding(seed, kind))
+            if kind and kind != "random":
+                stack.enter_context(jitter.OtherRounding(seed, kind))
             yield
 
 
