@@ -1,5 +1,7 @@
 """Findings about a timing, from observations that have their cause and like ones that do not."""
 
+import time
+
 import torch
 
 import torchgauge as tg
@@ -74,7 +76,9 @@ def test_a_random_step_is_noted():
 
 def test_a_changing_state_that_cannot_be_replayed_is_compared_only_at_first():
     x, y = torch.zeros(9), torch.zeros(9)
-    variant = tg.compare({"a": lambda: x.add_(1), "b": lambda: y.add_(1)}, **BRIEF).results[1]
+    # The pause makes the two end their warm-ups at different calls.
+    steps = {"a": lambda: time.sleep(0.05) or x.add_(1), "b": lambda: y.add_(1)}
+    variant = tg.compare(steps, **BRIEF | {"warmup": 0.1}).results[1]
     assert variant.status == "ok" and "checked_early_only" in codes(variant)
 
 
