@@ -7,8 +7,13 @@ from statistics import median
 
 import msgspec
 import pytest
+import torch
 
 import torchgauge as tg
+from torchgauge.measure.checks import fingerprints
+from torchgauge.measure.checks.outputs import Tolerance
+from torchgauge.measure.checks.snapshots import store
+from torchgauge.measure.checks.witnessed import Snapshot
 from torchgauge.measure.points import measure_point
 from torchgauge.records.bench import BenchRecord, CaseResult
 from torchgauge.records.environment import Environment
@@ -170,3 +175,16 @@ def test_answers_that_cannot_be_compared_get_a_note(commits):
     reseeded = tg.diff(run(commits["first"]), run(commits["negated"], options=Options(seed=1)), fail_above=5)
     for record in (older, reseeded):
         assert record.passed and codes(record) == {"answers_not_compared"}
+
+
+def test_a_fingerprint_counts_changed_indices_and_sees_a_gross_change_through_other_draws(tmp_path):
+    def print_of(value, draws=""):
+        snapshot = Snapshot(1, 0, store(value, str(tmp_path))[0], draws)
+        return fingerprints.fingerprint([snapshot], Tolerance(), repeats=True)
+
+    ids = torch.randint(50_000, (4096,), generator=torch.manual_seed(0))
+    one, many = (torch.where(torch.arange(4096) < count, ids + 1, ids) for count in (1, 400))
+    assert fingerprints.change(print_of(ids), print_of(one)) is None
+    assert "of its elements" in fingerprints.change(print_of(ids), print_of(many))
+    assert fingerprints.change(print_of(1.4), print_of(1.5, "other")) is None
+    assert "scale" in fingerprints.change(print_of(1.4), print_of(140.0, "other"))

@@ -112,14 +112,13 @@ def test_parameters_are_followed_however_the_step_is_written(run):
 
 def test_an_update_that_comes_every_few_calls_is_awaited(run):
     results = run("""
-        import itertools, time
+        import itertools
 
-        @tg.workload(compare={"rate": [0.1, 0.1 + 1e-9, 0.2]})
+        @tg.workload(compare={"rate": [0.1, 0.1 + 1e-9, 0.11]})
         def work(rate):
             net, x, count = torch.nn.Linear(8, 8), torch.randn(4, 8), itertools.count(1)
             optimizer = torch.optim.SGD(net.parameters(), rate)
             def step():
-                time.sleep(0.04)
                 net(x).sum().backward()
                 if next(count) % 8 == 0:
                     optimizer.step(), optimizer.zero_grad()
@@ -225,3 +224,67 @@ def test_a_convolution_in_tf32_agrees_with_its_formula(pair):
     setup = "x, w = torch.randn(8, 256, 32, 32, device='cuda'), torch.randn(256, 256, device='cuda')"
     _, variant = pair("torch.einsum('oc,bchw->bohw', w, x)", "F.conv2d(x, w[..., None, None])", setup)
     assert variant.agreement == "confirmed"
+
+
+def test_ways_to_step_an_optimizer(run):
+    names = ["plain", "closure", "compiled", "held_autocast", "no_schedule"]
+    results = run(f"""
+        import contextlib
+
+        @tg.workload(compare={{"v": {names}}})
+        def work(v):
+            net = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 4))
+            x, optimizer = torch.randn(32, 16), torch.optim.AdamW(net.parameters(), 3e-4)
+            schedule = torch.optim.lr_scheduler.StepLR(optimizer, 20, 0.1)
+            def closure():
+                optimizer.zero_grad()
+                net(x).float().square().mean().backward()
+            closure = torch.compile(closure, backend="aot_eager") if v == "compiled" else closure
+            def step():
+                optimizer.step(closure) if v == "closure" else (closure(), optimizer.step())
+                if v != "no_schedule":
+                    schedule.step()
+            with torch.autocast("cpu") if v == "held_autocast" else contextlib.nullcontext():
+                yield step
+    """)
+    assert list(fates(results).values()) == ["confirmed", "confirmed", "mismatch", "mismatch"]
+    assert "saw no update" in results[3].findings[0].message
+
+
+def test_gradients_of_inputs_are_compared(run):
+    results = run("""
+        @tg.workload(compare={"v": ["backward", "taken", "transposed", "one_only", "transposed_negated"]})
+        def work(v):
+            q, k = torch.randn(2, 16, 8)
+            q, k = (each.t().contiguous() if "transposed" in v else each.clone() for each in (q, k))
+            q.requires_grad_(), k.requires_grad_(v != "one_only")
+            def step():
+                q.grad = k.grad = None
+                loss = (q.t() @ k if "transposed" in v else q @ k.t()).square().mean()
+                signed = -loss if "negated" in v else loss
+                torch.autograd.grad(loss, (q, k)) if v == "taken" else signed.backward()
+                return loss.detach()
+            return step
+    """)
+    assert list(fates(results).values()) == ["confirmed", "confirmed", "mismatch", "mismatch"]
+
+
+def test_an_update_that_half_precision_cannot_show_is_unconfirmed(run):
+    results = run("""
+        @tg.workload(compare={"half": [False, True]})
+        def work(half):
+            weight = (1 + torch.rand(16, 16)).to(torch.bfloat16 if half else torch.float32).requires_grad_()
+            optimizer = torch.optim.SGD([weight], 0.0 if half else 1e-4)
+            return lambda: (weight.square().sum().backward(), optimizer.step(), optimizer.zero_grad())
+    """)
+    assert results[1].agreement == "unconfirmed"
+
+
+def test_half_of_a_batch_that_is_drawn_afresh_is_a_mismatch(run):
+    results = run("""
+        @tg.workload(compare={"rows": [64, 32]})
+        def work(rows):
+            net = torch.nn.Linear(32, 32)
+            return lambda: (net.zero_grad(), net(torch.randn(64, 32)[:rows]).square().mean().backward())
+    """)
+    assert results[1].status == "mismatch"

@@ -1,5 +1,6 @@
 """Changing the random numbers that a step draws, in a process that checks it."""
 
+import hashlib
 import itertools
 from typing import Any
 
@@ -37,10 +38,11 @@ class OtherRandomNumbers(OperatorMode):
 class KeptMasks(OperatorMode):
     """Dropout that keeps every element, and scales it as ever, so that another rate still shows.
 
-    Compiled code stays compiled. `own_generator` notes a draw that torch's global generators do not show.
+    Compiled code stays compiled. `own_generator` notes a draw that torch's global generators do not show, and
+    `drawn` is a digest of what was drawn besides masks, element by element.
     """
 
-    own_generator = False
+    own_generator, drawn = False, ""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -57,8 +59,12 @@ class KeptMasks(OperatorMode):
             given = dict(zip(names, args, strict=False)) | kwargs
             if "value" in given and 0 < given.get("dropout_p", 0) < 1:
                 return _attend_to_all(func, given)
-        self.own_generator |= _draws(func) and kwargs.get("generator") is not None
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if _draws(func) and "attention" not in func.__name__ and isinstance(result, torch.Tensor):
+            self.own_generator |= kwargs.get("generator") is not None
+            some = result.detach().reshape(-1)[:: max(result.numel() // 64, 1)].tolist()
+            self.drawn = hashlib.sha1(repr((self.drawn, some)).encode(), usedforsecurity=False).hexdigest()
+        return result
 
 
 def _attend_to_all(func: Any, given: dict[str, Any]) -> Any:

@@ -49,7 +49,7 @@ def compare(
     """Time callables in this process, with the statistics, checks and options of `bench`.
 
     The first is the baseline. Since nothing is isolated, the intervals cover this process only, a crash
-    takes the process with it, and there is no peak memory. Random states, threads, parameters and optimizers
+    takes the process with it, and there is no peak memory. Random states, threads, models and optimizers
     are restored.
 
     Args:

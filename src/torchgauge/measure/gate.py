@@ -118,7 +118,13 @@ def _answer_change(ours: CaseResult, theirs: CaseResult, same_inputs: bool) -> s
 
 def _about_answers(pairs: list[tuple[CaseResult, CaseResult, bool]]) -> Iterator[Finding]:
     """A variant that agrees with its baseline in both runs is covered by the baseline's fingerprint."""
-    checked = {each[1].key for each in pairs if (both := _prints(*each)) and fingerprints.comparable(*both)}
+    checked = {
+        each[1].key
+        for each in pairs
+        if (both := _prints(*each))
+        and fingerprints.comparable(*both)
+        and all(map(fingerprints.telling, both))
+    }
     covered = {
         theirs.point_key for _, theirs, _ in pairs if theirs.verdict == "baseline" and theirs.key in checked
     }
@@ -134,8 +140,8 @@ def _about_answers(pairs: list[tuple[CaseResult, CaseResult, bool]]) -> Iterator
         yield Code.ANSWERS_NOT_COMPARED.info(message, "Save a new baseline with bench.", evidence)
     if loose := [theirs for ours, theirs in unchecked if ours.fingerprint and theirs.fingerprint]:
         text, evidence = _listed(loose)
-        message = f"The runs differ in random numbers or rounding, so only a gross change would show: {text}."
-        advice = "Use the same --seed and kind of device, and seed every generator in setup."
+        message = f"Random numbers or rounding leave room for all but a gross change of answer: {text}."
+        advice = "Use the same --seed and kind of device, seed every generator, and return more than a loss."
         yield Code.ANSWERS_NOT_COMPARED.info(message, advice, evidence)
 
 

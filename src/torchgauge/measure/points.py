@@ -99,4 +99,6 @@ def _meter(stage: Stage, index: int, case: Measured) -> str | None:
     """Fill in the peak, or say why not."""
     with recording_faults(outcome := Measured()):
         case.peak_bytes = metered_peak(stage, index, case)
-    return outcome.failure.message if outcome.failure else outcome.skipped
+    if case.peak_bytes is not None:
+        return None
+    return outcome.failure.message if outcome.failure else outcome.skipped or "no allocation was recorded"

@@ -28,6 +28,7 @@ class Fingerprint(msgspec.Struct, kw_only=True):
         rtol: The tolerance of its precision, or the one that the user chose.
         draws: Which random numbers it drew, as a digest. Dropout does not count where its masks were kept.
         repeats: Whether a second process gave the same answer.
+        trained: How many numbers the gradients and updates are for.
     """
 
     rtol: float
@@ -35,5 +36,6 @@ class Fingerprint(msgspec.Struct, kw_only=True):
     draws: str = ""
     repeats: bool = True
     outputs: list[OutputPrint] = []
+    trained: int = 0
     gradients: list[float] = []
     updates: list[float] = []

@@ -22,10 +22,11 @@ from torchgauge.records.options import Options
 
 _LONGEST_REPLAY_S, _MOST_REPLAY_CALLS = 10.0, 20_000
 _FIRST_CALLS, _LATER_CALLS = [1, 2, 3], (10, 25, 100)
-# For the later calls; and for them where no update has come yet, as when gradients are accumulated.
-_LATER_CALLS_S, _AWAITING_UPDATE_S = 0.3, 60.0
+_AWAITED_CALLS = (9, 33)
+# For the later calls; and for an update that has not come yet, of which a schedule gets a sixth.
+_LATER_CALLS_S, _AWAITING_S = 0.3, 60.0
 _KEPT = Conditions(masks_kept=True)
-_FEW_NUMBERS, _COARSE = 8, 1e-2
+_COARSE = 1e-2
 
 
 class Checker:
@@ -65,6 +66,18 @@ class Checker:
         elif not self._draws(0) and not self._draws(index) and not any(map(_updates, runs.ours)):
             self._judge(piloted, index, check)
             self._judge_late(index, len(early), check)
+        if (
+            runs
+            and runs.ours[-1].scheduled
+            and not runs.theirs[-1].scheduled
+            and not check.mismatch
+            and not training.rate_changes(runs.ours)
+        ):
+            self._doubt(
+                check,
+                "only the baseline steps a scheduler, which has not yet changed the rate",
+                "Step it in every variant, or in none.",
+            )
         if not check.mismatch:
             self._weigh((runs or piloted).ours[0], result, index, check)
         check.agreement = None if check.mismatch else check.agreement
@@ -129,13 +142,19 @@ class Checker:
 
     def _watched_calls(self) -> list[int]:
         if not self._calls:
-            wall_s, self._calls = self._pilot(0).wall_s, self._affordable_calls()
+            self._calls = self._affordable_calls()
             run = self._reruns.get(0, self._calls) or []
+            most = _AWAITING_S / self._pilot(0).wall_s
             if any(state.held and state.gradient for each in run for state in each.parameters):
-                for call in _LATER_CALLS:
-                    if not any(map(_updates, run)) and self._calls[-1] < call <= _AWAITING_UPDATE_S / wall_s:
-                        self._calls.append(call)
+                # Gradients may be accumulated over calls, and then each call up to the update matters.
+                for last in _AWAITED_CALLS:
+                    if last <= most and not any(
+                        _updates(each) for at, each in enumerate(run, 1) if each.call == at
+                    ):
+                        self._calls = sorted({*self._calls, *range(1, last + 1)})
                         run = self._reruns.get(0, self._calls) or []
+            if run and run[-1].scheduled:
+                self._calls = sorted({*self._calls, *(call for call in _LATER_CALLS if call <= most / 6)})
         return self._calls
 
     def _pair(self, index: int, conditions: Conditions) -> Runs | None:
@@ -260,7 +279,7 @@ class Checker:
                 check, "the step returns nothing but zeros, or nothing to compare, and trains nothing"
             )
         elif (
-            numbers <= _FEW_NUMBERS
+            numbers <= fingerprints.FEW_NUMBERS
             and check.error
             and tolerance.rtol is None
             and tolerance.relative(*dtypes) >= _COARSE

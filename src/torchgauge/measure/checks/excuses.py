@@ -92,6 +92,8 @@ class Excuses:
 
     def _by_other_draws(self, faults: list[Fault]) -> list[Fault]:
         ours, theirs = self._runs.ours[0], self._runs.theirs[0]
+        if self._result.gradients and ours.drawn and (ours.draws, ours.drawn) == (theirs.draws, theirs.drawn):
+            return faults  # a training step that drew the very same batch and noise
         left = faults
         for noise in self._noise(faults, "random", 0):
             if (
@@ -122,7 +124,9 @@ class Excuses:
             )
             if agreement.mostly_lost(excused, elements):
                 self._doubt("rounding alone changes most of the baseline's values by over half their size")
-            elif unexplained := [each for each in excused if each.difference.kind == "integers"]:
+            elif not self._result.gradients and (
+                unexplained := [each for each in excused if each.difference.kind == "integers"]
+            ):
                 self._doubt(f"the scores behind {unexplained[0].difference.name} were not found")
         return left
 

@@ -12,13 +12,16 @@ from torchgauge.measure.checks.scales import chunks, magnitudes, scale_of, value
 from torchgauge.measure.checks.witnessed import Output, Snapshot
 from torchgauge.records.fingerprint import Fingerprint, OutputPrint
 
+FEW_NUMBERS = 8
 _MOST_OUTPUTS, _SAMPLED, _SUMS, _CALLS = 6, 16, 7, 2
 # Two runs may have other kernels, and neither can be run again to measure its rounding.
 _WIDER, _WIDEST = 10, 0.1
 _NORM_RTOL = 0.25
 # Indices that nearly tie change with rounding: a few of them, or many in half precision.
-_FLIPS, _FLIPS_IN_HALF = 0.1, 0.5
-_GROSS = 3.0
+_FLIPS, _FLIPS_IN_HALF = 0.01, 0.25
+_MIXER, _SIGN_BIT = 0x5851F42D4C957F2D, -(2**63)
+# For a scale; and for a few numbers, which other draws move further.
+_GROSS, _GROSS_IN_FEW = 3.0, 30.0
 
 
 def fingerprint(run: list[Snapshot], tolerance: Tolerance, repeats: bool) -> Fingerprint | None:
@@ -34,6 +37,7 @@ def fingerprint(run: list[Snapshot], tolerance: Tolerance, repeats: bool) -> Fin
         draws=run[0].draws,
         repeats=repeats,
         outputs=[_print(group) for group in groups if group],
+        trained=sum(each.elements for each in training.trained(run[0])),
         gradients=[each[0] for each in norms],
         updates=[each[1] for each in norms],
     )
@@ -44,6 +48,7 @@ def _print(group: list[Output]) -> OutputPrint:
     """Several outputs make one print, as if they were joined."""
     elements = sum(math.prod(each.shape) for each in group)
     chance = numpy.random.Generator(numpy.random.PCG64(elements))
+    exact = not any(Tolerance().relative(each.dtype) for each in group)
     sample, sums, squares, apart = [], numpy.zeros(_SUMS), 0.0, 0
     for output in group:
         scale, whole = scale_of(output), values(output)
@@ -52,7 +57,9 @@ def _print(group: list[Output]) -> OutputPrint:
             apart += int((~ordinary).sum())
             # The raw bits are the one stream that NumPy promises never to change.
             bits = chance.bit_generator.random_raw(len(part)).astype(numpy.int64)
-            signed = numpy.where(ordinary, _real(part), 0.0) * numpy.sign(bits)
+            if exact:  # an index that is off by one is as wrong as any other, so each value is one random bit
+                bits ^= ((part.astype(numpy.int64) * _MIXER) ^ bits) * _MIXER & _SIGN_BIT
+            signed = (1.0 if exact else numpy.where(ordinary, _real(part), 0.0)) * numpy.sign(bits)
             sums += numpy.bincount((bits >> 8) % _SUMS, signed, _SUMS)
         squares = math.hypot(squares, scale.overall * math.sqrt(len(whole) / elements))
         if output is group[0]:
@@ -60,7 +67,6 @@ def _print(group: list[Output]) -> OutputPrint:
             chosen = whole if len(whole) <= _SAMPLED else whole[places]
             sample = numpy.where(magnitudes(chosen) < scale.fills, _real(chosen), 0.0).tolist()
     name = group[0].name + (f" and {len(group) - 1} more" if group[1:] else "")
-    exact = not any(Tolerance().relative(each.dtype) for each in group)
     return OutputPrint(
         name,
         elements,
@@ -85,6 +91,15 @@ def comparable(before: Fingerprint, after: Fingerprint) -> bool:
     return before.repeats and after.repeats and before.draws == after.draws
 
 
+def telling(print_: Fingerprint) -> bool:
+    """Whether it is more than a few numbers in half precision, which hide much that is wrong."""
+    return (
+        bool(print_.gradients)
+        or print_.rtol < 1e-2
+        or sum(each.elements for each in print_.outputs) > FEW_NUMBERS
+    )
+
+
 def change(before: Fingerprint, after: Fingerprint) -> str | None:
     """How the answer has changed, in words. Of prints that are not comparable, only gross changes count."""
     rtol = max(before.rtol, after.rtol)
@@ -95,11 +110,12 @@ def change(before: Fingerprint, after: Fingerprint) -> str | None:
         if closely:
             if found := _output_change(old, new, allowed, max(before.atol, after.atol)):
                 return f"{old.name} {found}"
-        elif (
-            min(old.elements, new.elements) >= 64
-            and not old.scale / _GROSS <= new.scale <= old.scale * _GROSS
-        ):
+            continue
+        gross = _GROSS if min(old.elements, new.elements) >= 64 else _GROSS_IN_FEW
+        if not old.scale / gross <= new.scale <= old.scale * gross and (gross == _GROSS or not old.exact):
             return f"{old.name} has a scale of {units.number(new.scale)}, and had {units.number(old.scale)}"
+    if before.trained and after.trained and before.trained != after.trained:
+        return f"it trains {after.trained:,} numbers, and trained {before.trained:,}"
     for what, was, now in (
         ("gradients", before.gradients, after.gradients),
         ("updates", before.updates, after.updates),
@@ -126,7 +142,11 @@ def _output_change(old: OutputPrint, new: OutputPrint, allowed: float, atol: flo
     sample = numpy.subtract(new.sample, old.sample)
     gap = float(norm(numpy.subtract(new.sums, old.sums)))
     if old.exact and new.exact:
-        allowed = math.sqrt(_FLIPS_IN_HALF if allowed >= _WIDEST else _FLIPS) * (old.elements > _SAMPLED)
+        if old.elements > _SAMPLED:
+            changed = min(gap**2 / 2, 1.0)
+            flips = _FLIPS_IN_HALF if allowed >= _WIDEST else _FLIPS
+            return f"has changed in about {changed:.0%} of its elements" if changed > flips else None
+        gap, allowed = gap * (old.name.endswith("more")) * old.scale, allowed * (allowed >= _WIDEST)
     else:
         # Most of the sample being wrong by its own size is what a column of large numbers would hide.
         shares = numpy.abs(sample) / numpy.maximum(numpy.abs(old.sample), min(old.scale, 1e-2) or 1.0)

@@ -37,6 +37,14 @@ def trainable() -> list[torch.Tensor]:
     return [x for x in leaves if x.requires_grad or isinstance(x, nn.Parameter)]
 
 
+def any_unwatchable() -> bool:
+    """Whether a leaf wants a gradient, and is of a kind whose values cannot be read."""
+    return any(
+        x.requires_grad and x.is_leaf and (x.is_nested or x.layout != torch.strided)
+        for x in alive(torch.Tensor)
+    )
+
+
 def may_have_trained() -> bool:
     """Whether anything in this process has made a gradient, or could use one."""
     return backward.passes() > 0 or bool(alive(torch.optim.Optimizer))

@@ -13,13 +13,21 @@ _MEMORY_SHARE = 0.25
 
 
 class Start:
-    """The trainable tensors, gradients, optimizers and schedulers of this process, as they are now.
+    """The parameters, buffers, gradients, optimizers and schedulers of this process, as they are now.
 
     Nothing is kept if the copies would take over a quarter of the free memory.
     """
 
     def __init__(self) -> None:
-        tensors = [x for x in parameters.trainable() if x.requires_grad and not x.is_inference()]
+        buffers = (x for each in parameters.alive(torch.nn.Module) for x in _own_buffers(each))
+        dense = (
+            x for x in buffers if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta
+        )
+        tensors = [
+            x
+            for x in {id(x): x for x in (*parameters.trainable(), *dense)}.values()
+            if x.is_leaf and not x.is_inference()
+        ]
         optimizers = [each for each in parameters.alive(torch.optim.Optimizer) if hasattr(each, "state")]
         states = nests.tensors([list(each.state.values()) for each in optimizers])
         needed = sum(x.nbytes * (1 if x.grad is None else 2) for x in tensors) + sum(x.nbytes for x in states)
@@ -60,6 +68,13 @@ class Start:
             each.load_state_dict(copy.deepcopy(saved))
 
 
+def _own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    try:
+        return list(module.buffers(recurse=False))
+    except AttributeError:  # its constructor never finished
+        return []
+
+
 def _aside(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
@@ -68,5 +83,6 @@ def _put_back(original: Any, kept: Any) -> Any:
     """Tensors keep their place in memory, which compiled code and CUDA graphs rely on."""
     if not isinstance(original, torch.Tensor):
         return copy.deepcopy(kept)
-    original.data.copy_(kept)
+    if not torch.equal(original.detach().cpu(), kept):  # an expanded or mapped tensor may refuse any write
+        original.data.copy_(kept)
     return original

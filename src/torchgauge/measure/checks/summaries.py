@@ -34,6 +34,15 @@ def sketch(x: torch.Tensor) -> tuple[numpy.ndarray, float]:
     return sums, norm
 
 
+def dot(x: torch.Tensor, y: torch.Tensor) -> tuple[float, float]:
+    """The sum of their elements' products, and the norm of those products."""
+    total, norm = 0.0, 0.0
+    for left, right in zip(*(_flat(each).split(_SUMS * _ROWS_AT_ONCE) for each in (x, y)), strict=True):
+        terms = left.float() * right.float()
+        total, norm = total + terms.sum().item(), float(numpy.hypot(norm, terms.norm().item()))
+    return total, norm
+
+
 def _flat(x: torch.Tensor) -> torch.Tensor:
     x = x.detach()
     x = x if x.layout == torch.strided else x.to_dense()

@@ -15,19 +15,18 @@ from numpy.linalg import norm
 from torchgauge.measure.checks import matching
 from torchgauge.measure.checks.matching import History
 from torchgauge.measure.checks.outputs import Difference, Tolerance, differences, incomparable
+from torchgauge.measure.checks.updates import Updates
 from torchgauge.measure.checks.witnessed import Gradient, ParameterState, Snapshot
 
 Histories = tuple[History, History]
 
 CLOSELY_CHECKED_CALLS = 3
-_EPSILON = {"float64": 2**-52, "complex128": 2**-52, "float16": 2**-10, "bfloat16": 2**-7}
-_SINGLE_EPSILON = 2**-23
 # One ReLU that rounding tips the other way moves a float32 gradient by up to this many times the tolerance.
 _KINK, _KINK_IN_NORM, _LOOSEST_KINK = 100, 10, 1e-2
-# A gradient that is zero on paper is all rounding, so none is measured against less than this share of most.
+# A gradient that is zero on paper is all rounding, so none is measured against less than this share of most,
+# or of its own first size.
 _LEAST_SHARE = 0.1
-_RELIABLE, _WRONG_SHARE, _FEWEST_WRONG = 0.05, 0.05, 3
-_UPDATE_NORM_RTOL = 0.3
+_UPDATE_NORM_RTOL, _RATE_RTOL, _FEWEST_JUDGED, _STILL = 0.3, 1e-3, 16, 0.3
 # Per unit of drift; once the runs are unwatched between checks; and the drift at which comparing ends.
 _DRIFT_GAIN, _LATE_SLACK, _MOST_DRIFT = 3.0, 0.25, 0.02
 _MOST_NORM_SLACK = 0.2
@@ -43,7 +42,6 @@ class Comparison:
     calls: list[dict[str, Difference]] = field(default_factory=list)
     gradients: int = 0
     unseen: str = ""
-    last_call: int = 0
 
 
 def compare(ours: list[Snapshot], theirs: list[Snapshot], tolerance: Tolerance) -> Comparison:
@@ -58,14 +56,27 @@ def precisions(run: list[Snapshot]) -> list[str]:
     return sorted({state.dtype for each in run for state in each.parameters if state.gradient})
 
 
+def trained(snapshot: Snapshot) -> list[ParameterState]:
+    """The parameters whose gradients or updates are what the call was for; failing those, such inputs."""
+    states = snapshot.parameters
+    if any(each.update for each in states):
+        held = [each for each in states if each.held and (each.update or each.gradient)]
+        return held or [each for each in states if each.update]
+    kept = [each for each in states if each.gradient and each.gradient.seen != "taken"]
+    return [each for each in kept if not each.is_input] or kept
+
+
 def totals(snapshot: Snapshot) -> tuple[float, float]:
-    """The norm of all the parameters' gradients, and of all their updates."""
-    states = [each for each in snapshot.parameters if not each.is_input]
-    updated = any(each.update for each in states)
-    used = [each.gradient for each in states if each.gradient and (each.held or each.update or not updated)]
-    return math.hypot(*(each.norm for each in used if each.seen != "taken")), math.hypot(
+    """The norm of all their gradients, and of all their updates."""
+    states = trained(snapshot)
+    return math.hypot(*(each.gradient.norm for each in states if each.gradient)), math.hypot(
         *(each.update for each in states)
     )
+
+
+def rate_changes(run: list[Snapshot]) -> bool:
+    rates = ({state.gradient.rate for state in each.parameters if state.gradient} - {None} for each in run)
+    return len({frozenset(each) for each in rates if each}) > 1
 
 
 def gradient_rtol(rtol: float, gain: float = _KINK) -> float:
@@ -76,29 +87,40 @@ class _Runs:
     def __init__(self, ours: list[Snapshot], theirs: list[Snapshot], tolerance: Tolerance) -> None:
         self._ours, self._theirs, self._tolerance = ours, theirs, tolerance
         self._all = [matching.histories(run) for run in (ours, theirs)]
-        self._active = [_trained(found, run) for found, run in zip(self._all, (ours, theirs), strict=True)]
+        self._active = [
+            _trained(self._all[0], ours, self._all[1]),
+            _trained(self._all[1], theirs, self._all[0]),
+        ]
         self._pairs, self._ours_left, self._theirs_left = matching.match(*self._active)
         self._result = Comparison(gradients=sum(pair[0].first.elements for pair in self._pairs))
-        self._gradient_errors: dict[str, numpy.ndarray] = {}
+        self._updates = [Updates(*pair, tolerance, gradient_rtol(self._rtol(pair))) for pair in self._pairs]
 
     def compare(self) -> Comparison:
         result, drift = self._result, 0.0
         lone = list(self._without_partner())
         for at, (ours, theirs) in enumerate(zip(self._ours, self._theirs, strict=True)):
-            close = ours.call <= CLOSELY_CHECKED_CALLS
+            # No call so far has gone unwatched, and few have updated.
+            close = (
+                ours.call == at + 1
+                and sum(bool(totals(each)[1]) for each in self._ours[:at]) < CLOSELY_CHECKED_CALLS
+            )
             slack = _DRIFT_GAIN * drift if close else _LATE_SLACK * bool(drift)
-            found = [*(lone if not at else []), *self._absences(at)]
+            found = [*(lone if not at else []), *self._absences(at), *self._rates(at), *self._stillness(at)]
             if self._overflowed(at):
                 result.unseen = "a GradScaler skipped an update"
                 result.calls.append({} if at else differences(ours, theirs, self._tolerance))
                 break
             if close or (drift <= _MOST_DRIFT and math.isfinite(sum(totals(ours)))):
                 found += [*self._outputs(at, slack), *self._changes(at, slack, close)]
-                result.last_call = ours.call
             elif not any(totals(each)[1] for each in self._ours[:at]):
                 found += self._update_norm(at, self._pairs, "the updates")
             result.calls.append({each.name: each for each in found})
             drift = max(drift, self._drift(at))
+        recast = [
+            pair for pair in self._pairs if pair[0].updated and pair[0].first.dtype != pair[1].first.dtype
+        ]
+        if recast and sum(each.judged for each in self._updates) < _FEWEST_JUDGED:
+            result.unseen = "the updates are too small to show in the parameters' precision"
         return result
 
     def _rtol(self, pair: Histories) -> float:
@@ -160,7 +182,9 @@ class _Runs:
                     left.remove(each)
                 elif not rearranged:
                     left.remove(each)
-                    if twins or (not side and not (each.first.is_input and theirs)):
+                    if not (twins or side) and each.first.is_input and self._theirs[0].unwatched:
+                        self._result.unseen = "this variant's inputs get gradients that cannot be watched"
+                    elif twins or not side:
                         yield incomparable(each.name, _LONE[side, each.updated])
 
     def _absences(self, at: int) -> Iterator[Difference]:
@@ -180,6 +204,41 @@ class _Runs:
             if ours.gradient and ours.gradient.norm and not theirs.gradient and not theirs.update:
                 yield incomparable(f"the gradient of {pair[0].name}", "is missing")
 
+    def _rates(self, at: int) -> Iterator[Difference]:
+        """Learning rates that began alike must stay so, however far the runs have drifted."""
+        for pair in self._pairs:
+            rates = [
+                (left.gradient.rate, right.gradient.rate)
+                for left, right in zip(*(each.states[: at + 1] for each in pair), strict=True)
+                if left.gradient
+                and right.gradient
+                and left.gradient.rate is not None
+                and right.gradient.rate is not None
+            ]
+            alike = [math.isclose(left, right, rel_tol=_RATE_RTOL) for left, right in rates]
+            if alike and alike[0] and not alike[-1]:
+                yield incomparable(
+                    "the learning rate", "is {1:.3g}, and the baseline's is {0:.3g}".format(*rates[-1])
+                )
+                return
+
+    def _stillness(self, at: int) -> Iterator[Difference]:
+        """Gradients that ignore the updates, as when autocast is held open and keeps its first casts."""
+        sketches = [
+            [each.sketch for each in gradients if each]
+            for pair in self._pairs
+            if pair[0].first.dtype == pair[1].first.dtype
+            and all(gradients := [side.states[call].gradient for side in pair for call in (0, at)])
+        ]
+        if not sketches or not any(totals(each)[1] for each in self._theirs[:at]):
+            return
+        first, now, their_first, their_now = numpy.array(sketches).swapaxes(0, 1)
+        size, moved = norm(first), norm(now - first)
+        their_moved = norm(their_now - their_first) * size / norm(their_first)
+        least = max(3 * norm(first - their_first * size / norm(their_first)), _LOOSEST_KINK * size)
+        if moved > least and their_moved < _STILL * min(moved, size):
+            yield incomparable("the gradients", "stay as they were, as if the forward pass saw no update")
+
     def _changes(self, at: int, slack: float, close: bool) -> Iterator[Difference]:
         both = [
             (pair, left, right)
@@ -196,14 +255,15 @@ class _Runs:
         factor = ours / theirs if scaled and 0 < theirs < math.inf else 1.0
         if both and not scaled:
             rtol = gradient_rtol(max(self._rtol(each[0]) for each in both), _KINK_IN_NORM)
-            yield from _norms("the gradients", ours, theirs, rtol + min(slack, _MOST_NORM_SLACK))
+            yield from _norms(
+                "the gradients", ours, theirs, rtol + min(slack, _MOST_NORM_SLACK), totals(self._ours[0])[0]
+            )
         sizes = [left.norm / math.sqrt(pair[0].first.elements) for pair, left, _ in both]
         usual = median([size for size in sizes if size > 0] or [0.0])
         for pair, left, right in both:
             yield from self._gradient(pair, left, right, factor, usual, slack)
         if close:
-            for pair in self._pairs:
-                yield from self._update(pair, at, factor)
+            yield from filter(None, (each.difference(at, factor) for each in self._updates))
         yield from self._update_norm(at, self._pairs, "the updates")
         yield from self._rearranged(at, slack)
 
@@ -216,50 +276,23 @@ class _Runs:
             return
         if not (gap := float(norm(ours.sketch - theirs.sketch * factor))) > 0:
             return
-        size = max(ours.norm, _LEAST_SHARE * usual * math.sqrt(elements)) or gap
         first = pair[0].first.gradient
+        size = (
+            max(ours.norm, _LEAST_SHARE * max(usual * math.sqrt(elements), first.norm if first else 0.0))
+            or gap
+        )
         moved = min(float(norm(ours.sketch - first.sketch)) / size, 1.0) if first else 1.0
         allowed = gradient_rtol(self._rtol(pair)) + slack * moved
         wrong = gap > allowed * size + (self._tolerance.atol or 0.0) * math.sqrt(elements)
         yield Difference(name, elements, gap / size, allowed, gap, gap / size, int(wrong), kind="gradient")
 
-    def _update(self, pair: Histories, at: int, factor: float) -> Iterator[Difference]:
-        name, (ours, theirs) = f"the update of {pair[0].name}", (each.states[at] for each in pair)
-        errors = self._gradient_errors[name] = numpy.maximum(
-            self._gradient_errors.get(name, 0.0), self._element_errors(pair, ours, theirs, factor)
-        )
-        left, right = ours.after - ours.before, theirs.after - theirs.before
-        judged = (errors < _RELIABLE) & ((left != 0) | (right != 0)) & numpy.isfinite(left)
-        if not judged.any() or (left == right).all():
-            return
-        left, right = left[judged], right[judged]
-        earlier = max(float(norm((each.after - each.before)[judged])) for each in pair[0].states[: at + 1])
-        size = numpy.maximum(numpy.abs(left), (earlier or norm(right)) / math.sqrt(len(left)))
-        epsilon = max(_EPSILON.get(each.dtype, _SINGLE_EPSILON) for each in (ours, theirs))
-        rtol = 2 * Tolerance(self._tolerance.rtol).relative(ours.dtype, theirs.dtype)
-        rounding = 2 * epsilon * numpy.maximum(numpy.abs(ours.after), numpy.abs(ours.before))[judged]
-        gaps = numpy.nan_to_num(numpy.abs(left - right), nan=1e30, posinf=1e30)
-        excess = (gaps - rounding - (self._tolerance.atol or 0.0)) / size - 4 * errors[judged]
-        beyond = excess > rtol
-        wrong = beyond.sum() >= max(_WRONG_SHARE * len(left), _FEWEST_WRONG)
-        # The size that the worst twentieth reach, so that a few odd elements set neither error nor excuse.
-        error = max(float(numpy.quantile(excess, 1 - _WRONG_SHARE)), 0.0)
-        yield Difference(name, len(left), error, rtol, float(gaps.max()), error, int(wrong), kind="update")
-
-    def _element_errors(
-        self, pair: Histories, ours: ParameterState, theirs: ParameterState, factor: float
-    ) -> numpy.ndarray:
-        if ours.gradient and theirs.gradient:
-            gaps = numpy.abs(ours.gradient.sample - theirs.gradient.sample * factor)
-            return numpy.where(gaps == 0, 0.0, gaps / numpy.abs(ours.gradient.sample))
-        # An unseen gradient is taken to be as good as its precision; a parameter with none follows others.
-        return numpy.full(len(ours.start), min(gradient_rtol(self._rtol(pair)), 0.9 * _RELIABLE))
-
     def _update_norm(self, at: int, pairs: list[Histories], name: str) -> Iterator[Difference]:
         """A coarser dtype loses small updates, so only parameters of the same dtype count."""
         alike = [pair for pair in pairs if pair[0].first.dtype == pair[1].first.dtype]
         ours, theirs = (math.hypot(*(pair[side].states[at].update for pair in alike)) for side in (0, 1))
-        yield from _norms(name, ours, theirs, max(_UPDATE_NORM_RTOL, self._tolerance.rtol or 0.0))
+        yield from _norms(
+            name, ours, theirs, max(_UPDATE_NORM_RTOL, self._tolerance.rtol or 0.0), totals(self._ours[0])[1]
+        )
 
     def _rearranged(self, at: int, slack: float) -> Iterator[Difference]:
         """Parameters that were fused, split or transposed have no partner, but their norms must agree."""
@@ -276,6 +309,23 @@ class _Runs:
         )
         if {each.dtype for each in states[0]} == {each.dtype for each in states[1]}:
             found += _norms(f"the updates of {what}", updates[0], updates[1], _UPDATE_NORM_RTOL)
+        if not at and rtol < _LOOSEST_KINK:  # norms alone would not show a wrong sign
+            seen = [[each.gradient for each in side if each.gradient] for side in states]
+            along, theirs = (sum(each.along for each in side) for side in seen)
+            scale = abs(along) + 5 * math.hypot(*(each.along_scale for each in seen[0]))
+            if scale and (error := abs(along - theirs) / scale) > _LOOSEST_KINK:
+                found.append(
+                    Difference(
+                        f"the direction of the gradients of {what}",
+                        1,
+                        error,
+                        _LOOSEST_KINK,
+                        error,
+                        error,
+                        1,
+                        kind="norm",
+                    )
+                )
         sizes = [sum(each.elements for each in side) for side in states]
         self._result.gradients += sizes[0] * (not at)
         if sizes[0] == sizes[1]:
@@ -292,7 +342,7 @@ _LONE = {
 }
 
 
-def _trained(found: list[History], run: list[Snapshot]) -> list[History]:
+def _trained(found: list[History], run: list[Snapshot], others: list[History]) -> list[History]:
     """Leaves out the gradients that go unused, and those that the step takes only to compute its outputs."""
     active = [each for each in found if each.active]
     if any(each.updated for each in active):
@@ -300,8 +350,18 @@ def _trained(found: list[History], run: list[Snapshot]) -> list[History]:
     taken = [
         each for each in active if all(not s.gradient or s.gradient.seen == "taken" for s in each.states)
     ]
-    spent = taken if _returns_gradients(run[0], taken) else [each for each in taken if each.first.is_input]
+    spent = (
+        taken
+        if _returns_gradients(run[0], taken)
+        else [each for each in taken if each.first.is_input and not _accumulated(each, others)]
+    )
     return [each for each in active if all(each is not other for other in spent)]
+
+
+def _accumulated(leaf: History, others: list[History]) -> bool:
+    """Whether the other run gives this leaf a `.grad`."""
+    twins = (each.first.gradient for each in others if matching.started_alike(leaf, each))
+    return any(each and each.seen != "taken" for each in twins)
 
 
 def _returns_gradients(snapshot: Snapshot, trained: list[History]) -> bool:
@@ -316,9 +376,9 @@ def _idle_but_held(history: History) -> bool:
     return history.first.held and not history.active
 
 
-def _norms(name: str, ours: float, theirs: float, rtol: float) -> Iterator[Difference]:
+def _norms(name: str, ours: float, theirs: float, rtol: float, first: float = 0.0) -> Iterator[Difference]:
     if ours != theirs and math.isfinite(ours) and math.isfinite(theirs):
-        error = abs(theirs - ours) / (ours or theirs)
+        error = abs(theirs - ours) / (max(ours, _LEAST_SHARE * first) or theirs)
         yield Difference(
             f"the norm of {name}", 1, error, rtol, abs(theirs - ours), error, int(error > rtol), kind="norm"
         )

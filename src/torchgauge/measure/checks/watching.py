@@ -25,7 +25,7 @@ class _Watched:
         self.gradient: Gradient | None = None
         self.replaced = False
 
-    def note(self, gradient: torch.Tensor | None, seen: Any, factor: float = 1.0) -> None:
+    def note(self, gradient: torch.Tensor | None, seen: Any, factor: float = 1.0, rate: Any = None) -> None:
         """What an optimizer got first is final. Gradients that never reach `.grad` add up."""
         earlier = self.gradient
         if gradient is None or (earlier and earlier.seen == "optimizer"):
@@ -35,10 +35,20 @@ class _Watched:
         sample, (sketch, norm) = summaries.sample(gradient), summaries.sketch(gradient)
         if seen == "left" and not norm:  # zero_grad(set_to_none=False)
             return
+        along, along_scale = summaries.dot(gradient, self.tensor)
         if seen == "taken" and earlier:
+            along += earlier.along
             sample, sketch = sample + earlier.sample, sketch + earlier.sketch
             norm = float(numpy.linalg.norm(sketch))
-        self.gradient = Gradient(sample * factor, sketch * factor, norm * factor, seen)
+        self.gradient = Gradient(
+            sample * factor,
+            sketch * factor,
+            norm * factor,
+            seen,
+            along * factor,
+            along_scale * factor,
+            None if rate is None else float(rate),
+        )
 
     def state(self) -> ParameterState:
         tensor, before, sketch = self.tensor, self.before, self.sketch
@@ -71,13 +81,14 @@ class Training:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        arriving, added = compiler.never_compiled(_arriving), compiler.never_compiled(_added)
         with ExitStack() as hooks:
             hooks.enter_context(register_optimizer_step_pre_hook(compiler.never_compiled(self._stepping)))
             for each in self._watched.values():
                 each.gradient = None
                 if each.tensor.requires_grad:
-                    hooks.enter_context(each.tensor.register_hook(partial(_arriving, each)))
-                    hooks.enter_context(each.tensor.register_post_accumulate_grad_hook(partial(_added, each)))
+                    hooks.enter_context(each.tensor.register_hook(partial(arriving, each)))
+                    hooks.enter_context(each.tensor.register_post_accumulate_grad_hook(partial(added, each)))
             yield
 
     def states(self) -> list[ParameterState]:
@@ -90,16 +101,33 @@ class Training:
             self._first = False
             return [each.state() for each in self._watched.values()]
 
-    def _stepping(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _stepping(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        """With a closure, the gradients that the optimizer gets are those that the closure makes."""
+        closure = args[1] if args[1:] else kwargs.get("closure")
+        if not callable(closure):
+            return self._note_gradients(optimizer)
+        note = compiler.never_compiled(self._note_gradients)
+
+        def watched_closure() -> Any:
+            loss = closure()
+            note(optimizer)
+            return loss
+
+        if args[1:]:
+            return (args[0], watched_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": watched_closure}
+
+    def _note_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         with _as_stored():
             # A fused optimizer unscales the gradients itself.
             scale = getattr(optimizer, "grad_scale", None)
             factor = 1.0 if scale is None else 1 / float(scale)
-            for x in filter(parameters.is_plain, parameters.held_by(optimizer)):
-                if id(x) not in self._watched:  # made by the step itself, as lazy modules do
-                    self._watched[id(x)] = _Watched(x, parameter_names().get(id(x)), held=True)
-                self._watched[id(x)].held = True
-                self._watched[id(x)].note(x.grad, "optimizer", factor)
+            for group in optimizer.param_groups:
+                for x in filter(parameters.is_plain, group["params"]):
+                    if id(x) not in self._watched:  # made by the step itself, as lazy modules do
+                        self._watched[id(x)] = _Watched(x, parameter_names().get(id(x)), held=True)
+                    self._watched[id(x)].held = True
+                    self._watched[id(x)].note(x.grad, "optimizer", factor, group.get("lr"))
 
     def _find_replaced(self) -> None:
         """A functional step makes new tensors and leaves the old ones, which then tell nothing."""

@@ -24,6 +24,9 @@ class Witness:
         self._timer, self._conditions, self._calls = timer, conditions, 0
         self._training = Training() if trains else None
         self._passes = backward.passes() if trains else 0
+        self._unwatched = trains and parameters.any_unwatchable()
+        schedulers = parameters.alive(torch.optim.lr_scheduler.LRScheduler)
+        self._epochs = [(each, getattr(each, "last_epoch", None)) for each in schedulers]
         self._masks = draws.KeptMasks()
         self._scalers = [each for each in parameters.alive(torch.amp.GradScaler) if each.is_enabled()]
         for scaler in self._scalers:
@@ -46,9 +49,12 @@ class Witness:
 
         seen = self._timer.snapshot(folder, around, conditions.probe if conditions.jitter == "random" else 0)
         seen.draws = seen.draws or ("own generator" if self._masks.own_generator else "")
+        seen.drawn = self._masks.drawn
         seen.scores = decisions.behind(seen.outputs, folder)
         if self._training:
             seen.parameters, seen.scales_loss = self._training.states(), bool(self._scalers)
+            seen.scheduled = any(getattr(each, "last_epoch", None) != epoch for each, epoch in self._epochs)
+            seen.unwatched = self._unwatched
             seen.differentiated = backward.passes() > self._passes
         return seen
 

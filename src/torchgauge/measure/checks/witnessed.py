@@ -52,13 +52,17 @@ class Gradient(msgspec.Struct):
     """A parameter's gradient: some elements, signed sums that cover all of them, and the norm.
 
     `seen` is where: as an optimizer got it, left in `.grad`, passing through `.grad`, or taken by
-    `autograd.grad`.
+    `autograd.grad`. `along` is its dot product with the parameter, which no rearranging changes, and
+    `along_scale` the norm of that sum's terms. `rate` is the optimizer's learning rate.
     """
 
     sample: "ndarray"
     sketch: "ndarray"
     norm: float
     seen: Literal["optimizer", "left", "passing", "taken"]
+    along: float = 0.0
+    along_scale: float = 0.0
+    rate: float | None = None
 
 
 class ParameterState(msgspec.Struct, kw_only=True):
@@ -88,6 +92,9 @@ class Snapshot(msgspec.Struct):
         parameters: Only in a checking process. Later calls keep this order, and may add to the end.
         differentiated: A backward pass has run since setup.
         scales_loss: There is a `GradScaler`.
+        scheduled: A scheduler of learning rates has stepped since setup.
+        unwatched: There is a leaf that cannot be watched, such as a nested tensor.
+        drawn: With masks kept, a digest of the values that torch's other random operators gave.
     """
 
     call: int
@@ -99,4 +106,7 @@ class Snapshot(msgspec.Struct):
     parameters: list[ParameterState] = []
     differentiated: bool = False
     scales_loss: bool = False
+    scheduled: bool = False
+    unwatched: bool = False
+    drawn: str = ""
     scores: dict[str, Scores] = {}
