@@ -1,50 +1,73 @@
-"""How long `torchgauge bench` takes for one point, as a whole command with its default options.
+"""How long does a point of `bench` take, here and in another checkout?
 
-Each command first runs once untimed, which fills Inductor's disk cache. Run it with nothing else running.
+The two take turns, each run in a new interpreter, after one run of each that fills Inductor's cache. A point
+lasts from its first progress report to its result. The whole call adds importing torch and listing the cases.
+Run it with nothing else running.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).resolve().parents[1]
-POINTS = {
-    "Three eager variants of a 4 ms step": ["benchmarks/bench_accuracy.py"],
-    "Eager against compiled, with a warm cache": ["examples/gelu.py", "--set", "size=1000000"],
+import torch
+
+import torchgauge as tg
+
+HERE = Path(__file__).resolve()
+TARGETS = {
+    "Three eager variants of a 4 ms step": f"{HERE.with_name('bench_accuracy.py')}::layers",
+    "Eager against compiled, with a warm cache": f"{HERE}::mlp",
 }
+RUN = """
+import json, sys, time
+began, reports = time.monotonic(), []
+import torchgauge as tg
+note = lambda *_: reports.append(time.monotonic())
+record = tg.bench(sys.argv[1], threads=json.loads(sys.argv[2]), progress=note)
+assert record.passed(strict=True)
+print(json.dumps([time.monotonic() - reports[0], time.monotonic() - began]))
+"""
 
 
-def wall_s(checkout, arguments):
-    command = [sys.executable, "-m", "torchgauge", "bench", "--strict", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
-    began = time.monotonic()
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return time.monotonic() - began
+@tg.workload(compare={"mode": [tg.eager, tg.compile]})
+def mlp(mode):
+    net = mode(torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()))
+    x = torch.randn(64, 512)
+    return lambda: net(x)
+
+
+def run(checkout, target, threads):
+    variables = os.environ | {"PYTHONPATH": str(Path(checkout, "src").resolve())}
+    command = [sys.executable, "-c", RUN, target, json.dumps(threads)]
+    return json.loads(subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another version, to take turns with")
-    options = parser.parse_args()
-    if options.runs < 1:
-        parser.error("--runs must be at least 1")
-    if options.beside and not (options.beside / "src" / "torchgauge").is_dir():
-        parser.error(f"{options.beside} is no checkout of torchgauge")
-    checkouts = [ROOT, *filter(None, [options.beside])]
-    print("| Point |", " | ".join(each.resolve().name for each in checkouts), "|")
-    for name, arguments in POINTS.items():
-        _, *turns = ([wall_s(each, arguments) for each in checkouts] for _ in range(1 + options.runs))
-        cells = [
-            f"{median(each):.1f} s ({min(each):.1f}–{max(each):.1f})" for each in zip(*turns, strict=True)
-        ]
-        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+    parser.add_argument("other", metavar="CHECKOUT", help="the other checkout, such as a git worktree")
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args()
+    checkouts = [HERE.parents[1], arguments.other]
+    print("| Point | Timed | Here | There | Share, median and range |\n|---|---|---|---|---|")
+    for name, target in TARGETS.items():
+        for checkout in checkouts * ("compiled" in name):
+            run(checkout, target, arguments.threads)
+        pairs = []
+        for number in range(arguments.pairs):
+            order = -1 if number % 2 else 1
+            pairs.append([run(each, target, arguments.threads) for each in checkouts[::order]][::order])
+        for at, what in enumerate(["The point", "The whole call"]):
+            ours, theirs = ([pair[side][at] for pair in pairs] for side in (0, 1))
+            shares = [a / b for a, b in zip(ours, theirs, strict=True)]
+            spread = f"{median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+            print(
+                f"| {name} | {what} | {median(ours):.1f} s | {median(theirs):.1f} s | {spread} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -114,6 +114,9 @@ class Process:
     def precisions(self):
         return []
 
+    def training(self):
+        return False, False
+
     def measure(self):
         return 64
 

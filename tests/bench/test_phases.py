@@ -1,6 +1,7 @@
 """What starts when, on a simulated machine; and what is said about a GPU, with a stand-in for its driver."""
 
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -62,8 +63,8 @@ def test_processes_start_together_only_as_memory_and_threads_allow():
     results_of(tight)
     threaded = Machine([0.05] * 2, cores=4, starts=[0.01] * 2, facts={"settings": {"threads": 4}})
     results_of(threaded)
-    starts = [start for what, start, _ in threaded.events if what == "start"]
-    assert tight.most_resident == 2 and len(set(starts)) == len(starts)
+    calls = sorted((start, end) for what, start, end in threaded.events if what == "warm")
+    assert tight.most_resident == 2 and all(a[1] <= b[0] for a, b in pairwise(calls))
 
 
 def test_a_hopeless_candidate_can_be_dropped():
@@ -73,7 +74,7 @@ def test_a_hopeless_candidate_can_be_dropped():
         machine, cases, options, hopeless=lambda a, b: b.rounds[-1][0].seconds > 4 * a.rounds[-1][0].seconds
     )
     results = point_results("w", {}, [{"v": at} for at in range(3)], cases, options)
-    assert [len(each.samples_s) for each in results] == [10, 2, 10]
+    assert [len(each.samples_s) for each in results] == [8, 2, 8]
     assert [each.verdict for each in results] == ["baseline", "slower", "faster"]
 
 

@@ -58,7 +58,7 @@ def test_every_turn_has_each_variant_once_in_a_changing_order():
     turns = [tuple(machine.log[at : at + 3]) for at in range(0, len(machine.log), 3)]
     assert {tuple(sorted(turn)) for turn in turns} == {(0, 1, 2)}
     assert len(set(turns)) == 6
-    assert len(baseline.samples_s) == 10
+    assert len(baseline.samples_s) == 8
     assert machine.resident == 0
 
 
@@ -115,8 +115,8 @@ def test_other_programs_are_reported_once_they_leave_the_step_no_cpu(monkeypatch
 
 
 def test_a_noisy_machine_is_undecided_and_says_so():
-    variants = [simulate(Machine([0.003, 0.003], seed, luck=0.2))[1] for seed in range(40)]
-    assert sum(each.verdict == "undecided" and "noisy" in codes(each) for each in variants) >= 36
+    variants = [simulate(Machine([0.003, 0.003], seed, luck=0.2))[1] for seed in range(200)]
+    assert sum(each.verdict == "undecided" and "noisy" in codes(each) for each in variants) >= 184
 
 
 @pytest.mark.parametrize(

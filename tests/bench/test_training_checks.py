@@ -269,6 +269,23 @@ def test_gradients_of_inputs_are_compared(run):
     assert list(fates(results).values()) == ["confirmed", "confirmed", "mismatch", "mismatch"]
 
 
+def test_a_backward_pass_that_is_only_traced_is_none(run):
+    results = run("""
+        @tg.workload(compare={"compiled": [False, True]})
+        def work(compiled):
+            net, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+            call = torch.compile(net, backend="aot_eager")
+            def step():
+                net.zero_grad()
+                loss = (call if compiled else net)(x).sum()
+                if not compiled:
+                    loss.backward()
+                return loss
+            return step
+    """)
+    assert results[1].status == "mismatch"
+
+
 def test_an_update_that_half_precision_cannot_show_is_unconfirmed(run):
     results = run("""
         @tg.workload(compare={"half": [False, True]})

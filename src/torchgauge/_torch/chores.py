@@ -2,7 +2,9 @@
 
 import inspect
 import sys
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -30,4 +32,7 @@ def done() -> list[str]:
 def do(name: str) -> None:
     module, attribute = _CHORES[name]
     function = getattr(sys.modules[module], attribute)
-    function(*[torch.device("cpu")] * ("input_device" in inspect.signature(function).parameters))
+    # Tracing makes hidden progress bars, and tqdm would leave a thread behind to look after them.
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    with mock.patch.object(bars, "monitor_interval", 0) if bars else nullcontext():
+        function(*[torch.device("cpu")] * ("input_device" in inspect.signature(function).parameters))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchgauge.errors import InputError
 from torchgauge.measure import cluster as remote
-from torchgauge.measure import findings, resuming, sweeps
+from torchgauge.measure import findings, resuming, stats, sweeps
 from torchgauge.measure.points import measure_point
 from torchgauge.measure.stage import Progress
 from torchgauge.measure.sweeping import Sweep
@@ -86,6 +86,7 @@ def bench(
 
     with ExitStack() as stack:
         launcher = stack.enter_context(Launcher(threads, timeout))
+        stats.prepare()
         client = None if cluster is None else stack.enter_context(dask_queue.connect(cluster))
         local = cluster is None and executor is None
         # The machine that drives a cluster need not have the device.

@@ -35,7 +35,6 @@ class StepFacts(msgspec.Struct, kw_only=True):
     notes: Labels = {}
     rtol: float | None = None
     atol: float | None = None
-    trains: bool = False
     settings: Labels = {}
     devices: list[str] = []
     gpus: list[str] = []
@@ -67,6 +66,8 @@ class Pilot(msgspec.Struct, kw_only=True):
     levelled: bool
     snapshots: list[Snapshot]
     precisions: list[str] = []
+    differentiates: bool = False
+    trains: bool = False
 
 
 class Checked(msgspec.Struct):

@@ -19,7 +19,7 @@ Hopeless = Callable[[Measured, Measured], bool]
 """Given the baseline and a variant after two rounds or more: is the variant not worth another?"""
 
 _BUDGET_S = 1.0
-_ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 10, 6, 3
+_ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 8, 6, 3
 _LONGEST_BLOCK_S = 0.05
 
 

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 from torchgauge.measure import gpus
 from torchgauge.measure.measurements import Load, Measured, Pilot
 from torchgauge.measure.stage import (
+    MOST_AT_ONCE,
+    SPARE_ROOM,
     Progress,
     Runner,
     Stage,
@@ -42,6 +44,9 @@ class Player(Protocol):
     def end(self, runner: Runner[Any], number: int, last: bool) -> None: ...
 
 
+Seat = tuple[int, Player]
+
+
 class Pace(Protocol):
     """How much to measure, from costs alone: stopping once a result looked significant would mislead."""
 
@@ -69,8 +74,9 @@ class Scheduler:
         self._stage, self._players, self._pace, self._alternate = stage, list(players), pace, alternate
         self._after_round, self._chance = after_round, chance or random.Random()
         self._pilots = [each.pilot for each in players if each.pilot]
-        self._width = 1 if alternate else width(stage, self._pilots)
-        self._runners: dict[tuple[int, Player], Runner[Any]] = {}
+        self._opening = 1 if alternate else width(stage, self._pilots, calling=False)
+        self._warming = 1 if alternate else width(stage, self._pilots)
+        self._runners: dict[Seat, Runner[Any]] = {}
         self._turns: list[int] = []
         self._starting_s = 0.0
         self._gpus = gpus.Monitor({uuid for each in self._pilots for uuid in each.facts.gpus})
@@ -108,30 +114,40 @@ class Scheduler:
         return playing
 
     def _rounds_at_once(self) -> int:
-        count = max(1, self._width // max(len(self._pilots), 1))
-        return count if fit(self._stage, self._pilots * count) else 1
+        """Enough to keep the cores busy, which one slow starter in each round would not."""
+        starts = [each.start_s + 1e-9 for each in self._pilots]
+        count = min(round(self._warming * max(starts) / sum(starts)), MOST_AT_ONCE // len(starts))
+        while count > 1 and not fit(self._stage, self._pilots * count, SPARE_ROOM):
+            count -= 1
+        return max(count, 1)
 
-    def _start(self, seats: list[tuple[int, Player]], batch: range) -> None:
-        began, crowded = self._stage.clock(), list[tuple[int, Player]]()
+    def _start(self, seats: list[Seat], batch: range) -> None:
+        began, crowded = self._stage.clock(), list[Seat]()
         self._chance.shuffle(seats)
+        seats.sort(key=lambda seat: -round(seat[1].pilot.start_s) if seat[1].pilot else 0)
 
-        def start(number: int, player: Player, alone: bool) -> None:
-            outcome = player.outcome if alone else Measured()
+        def start(seat: Seat, alone: bool, warms: bool) -> None:
+            (number, player), outcome = seat, seat[1].outcome if alone else Measured()
             with recording_faults(outcome):
-                runner = self._runners[number, player] = player.open(number)
-                player.warm(runner, number)
+                runner = self._runners[seat] = self._runners.get(seat) or player.open(number)
+                if warms:
+                    player.warm(runner, number)
                 runner.suspend()
-            if not outcome.running and (number, player) in self._runners:
-                release(self._runners.pop((number, player)))
+            if not outcome.running and seat in self._runners:
+                release(self._runners.pop(seat))
             if not outcome.running and not alone:
-                crowded.append((number, player))
+                crowded.append(seat)
 
-        self._stage.side_by_side([partial(start, *seat, self._width == 1) for seat in seats], self._width)
+        # Setups can run together even where calls, which may each use every core, cannot.
+        if self._opening > self._warming:
+            self._stage.side_by_side([partial(start, seat, False, False) for seat in seats], self._opening)
+        tasks = [partial(start, seat, self._opening == 1, True) for seat in seats if seat not in crowded]
+        self._stage.side_by_side(tasks, self._warming)
         if crowded:  # two setups may write one file, or want one port
-            self._width = 1
+            self._opening = self._warming = 1
         for number, player in crowded:
             if player.plays(number):
-                start(number, player, alone=True)
+                start((number, player), alone=True, warms=True)
         self._starting_s = (
             (self._stage.clock() - began) * (len(self._pilots) if self._alternate else 1) / len(batch)
         )
@@ -160,7 +176,7 @@ class Scheduler:
 
         tasks = [partial(end, player, runner) for (_, player), runner in self._runners.items()]
         self._runners.clear()
-        self._stage.side_by_side(tasks, min(self._stage.cores, len(tasks)) if self._width > 1 else 1)
+        self._stage.side_by_side(tasks, self._opening)
 
 
 def _turn(size: int, cpu: int | None, player: Player, runner: Runner[Any]) -> None:

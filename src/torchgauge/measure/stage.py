@@ -64,8 +64,8 @@ class Stage(Protocol):
     def others_cpu_s(self) -> float: ...
 
 
-_MOST_AT_ONCE = 12
-_ROOM, _SPARE_ROOM = 0.85, 0.5
+MOST_AT_ONCE = 12
+_ROOM, SPARE_ROOM = 0.85, 0.5
 
 
 def fit(stage: Stage, pilots: Sequence[Pilot], room: float = _ROOM) -> bool:
@@ -74,10 +74,10 @@ def fit(stage: Stage, pilots: Sequence[Pilot], room: float = _ROOM) -> bool:
     return needed < room * stage.available_bytes() and sum(each.facts.device_share for each in pilots) < room
 
 
-def width(stage: Stage, pilots: Sequence[Pilot]) -> int:
+def width(stage: Stage, pilots: Sequence[Pilot], calling: bool = True) -> int:
     """How many processes of these variants may work at once, with cores and memory to spare."""
-    count = min(stage.cores // max(map(_cores_needed, pilots), default=1), _MOST_AT_ONCE)
-    while count > 1 and not all(fit(stage, [each] * count, _SPARE_ROOM) for each in pilots):
+    count = min(stage.cores // max(map(_cores_needed, pilots if calling else ()), default=1), MOST_AT_ONCE)
+    while count > 1 and not all(fit(stage, [each] * count, SPARE_ROOM) for each in pilots):
         count -= 1
     return max(count, 1)
 

@@ -5,6 +5,7 @@ to one number, and intervals are formed over processes, on a logarithmic scale.
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from statistics import fmean, median, stdev
 
@@ -12,6 +13,11 @@ from torchgauge.records.bench import Interval, Verdict
 
 CONFIDENCE = 0.95
 Samples = Sequence[Sequence[float]]
+
+
+def prepare() -> None:
+    """Import SciPy, which takes a third of a second, while something else is being waited for."""
+    threading.Thread(target=t_quantile, args=(1, 1), daemon=True).start()
 
 
 def t_quantile(freedom: float, comparisons: int = 1) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from torchgauge._torch import compiler, nests
+from torchgauge._torch import backward, compiler, nests
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.measure import device_peak, resources, steadying
 from torchgauge.measure.checks import parameters, precision, snapshots
@@ -41,7 +41,7 @@ class Timer:
         placement: steadying.ThreadPlacement | None = None,
     ) -> None:
         self.step, self.device, self.seed = step, device, seed
-        self.calls, self._restored_at = 0, 0
+        self.calls, self._restored_at, self._passes = 0, 0, 0
         self._flush = resources.CacheFlush() if cold else None
         self._watch = watch or compiler.Watch()
         self._contexts = contexts or ExitStack()
@@ -97,12 +97,21 @@ class Timer:
         """Make one call, to see what its outputs' dtypes hide."""
         self.restore()
         devices, converted = machine.devices_in_use(self.device), []
+        self._passes = backward.passes()
         # A step may object to being watched, and has still shown what it uses up to there.
         with precision.hidden_precisions(devices[0].type if devices else "cpu") as found, suppress(Exception):
             self.calls += 1
             output = self.step.run()
             converted = nests.tensors(output) if self.step.result else []
         return sorted(found | {precision.dtype_name(each.dtype) for each in converted})
+
+    def training(self) -> tuple[bool, bool]:
+        """After `precisions`: whether the step runs backward passes, and whether there is an optimizer.
+
+        The compiler traces backward passes that may never run. With it, only that one eager call counts.
+        """
+        traced = self._passes if self._watch.activity().graphs else 0
+        return backward.passes() > traced, bool(parameters.alive(torch.optim.Optimizer))
 
     def accelerator_peak(self) -> int | None:
         return device_peak.accelerator_peak(self)
@@ -123,7 +132,6 @@ class Timer:
             notes={str(name): _plain(value) for name, value in (step.notes or {}).items()},
             rtol=None if step.rtol is None else float(step.rtol),
             atol=None if step.atol is None else float(step.atol),
-            trains=parameters.may_have_trained(),
             settings=settings,
             devices=list(map(str, devices)),
             gpus=[str(torch.cuda.get_device_properties(each).uuid) for each in devices if kind == "cuda"],

@@ -48,6 +48,7 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
         if snapshots[-1].call < calls:
             snapshots.append(timer.snapshot(stage.folder))
         facts, precisions = timer.facts(), timer.precisions()
+        differentiates, has_optimizer = timer.training()
         spared_s = stage.learn_from(runner)
 
     recent = series[-_window(series) :]
@@ -64,6 +65,8 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
         levelled=is_level,
         snapshots=snapshots,
         precisions=precisions,
+        differentiates=differentiates,
+        trains=differentiates or has_optimizer,
     )
 
 
@@ -109,7 +112,7 @@ def _next_size(last: TimedBlock) -> int:
 
 
 def _fewest_calls(step_s: float) -> int:
-    usual = min(_WANTED_CALLS, math.ceil(0.05 / step_s)) if step_s < _SLOW_STEP_S else 0
+    usual = min(_WANTED_CALLS, math.ceil(0.025 / step_s)) if step_s < _SLOW_STEP_S else 0
     return max(usual, 1 if step_s > 5 else 3)
 
 

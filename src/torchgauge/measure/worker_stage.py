@@ -37,7 +37,6 @@ class WorkerStage:
     """Leaving the context removes the outputs that were kept."""
 
     restarts = True
-    clock = staticmethod(time.monotonic)
     others_cpu_s = staticmethod(load.others_cpu_s)
     available_bytes = staticmethod(load.available_bytes)
 
@@ -45,7 +44,7 @@ class WorkerStage:
         launcher.preload(peak_memory.PeakMeter, reference.Reference, witness.Witness)
         self.launcher, self.cases, self._options = launcher, cases, options
         self.folder = tempfile.mkdtemp(dir=launcher.scratch)
-        self.cores = len(load.usable_cpus())
+        self.cores, self.clock = len(load.usable_cpus()), launcher.clock
 
     def __enter__(self) -> Self:
         return self

@@ -34,6 +34,13 @@ class WorkerError(Exception):
         self.failure = failure
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 class Worker(Generic[Hosted]):
     """A process that runs functions for us. Values travel by pickle.
 
@@ -119,7 +126,7 @@ class Worker(Generic[Hosted]):
         while not self._connection.poll(_POLL_S):
             waited += _POLL_S
             self._drain_output()
-            if not self._alive():  # its children may still hold the socket open
+            if not is_alive(self.pid):  # its children may still hold the socket open
                 raise EOFError
             if self.timeout_s is not None and waited >= self.timeout_s:
                 with suppress(OSError):
@@ -128,12 +135,6 @@ class Worker(Generic[Hosted]):
                 stack = dumped_traceback(self._stacks.read_text(errors="replace"))
                 self.close()
                 raise WorkerError(Failure("timeout", f"timed out after {self.timeout_s:g} s", stack))
-
-    def _alive(self) -> bool:
-        try:
-            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
 
     def _cause_of_death(self) -> Failure:
         self._drain_output()

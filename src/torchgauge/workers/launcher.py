@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
@@ -16,7 +17,7 @@ from torchgauge.records.base import Label, name_labels
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workers import remote
 from torchgauge.workers.forkserver import ForkServer, Inheritance
-from torchgauge.workers.handle import Worker, WorkerError
+from torchgauge.workers.handle import Worker, WorkerError, is_alive
 from torchgauge.workers.scratch import make_scratch
 from torchgauge.workloads import Skip
 from torchgauge.workloads.grids import selection
@@ -78,6 +79,7 @@ class Launcher:
         self._variables, self._forks = dict(variables or {}), forks
         self._server = ForkServer(self.scratch, self._variables, forks)
         self._environments: dict[str, Environment] = {}
+        self._preparing_s = 0.0
         self._live: set[int] = set()
         # What the server holds or is to import. What it learned, with the seconds of its chores once they
         # are done, may be given up again.
@@ -213,7 +215,12 @@ class Launcher:
             self._learned = self._learned | {new: None}
             self._prepared = False
 
+    def clock(self) -> float:
+        """Seconds, not counting the server's imports, which are no worker's cost."""
+        return time.monotonic() - self._preparing_s
+
     def _prepare_server(self) -> None:
+        began = time.monotonic()
         while self._outdated or not self._prepared:
             if self._outdated:
                 self._server.ask("keep_scratch")
@@ -229,10 +236,15 @@ class Launcher:
                     self._refused.update(*group)
                     self._outdated = True
                     break
+        self._preparing_s += time.monotonic() - began
 
     def _stop(self, pid: int) -> int:
         self._live.discard(pid)
-        return self._server.ask("stop", pid)
+        self._server.ask("kill", pid)
+        # Freeing a process takes tens of milliseconds, for which the server should not be held up.
+        while self._crowded and is_alive(pid):
+            time.sleep(0.002)
+        return self._server.ask("reap", pid)
 
     def _log(self, output: str) -> None:
         """Log what workloads print: everything at DEBUG, and otherwise the first few distinct lines."""

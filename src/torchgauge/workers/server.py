@@ -52,6 +52,7 @@ class _Server:
         if not self.forks:
             return 0.0
         before, threads = _unshareable(), threading.active_count()
+        gc.disable()  # collecting while importing frees little, and takes a fifth of the time
         # Importing the compiler asks whether there is a GPU. Asking NVML leaves the CUDA driver unstarted.
         with _variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
             for name in modules:
@@ -63,6 +64,7 @@ class _Server:
                     import_module("torchgauge._torch.chores").do(name)
             chores_s = time.perf_counter() - began
         gc.freeze()  # a collection in a worker would otherwise copy every page of these modules
+        gc.enable()
         left = _unshareable()
         if left <= before:
             return chores_s
@@ -96,18 +98,20 @@ class _Server:
         finally:
             os._exit(1)
 
-    def stop(self, pid: int) -> int:
-        """Kill a worker with everything that it started, and give its exit code."""
+    def kill(self, pid: int) -> None:
+        """Kill a worker with everything that it started."""
         _kill_descendants(pid)
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
+
+    def reap(self, pid: int) -> int:
+        """A killed worker's exit code."""
         self.workers.discard(pid)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     def end(self, *_: Any) -> NoReturn:
         for pid in list(self.workers):
-            with suppress(OSError):
-                self.stop(pid)
+            self.kill(pid)
         _kill_descendants(os.getpid())
         with suppress(ChildProcessError):
             while True:

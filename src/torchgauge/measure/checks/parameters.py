@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchgauge._torch import backward
-
 
 def alive(kind: type) -> list[Any]:
     # `isinstance` would ask proxies for their class, and some of those warn or raise.
@@ -43,8 +41,3 @@ def any_unwatchable() -> bool:
         x.requires_grad and x.is_leaf and (x.is_nested or x.layout != torch.strided)
         for x in alive(torch.Tensor)
     )
-
-
-def may_have_trained() -> bool:
-    """Whether anything in this process has made a gradient, or could use one."""
-    return backward.passes() > 0 or bool(alive(torch.optim.Optimizer))

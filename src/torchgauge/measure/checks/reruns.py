@@ -18,7 +18,7 @@ class Reruns:
         self._runs: dict[tuple[int, Conditions], list[list[Snapshot]]] = {}
         self._failed: set[tuple[int, Conditions]] = set()
         # One variant's parameters mean something only beside the other's, so all are watched or none.
-        self.trains = any(each.pilot and each.pilot.facts.trains for each in cases)
+        self.trains = any(each.pilot and each.pilot.trains for each in cases)
 
     def get(self, variant: int, calls: list[int], conditions: Conditions = SEEDED) -> list[Snapshot] | None:
         """The variant on those calls, or None if it cannot be run that way."""
@@ -62,4 +62,6 @@ class Reruns:
                 snapshots.append(witness.snapshot(self._stage.folder))
                 made += 1
             self._stage.learn_from(runner)
+        for each in snapshots:
+            each.differentiated = pilot.differentiates
         return snapshots

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from torchgauge._torch import backward, compiler, draws, jitter
+from torchgauge._torch import compiler, draws, jitter
 from torchgauge.measure.checks import parameters
 from torchgauge.measure.checks.scores import Decisions
 from torchgauge.measure.checks.watching import Training
@@ -23,7 +23,6 @@ class Witness:
     def __init__(self, timer: Timer, conditions: Conditions, trains: bool) -> None:
         self._timer, self._conditions, self._calls = timer, conditions, 0
         self._training = Training() if trains else None
-        self._passes = backward.passes() if trains else 0
         self._unwatched = trains and parameters.any_unwatchable()
         schedulers = parameters.alive(torch.optim.lr_scheduler.LRScheduler)
         self._epochs = [(each, getattr(each, "last_epoch", None)) for each in schedulers]
@@ -55,7 +54,6 @@ class Witness:
             seen.parameters, seen.scales_loss = self._training.states(), bool(self._scalers)
             seen.scheduled = any(getattr(each, "last_epoch", None) != epoch for each, epoch in self._epochs)
             seen.unwatched = self._unwatched
-            seen.differentiated = backward.passes() > self._passes
         return seen
 
     def finish(self) -> None:

@@ -90,7 +90,7 @@ class Snapshot(msgspec.Struct):
     Attributes:
         draws: A digest of the random generators' states after the call, or "" if it drew nothing.
         parameters: Only in a checking process. Later calls keep this order, and may add to the end.
-        differentiated: A backward pass has run since setup.
+        differentiated: The step runs backward passes, as its pilot showed.
         scales_loss: There is a `GradScaler`.
         scheduled: A scheduler of learning rates has stepped since setup.
         unwatched: There is a leaf that cannot be watched, such as a nested tensor.
