@@ -52,7 +52,7 @@ class _Server:
         if not self.forks:
             return 0.0
         before, threads = _unshareable(), threading.active_count()
-        gc.disable()  # collecting while importing frees little, and takes a fifth of the time
+        gc.disable()  # collecting while importing takes time, and frees little
         # Importing the compiler asks whether there is a GPU. Asking NVML leaves the CUDA driver unstarted.
         with _variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):
             for name in modules:
