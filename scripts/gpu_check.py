@@ -17,11 +17,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build/gpu-check/site"
 OUT = Path(os.environ.get("OUT") or SITE.parent)
+PACKAGES = {"pynvml": "nvidia-ml-py"}
 NEEDED = [
     "click",
+    "greenlet",
     "hypothesis",
     "jinja2",
     "msgspec",
+    "pynvml",
     "platformdirs",
     "plotly",
     "polars",
@@ -66,7 +69,7 @@ def main():
 
     OUT.mkdir(parents=True, exist_ok=True)
     sys.path[:0] = [str(ROOT / "src"), str(SITE)]
-    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+    if missing := [PACKAGES.get(name, name) for name in NEEDED if not importlib.util.find_spec(name)]:
         if subprocess.run(
             [sys.executable, "-m", "pip", "install", "-q", "--target", SITE, *missing]
         ).returncode:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from torchgauge.workloads import Step as Step
     from torchgauge.workloads import workload as workload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "InputError": "errors",

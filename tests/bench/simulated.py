@@ -97,7 +97,9 @@ class Process:
         return Snapshot(self.calls, seconds, [])
 
     def facts(self):
-        return StepFacts(**{"process_bytes": 100, "settings": {"threads": 1}} | self.machine.facts)
+        return StepFacts(
+            **{"self_contained": True, "process_bytes": 100, "settings": {"threads": 1}} | self.machine.facts
+        )
 
     def times(self, cpu):
         self.machine.take("timed", 0.005)

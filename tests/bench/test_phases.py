@@ -12,9 +12,12 @@ from torchgauge.measure.measurements import Measured
 from torchgauge.measure.points import measure
 from torchgauge.measure.results import point_results
 from torchgauge.measure.rounds import time_rounds
+from torchgauge.measure.stage import width
 from torchgauge.measure.warmup import pilot
+from torchgauge.measure.worker_stage import WorkerStage
 from torchgauge.records.options import Options
 from torchgauge.workers.launcher import Launcher
+from torchgauge.workloads.sources import resolve
 
 # Measured on an H100 with torch 2.11: a worker's context and first product, loading compiled code from a warm
 # cache, and four such workers at once in 3.7 s.
@@ -90,6 +93,45 @@ def test_setups_that_cannot_run_at_once_are_started_in_turn(run, tmp_path):
             return lambda: 1
     """)
     assert [(each.status, each.peak_bytes is None) for each in results] == [("ok", False)] * 2
+
+
+@pytest.mark.parametrize(
+    ("setup", "together"),
+    [
+        ("print('ready ' * 200)", True),
+        ("torch.save(torch.ones(1), FILE)", False),
+        ("held = open(FILE, 'w')", False),
+        ("held = socket.create_server(('127.0.0.1', 0))", False),
+    ],
+)
+def test_setups_that_write_files_or_hold_ports_never_start_together(
+    launcher, write_workload, setup, together
+):
+    path = write_workload(f"""
+        import socket
+        FILE = __file__ + ".pt"
+
+        @tg.workload
+        def work():
+            held = None
+            {setup}
+            return lambda: held is None
+    """)
+    options = Options(warmup_s=0, max_warmup_s=0)
+    with WorkerStage(launcher, launcher.plan(resolve(path)).cases, options) as stage:
+        stage.cores = 4
+        assert (width(stage, [pilot(stage, 0, options)], calling=False) > 1) == together
+
+
+def test_a_fault_in_company_is_tried_again_one_round_at_a_time():
+    machine = Machine([0.003], cores=8, room=1)
+    (result,) = results_of(machine)
+    assert (result.status, len(result.samples_s), machine.resident) == ("ok", 8, 0)
+
+
+def test_a_setup_that_cleans_up_has_one_process_at_a_time():
+    machine = Machine([0.003], cores=8, facts={"cleans_up": True})
+    assert results_of(machine)[0].status == "ok" and machine.most_resident == 1
 
 
 @pytest.mark.parametrize(

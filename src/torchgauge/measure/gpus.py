@@ -27,8 +27,10 @@ class Monitor:
         self._handles: list[Any] = []
         self._samples, self._slowed = 0, list[tuple[float, int]]()
         if uuids := list(uuids):
-            import pynvml
-
+            try:
+                import pynvml
+            except ImportError:  # installed beside a GPU machine's own packages, without dependencies
+                return
             self._nvml = pynvml
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()

@@ -28,13 +28,19 @@ def kernel_share(blocks: list[TimedBlock]) -> float:
 
 
 class StepFacts(msgspec.Struct, kw_only=True):
-    """What a process knows about its step after warming it up. `gpus` has the UUIDs of its CUDA devices."""
+    """What a process knows about its step after warming it up.
+
+    A `self_contained` setup wrote no file and holds no port or lock. One that `cleans_up` yields.
+    `gpus` has the UUIDs of its CUDA devices.
+    """
 
     items: float | None = None
     differs: str | None = None
     notes: Labels = {}
     rtol: float | None = None
     atol: float | None = None
+    self_contained: bool = False
+    cleans_up: bool = False
     settings: Labels = {}
     devices: list[str] = []
     gpus: list[str] = []

@@ -1,5 +1,6 @@
 """This process's use of memory, caches and the kernel."""
 
+import math
 import os
 import sys
 from contextlib import suppress
@@ -31,6 +32,23 @@ def process_peak_bytes() -> int:
     if sys.platform != "linux":
         return memory.rss
     return max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, memory.rss) - memory.shared
+
+
+def written_bytes() -> float:
+    """A counter of what this process has written, other than by printing. NaN where the system keeps none."""
+    try:
+        return psutil.Process().io_counters().write_chars - os.fstat(1).st_size
+    except (AttributeError, OSError, psutil.Error):
+        return math.nan
+
+
+def claims() -> set[object]:
+    """The ports that this process has bound, and the files that it holds open to write or lock."""
+    with suppress(psutil.Error):
+        me = psutil.Process()
+        files = {each.path for each in me.open_files() if getattr(each, "mode", "w") != "r"}
+        return files | {each.laddr for each in me.net_connections("inet")}
+    return set()
 
 
 def device_share(device: torch.device) -> float:

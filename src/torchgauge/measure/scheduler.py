@@ -91,9 +91,10 @@ class Scheduler:
                 if self._alternate
                 else [self._players]
             ):
-                self._start(
-                    [(number, each) for number in batch for each in group if each.plays(number)], batch
-                )
+                while not self._start([(n, each) for n in batch for each in group if each.plays(n)], batch):
+                    self._opening = self._warming = 1
+                    self._end_processes(counts=False)
+                    batch = batch[:1]
                 for number in batch:
                     self._round(number, batch.stop)
                     if not self._alternate:
@@ -115,13 +116,16 @@ class Scheduler:
 
     def _rounds_at_once(self) -> int:
         """Enough to keep the cores busy, which one slow starter in each round would not."""
+        if any(each.facts.cleans_up for each in self._pilots):
+            return 1
         starts = [each.start_s + 1e-9 for each in self._pilots]
         count = min(round(self._warming * max(starts) / sum(starts)), MOST_AT_ONCE // len(starts))
         while count > 1 and not fit(self._stage, self._pilots * count, SPARE_ROOM):
             count -= 1
         return max(count, 1)
 
-    def _start(self, seats: list[Seat], batch: range) -> None:
+    def _start(self, seats: list[Seat], batch: range) -> bool:
+        """False if a process failed in company, which may be no fault of its own."""
         began, crowded = self._stage.clock(), list[Seat]()
         self._chance.shuffle(seats)
         seats.sort(key=lambda seat: -round(seat[1].pilot.start_s) if seat[1].pilot else 0)
@@ -143,14 +147,12 @@ class Scheduler:
             self._stage.side_by_side([partial(start, seat, False, False) for seat in seats], self._opening)
         tasks = [partial(start, seat, self._opening == 1, True) for seat in seats if seat not in crowded]
         self._stage.side_by_side(tasks, self._warming)
-        if crowded:  # two setups may write one file, or want one port
-            self._opening = self._warming = 1
-        for number, player in crowded:
-            if player.plays(number):
-                start((number, player), alone=True, warms=True)
+        if crowded:
+            return False
         self._starting_s = (
             (self._stage.clock() - began) * (len(self._pilots) if self._alternate else 1) / len(batch)
         )
+        return True
 
     def _round(self, number: int, started: int) -> None:
         def each_player(act: Callable[[Player, Runner[Any]], None]) -> None:
@@ -169,9 +171,9 @@ class Scheduler:
                 self._gpus.sample()
         each_player(lambda player, runner: player.end(runner, number, number == self._pace.rounds - 1))
 
-    def _end_processes(self) -> None:
+    def _end_processes(self, counts: bool = True) -> None:
         def end(player: Player, runner: Runner[Any]) -> None:
-            with recording_faults(player.outcome if player.outcome.running else Measured()):
+            with recording_faults(player.outcome if counts and player.outcome.running else Measured()):
                 finish(runner)
 
         tasks = [partial(end, player, runner) for (_, player), runner in self._runners.items()]

@@ -76,6 +76,11 @@ def fit(stage: Stage, pilots: Sequence[Pilot], room: float = _ROOM) -> bool:
 
 def width(stage: Stage, pilots: Sequence[Pilot], calling: bool = True) -> int:
     """How many processes of these variants may work at once, with cores and memory to spare."""
+    # Two setups that write one file could each read the other's. Only CUDA says how full a device is.
+    if not all(
+        each.facts.self_contained and all(d.startswith("cuda") for d in each.facts.devices) for each in pilots
+    ):
+        return 1
     count = min(stage.cores // max(map(_cores_needed, pilots if calling else ()), default=1), MOST_AT_ONCE)
     while count > 1 and not all(fit(stage, [each] * count, SPARE_ROOM) for each in pilots):
         count -= 1

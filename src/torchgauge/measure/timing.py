@@ -21,10 +21,12 @@ from torchgauge.measure.measurements import StepFacts, TimedBlock
 from torchgauge.records.base import Label
 from torchgauge.workers import machine
 from torchgauge.workloads import Step
-from torchgauge.workloads.cases import open_step, seed_everything
+from torchgauge.workloads.cases import cleans_up, open_step, seed_everything
 from torchgauge.workloads.sources import Case
 
 Around = Callable[[], AbstractContextManager[Any]]
+
+_DRIVER_BYTES, _ONE_BLOCK_BYTES = 512, 512
 
 
 class Timer:
@@ -46,6 +48,7 @@ class Timer:
         self._watch = watch or compiler.Watch()
         self._contexts = contexts or ExitStack()
         self.placement = placement
+        self.self_contained, self.cleans_up = False, False
 
     def finish(self) -> None:
         """Run the code after a setup's `yield`."""
@@ -125,6 +128,12 @@ class Timer:
     def facts(self) -> StepFacts:
         step, activity, settings = self.step, self._watch.activity(), numeric_settings()
         devices = machine.devices_in_use(self.device)
+        if self.device.type == "cpu":  # the compiler makes one tiny tensor on any GPU that it finds
+            devices = [
+                d
+                for d in devices
+                if d.type != "cuda" or torch.cuda.max_memory_allocated(d) > _ONE_BLOCK_BYTES
+            ]
         kind = devices[0].type if devices else "cpu"
         return StepFacts(
             items=None if step.items is None else float(step.items),
@@ -132,6 +141,8 @@ class Timer:
             notes={str(name): _plain(value) for name, value in (step.notes or {}).items()},
             rtol=None if step.rtol is None else float(step.rtol),
             atol=None if step.atol is None else float(step.atol),
+            self_contained=self.self_contained,
+            cleans_up=self.cleans_up,
             settings=settings,
             devices=list(map(str, devices)),
             gpus=[str(torch.cuda.get_device_properties(each).uuid) for each in devices if kind == "cuda"],
@@ -181,9 +192,16 @@ def open_timer(case: Case, device_name: str, cold: bool = False, fresh_allocator
     if not fresh_allocator:
         steadying.settle_allocator()
     contexts = ExitStack()
+    claimed, written = resources.claims() if fresh_allocator else None, resources.written_bytes()
     with compiler.Watch() as watch:
         step = contexts.enter_context(open_step(case, device))
-    return Timer(step, device, case.seed, cold, watch, contexts, placement)
+    timer = Timer(step, device, case.seed, cold, watch, contexts, placement)
+    if claimed is not None:  # the pilot is always among these, and it alone is asked
+        # A GPU's driver writes a few bytes to its own pipes.
+        quiet = resources.written_bytes() - written <= _DRIVER_BYTES * bool(machine.devices_in_use(device))
+        timer.self_contained = quiet and resources.claims() <= claimed
+        timer.cleans_up = cleans_up(case)
+    return timer
 
 
 def open_blocking(case: Case, device_name: str) -> Timer:

@@ -44,7 +44,8 @@ def find_device(name: str) -> torch.device:
 
 
 def use_gpu() -> None:
-    torch.ones(1, device="cuda").item()
+    """Start the driver, which fails in a fork of a process that has."""
+    torch.cuda.init()
 
 
 def devices_in_use(device: torch.device) -> list[torch.device]:

@@ -69,7 +69,7 @@ class _Server:
         if left <= before:
             return chores_s
         # A driver's own files and threads do no harm, provided that a fork can still use the device.
-        driver = any(name.startswith(_DRIVER_FILES) for name in left)
+        driver = any(name.startswith(_DRIVER_FILES) for name in left - before)
         return chores_s if driver and threading.active_count() == threads and _in_fork(_use_gpu) else None
 
     def keep_scratch(self) -> None:

@@ -83,6 +83,11 @@ def open_step(case: Case, device: torch.device) -> Iterator[Step]:
         yield step
 
 
+def cleans_up(case: Case) -> bool:
+    """Whether its setup yields, and so may have something to undo."""
+    return inspect.isgeneratorfunction(inspect.unwrap(load(case.source)[case.workload].setup))
+
+
 def as_step(name: str, made: Any) -> Step:
     if not isinstance(made, Step) and not callable(made):
         raise _no_step(name, made)

@@ -32,7 +32,7 @@ class Updates:
             gaps = numpy.abs(ours.gradient.sample - theirs.gradient.sample * factor)
             errors = numpy.where(gaps == 0, 0.0, gaps / numpy.abs(ours.gradient.sample))
         else:
-            errors = self._assumed
+            errors = numpy.full(len(ours.start), self._assumed)
         self._errors = numpy.maximum(self._errors, errors)
         left, right = ours.after - ours.before, theirs.after - theirs.before
         moved = (self._errors < _RELIABLE) & ((left != 0) | (right != 0)) & numpy.isfinite(left)
