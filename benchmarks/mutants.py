@@ -102,6 +102,7 @@ VARIANTS = {
 
 def build(model, changes):
     make, side = (MODELS | HELD_OUT)[model]
+    torch.backends.mkldnn.enabled = model != "lstm"  # oneDNN has no LSTM in half precision for many CPUs
     net = make()
     x = torch.randn(BATCH, 3, side, side) if side else torch.randint(2, VOCABULARY, (BATCH, LENGTH))
     y = torch.randint(CLASSES, (BATCH,)) if side else torch.randint(VOCABULARY, (BATCH, LENGTH))

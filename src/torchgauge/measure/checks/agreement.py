@@ -21,15 +21,18 @@ class Fault(NamedTuple):
     difference: Difference
 
 
-def within_noise(fault: Fault, noise: list[dict[str, Difference]]) -> bool:
+def within_noise(fault: Fault, noise: list[dict[str, Difference]], imitated: bool = False) -> bool:
     """Whether the baseline has differed about as much from itself, on this check or an earlier one."""
     seen = fault.difference
     # One draw says little about the spread of a few elements.
     factor = 3 if seen.elements >= MANY_ELEMENTS or seen.kind == "norm" else 10
+    # Two imitations of half precision lie about twice as far apart as the real thing does from float32.
+    steady = imitated and seen.kind == "output" and seen.elements >= MANY_ELEMENTS and fault.call == 1
     own = [each[seen.name] for each in noise[: fault.place + 1] if seen.name in each]
     room = seen.allowed if seen.kind in ("gradient", "norm") else 0.0
     return any(
-        seen.spread <= room + factor * each.spread and seen.error <= room + 2 * factor * each.error
+        seen.spread <= room + (factor / 2 if steady else factor) * each.spread
+        and seen.error <= room + 2 * factor * each.error
         for each in own
     )
 

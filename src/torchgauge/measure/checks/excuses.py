@@ -112,7 +112,8 @@ class Excuses:
     def _by_rounding(self, faults: list[Fault], rounding: str, whose: int) -> list[Fault]:
         left = faults
         for probe, noise in enumerate(self._noise(faults, rounding, whose) if faults else (), 1):
-            left = [each for each in left if not agreement.within_noise(each, noise)]
+            imitated = rounding in ("bfloat16", "float16")
+            left = [each for each in left if not agreement.within_noise(each, noise, imitated)]
             factor = _GROSS_IN_OWN_ROUNDING if rounding == "rounding" else _GROSS
             if not left or (probe > 1 and any(_gross(each, noise, factor) for each in left)):
                 break
