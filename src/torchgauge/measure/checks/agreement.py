@@ -29,6 +29,8 @@ def within_noise(fault: Fault, noise: list[dict[str, Difference]], imitated: boo
     # Two imitations of half precision lie about twice as far apart as the real thing does from float32.
     steady = imitated and seen.kind == "output" and seen.elements >= MANY_ELEMENTS and fault.call == 1
     own = [each[seen.name] for each in noise[: fault.place + 1] if seen.name in each]
+    if steady and seen.gain > seen.allowed + factor * max((each.gain for each in own), default=0.0):
+        return False
     room = seen.allowed if seen.kind in ("gradient", "norm") else 0.0
     return any(
         seen.spread <= room + (factor / 2 if steady else factor) * each.spread

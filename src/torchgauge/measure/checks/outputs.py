@@ -49,6 +49,7 @@ class Difference:
         error: The largest error of an element, as a share of its scale. `spread` is their root mean square.
         largest: The largest absolute error past the tolerance.
         local: It is wrong only by the scale of a small row or column.
+        gain: The part of the error that scales all elements alike, which rounding does little of.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Difference:
     problem: str = ""
     kind: Literal["output", "integers", "gradient", "update", "norm"] = "output"
     local: bool = False
+    gain: float = 0.0
 
     @property
     def agrees(self) -> bool:
@@ -170,13 +172,15 @@ def _difference(ours: Output, theirs: Output, tolerance: Tolerance) -> Differenc
         float(numpy.finfo(each.stored_as).tiny) if "f" in each.stored_as else 0.0 for each in (ours, theirs)
     )
     error, largest, squares, wrong, plainly_wrong, start = 0.0, 0.0, 0.0, 0, False, 0
+    along = numpy.zeros(2)
     for left, right in zip(chunks(ours), chunks(theirs), strict=True):
         places = numpy.flatnonzero((left != right) & ((left == left) | (right == right)))
         wide = numpy.result_type(left, right, numpy.float64)
         expected, gap = left[places].astype(wide), right[places].astype(wide)
         if not (numpy.isfinite(expected).all() and numpy.isfinite(gap).all()):
             return incomparable(ours.name, "has NaN or infinity in other places than the baseline's")
-        gap = numpy.abs(gap - expected)
+        signed = gap - expected
+        gap = numpy.abs(signed)
         gap[gap == 0] = 1  # integers too large for a double to tell apart
         own = numpy.maximum(numpy.abs(expected), floor)
         size = numpy.maximum(own, scale.at(start + places))
@@ -184,6 +188,9 @@ def _difference(ours: Output, theirs: Output, tolerance: Tolerance) -> Differenc
         beyond = gap > atol + rtol * size
         error, largest = max(error, shares.max(initial=0.0)), max(largest, gap[beyond].max(initial=0.0))
         squares += float(shares @ shares)
+        along += numpy.nan_to_num(
+            [numpy.vdot(expected / size, each / size).real for each in (signed, expected)]
+        )
         wrong += int(beyond.sum())
         plainly_wrong |= bool((gap > atol + rtol * numpy.maximum(own, scale.overall)).any())
         start += len(left)
@@ -197,4 +204,5 @@ def _difference(ours: Output, theirs: Output, tolerance: Tolerance) -> Differenc
         wrong=wrong,
         kind="output" if _default_rtol(ours.dtype) or _default_rtol(theirs.dtype) else "integers",
         local=bool(wrong) and not plainly_wrong,
+        gain=abs(float(along[0] / along[1])) if along[1] else 0.0,
     )
