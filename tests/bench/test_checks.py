@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchgauge.measure.checks.outputs import Tolerance, agree
+from torchgauge.measure.checks.agreement import Fault, within_noise
+from torchgauge.measure.checks.outputs import Tolerance, agree, differences
 from torchgauge.measure.checks.snapshots import store
 from torchgauge.measure.checks.witnessed import Snapshot
 
@@ -241,3 +242,17 @@ def test_a_model_output_is_its_tuple_and_caches_are_compared(agrees):
     theirs[1].layers[1].values.neg_()
     assert not agrees(ours, theirs)
     assert not agrees({"mean": tokens}, {"variance": tokens})
+
+
+def test_noise_in_half_precision_excuses_no_error_that_scales_a_whole_output(tmp_path):
+    x, *noises = torch.randn(4, 4096, generator=torch.manual_seed(0))
+
+    def from_x(y):
+        return differences(
+            *(Snapshot(1, 0, store(each, str(tmp_path))[0]) for each in (x, y)), Tolerance(0.04)
+        )
+
+    noise = [from_x(x + 0.2 * noises[0])]
+    rounded, scaled = (Fault(1, 0, from_x(y)["output"]) for y in (x + 0.2 * noises[1], 1.25 * x))
+    assert within_noise(rounded, noise, imitated=True) and within_noise(scaled, noise)
+    assert not within_noise(scaled, noise, imitated=True)

@@ -1,8 +1,10 @@
+import gc
 from collections import Counter
 
 import pytest
 from msgspec.structs import replace
 
+from torchgauge._torch.allocations import Allocations
 from torchgauge.estimates import devices
 from torchgauge.records.device import Device
 
@@ -63,3 +65,20 @@ def operators():
         return Counter(call.name.removeprefix("aten::") for call in calls if call.tag != "view")
 
     return count
+
+
+@pytest.fixture
+def real_peak():
+    """The peak of a real call of what `setup` makes, less the tensors that other tests have left alive."""
+
+    def measure(setup, warm=True):
+        gc.collect()
+        with (allocations := Allocations()).tracking():
+            step = setup()
+            if warm:
+                step()
+            allocations.start_peak()
+            step()
+        return allocations.peak_bytes
+
+    return lambda setup, warm=True: -measure(lambda: int) + measure(setup, warm)

@@ -8,7 +8,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchgauge._torch.allocations import Allocations
 from torchgauge._torch.fakes import TorchDispatchMode
 from torchgauge.estimates.capture.calls import describe
 from torchgauge.estimates.capture.reads import CannotCapture
@@ -116,17 +115,14 @@ def test_the_log_holds_the_operators_of_a_real_run(capture, name):
 
 
 @pytest.mark.parametrize("name", ["plain", "checkpointed", "reentrant", "attention", "second order"])
-def test_peak_memory_and_flops_match_a_real_run(capture, toy_cpu, name):
-    real = Allocations()
-    with real.tracking():
-        step = SETUPS[name]()
-        step()
-        real.start_peak()
-        step()
+def test_peak_memory_and_flops_match_a_real_run(capture, toy_cpu, real_peak, name):
+    real = real_peak(SETUPS[name])
     log = capture(SETUPS[name], "cpu")
     works = works_of(log)
-    assert estimated_peak(log, toy_cpu) == pytest.approx(real.peak_bytes, rel=0.02)
+    assert estimated_peak(log, toy_cpu) == pytest.approx(real, rel=0.02)
     if name != "second order":  # torch's counter has module hooks that `autograd.grad` rejects
+        step = SETUPS[name]()
+        step()
         with FlopCounterMode(display=False) as counter:
             step()
         assert sum(works[event.call].matrix_flops for event in log.events) == counter.get_total_flops()

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torchgauge._torch.allocations import Allocations
 from torchgauge.estimates.dataflow import Dataflow
 from torchgauge.estimates.passes import EAGER, accumulate_in_place
 from torchgauge.estimates.steps import PricedStep, estimated_peak
@@ -207,15 +206,12 @@ def summed_gradients(create_graph=False):
     return lambda: torch.autograd.grad((x * 2).sum() + (x * 3).sum(), x, create_graph=create_graph)
 
 
-def test_gradients_are_summed_in_place_as_in_a_real_run(capture, toy_cpu):
-    real = Allocations()
-    with real.tracking():
-        real.start_peak()
-        summed_gradients()()
+def test_gradients_are_summed_in_place_as_in_a_real_run(capture, toy_cpu, real_peak):
+    real = real_peak(summed_gradients, warm=False)
     log = capture(summed_gradients, on="cpu")
     untouched = copy.deepcopy(log)
-    assert estimated_peak(log, toy_cpu) == pytest.approx(real.peak_bytes, rel=0.01)
-    assert estimated_peak(log, toy_cpu, ()) == pytest.approx(real.peak_bytes + 2**20, rel=0.01)
+    assert estimated_peak(log, toy_cpu) == pytest.approx(real, rel=0.01)
+    assert estimated_peak(log, toy_cpu, ()) == pytest.approx(real + 2**20, rel=0.01)
     assert summarize(PricedStep(log, toy_cpu), BLANK).peak_bytes == estimated_peak(log, toy_cpu)
     assert log == untouched
     recorded = capture(lambda: summed_gradients(create_graph=True), on="cpu")

@@ -16,9 +16,9 @@ from torchgauge.reports.html import notebook
 CHARTS = {
     "bench": ["Time per call by size", "Speed-up over python by size", "Time per call, every sample"],
     "profile": ["in pieces against whole", "Time by module", "Roofline", "Memory on cpu"],
-    "trace": ["Steps", "Modules", "Memory on cpu"],
+    "trace": ["Steps", "Time by module", "Memory on cpu"],
     "trace-gpu": ["Where a step goes"],
-    "diff-traces": ["Causes", "Step time"],
+    "diff-traces": ["Causes", "Every step"],
     "diff-results": ["Speed-up of the later run"],
     "estimate": ["Step time", "Peak memory", "Time by module", "Roofline on t4", "Memory over the step"],
     "devices": [],

@@ -89,7 +89,7 @@ def _faults_matter(per_call: float, share_in_kernel: float, step_s: float) -> bo
     return share_in_kernel >= _FAULT_SHARE and per_call * _SLOWEST_FAULT_S >= _FAULT_SHARE * step_s
 
 
-def about_verdict(result: CaseResult, margin: float, on_device: bool) -> Iterator[Finding]:
+def about_verdict(result: CaseResult, margin: float, on_device: bool = False) -> Iterator[Finding]:
     speedup = result.speedup
     if speedup and result.verdict == "undecided" and speedup.high / speedup.low > (1 + margin) ** 2:
         message = (

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchgauge._torch import backward, compiler, nests
+from torchgauge._torch.living import alive
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.measure import device_peak, resources, steadying
-from torchgauge.measure.checks import parameters, precision, snapshots
+from torchgauge.measure.checks import precision, snapshots
 from torchgauge.measure.checks.witnessed import Snapshot
 from torchgauge.measure.measurements import StepFacts, TimedBlock
 from torchgauge.records.base import Label
@@ -48,7 +50,7 @@ class Timer:
         self._watch = watch or compiler.Watch()
         self._contexts = contexts or ExitStack()
         self.placement = placement
-        self.self_contained, self.cleans_up = False, False
+        self.self_contained, self.cleans_up, self._stepped = False, False, False
 
     def finish(self) -> None:
         """Run the code after a setup's `yield`."""
@@ -101,8 +103,13 @@ class Timer:
         self.restore()
         devices, converted = machine.devices_in_use(self.device), []
         self._passes = backward.passes()
+        stepping = register_optimizer_step_pre_hook(lambda *_: setattr(self, "_stepped", True))
         # A step may object to being watched, and has still shown what it uses up to there.
-        with precision.hidden_precisions(devices[0].type if devices else "cpu") as found, suppress(Exception):
+        with (
+            precision.hidden_precisions(devices[0].type if devices else "cpu") as found,
+            stepping,
+            suppress(Exception),
+        ):
             self.calls += 1
             output = self.step.run()
             converted = nests.tensors(output) if self.step.result else []
@@ -111,10 +118,14 @@ class Timer:
     def training(self) -> tuple[bool, bool]:
         """After `precisions`: whether the step runs backward passes, and whether there is an optimizer.
 
-        The compiler traces backward passes that may never run. With it, only that one eager call counts.
+        The compiler traces backward passes that may never run, and a caller's process has models of its own.
+        In either case only that one eager call counts.
         """
-        traced = self._passes if self._watch.activity().graphs else 0
-        return backward.passes() > traced, bool(parameters.alive(torch.optim.Optimizer))
+        own_process = self.placement is not None
+        others = 0 if own_process and not self._watch.activity().graphs else self._passes
+        return backward.passes() > others, self._stepped or (
+            own_process and bool(alive(torch.optim.Optimizer))
+        )
 
     def accelerator_peak(self) -> int | None:
         return device_peak.accelerator_peak(self)

@@ -1,6 +1,5 @@
 """The names of modules, such as `GPT.blocks.0.attn`, for every command. This module imports torch."""
 
-import gc
 import itertools
 import re
 import weakref
@@ -9,6 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from torchgauge._torch.living import alive
 from torchgauge._torch.profiler import (
     is_exported,
     is_initialised,
@@ -103,7 +103,7 @@ def living_models() -> list[nn.Module]:
 
     Graphs come last, since they share their parts with the model that they were made from.
     """
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    modules = alive(nn.Module)
     modules = [each for each in modules if is_initialised(each)]
     modules = [each for each in modules if without_compiler_wrapper(each) is each and not _is_generated(each)]
     owned = {id(without_compiler_wrapper(child)) for each in modules for child in each.children()}

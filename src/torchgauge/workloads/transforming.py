@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from torchgauge import modes
+from torchgauge._torch.living import alive
 from torchgauge.errors import unknown
 from torchgauge.records.transforms import Autocasting, Checkpointing, Compiling, Transform
 
@@ -16,7 +17,7 @@ from torchgauge.records.transforms import Autocasting, Checkpointing, Compiling,
 def apply(transforms: Sequence[Transform], device: torch.device) -> None:
     """Each wraps what the earlier ones made. A worker holds one case, so every living module is its own."""
     gc.collect()
-    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+    modules = alive(torch.nn.Module)
     inner = {id(child) for each in modules for child in each.children()}
     for transform in transforms:
         named = [each for each in modules if type(each).__name__ == transform.of]

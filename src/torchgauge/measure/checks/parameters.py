@@ -1,15 +1,9 @@
 """Finding the tensors that a step could train, and the optimizers around them."""
 
-import gc
-from typing import Any
-
 import torch
 from torch import nn
 
-
-def alive(kind: type) -> list[Any]:
-    # `isinstance` would ask proxies for their class, and some of those warn or raise.
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+from torchgauge._torch.living import alive
 
 
 def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from torchgauge._torch import nests
+from torchgauge._torch.living import alive
 from torchgauge.measure.checks import parameters
 
 _MEMORY_SHARE = 0.25
@@ -19,7 +20,7 @@ class Start:
     """
 
     def __init__(self) -> None:
-        buffers = (x for each in parameters.alive(torch.nn.Module) for x in _own_buffers(each))
+        buffers = (x for each in alive(torch.nn.Module) for x in _own_buffers(each))
         dense = (
             x for x in buffers if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta
         )
@@ -28,7 +29,7 @@ class Start:
             for x in {id(x): x for x in (*parameters.trainable(), *dense)}.values()
             if x.is_leaf and not x.is_inference()
         ]
-        optimizers = [each for each in parameters.alive(torch.optim.Optimizer) if hasattr(each, "state")]
+        optimizers = [each for each in alive(torch.optim.Optimizer) if hasattr(each, "state")]
         states = nests.tensors([list(each.state.values()) for each in optimizers])
         needed = sum(x.nbytes * (1 if x.grad is None else 2) for x in tensors) + sum(x.nbytes for x in states)
         self.kept = needed < _MEMORY_SHARE * psutil.virtual_memory().available
@@ -47,9 +48,7 @@ class Start:
             for each in optimizers
             for group in each.param_groups
         ]
-        others = parameters.alive(torch.optim.lr_scheduler.LRScheduler) + parameters.alive(
-            torch.amp.GradScaler
-        )
+        others = alive(torch.optim.lr_scheduler.LRScheduler) + alive(torch.amp.GradScaler)
         self._others = [(each, copy.deepcopy(each.state_dict())) for each in others if self.kept]
 
     @torch.no_grad()

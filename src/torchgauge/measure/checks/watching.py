@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchgauge._torch import compiler, modes
+from torchgauge._torch.living import alive
 from torchgauge.measure.checks import parameters, summaries
 from torchgauge.measure.checks.precision import dtype_name
 from torchgauge.measure.checks.witnessed import Gradient, ParameterState
@@ -71,7 +72,7 @@ class Training:
     """Made after setup. Hooks are in place only inside `watching`, and `states` then says what they saw."""
 
     def __init__(self) -> None:
-        held = {id(x) for each in parameters.alive(torch.optim.Optimizer) for x in parameters.held_by(each)}
+        held = {id(x) for each in alive(torch.optim.Optimizer) for x in parameters.held_by(each)}
         names = parameter_names()
         with _as_stored():
             found = [_Watched(x, names.get(id(x)), id(x) in held) for x in parameters.trainable()]

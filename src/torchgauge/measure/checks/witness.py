@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from torchgauge._torch import compiler, draws, jitter
+from torchgauge._torch.living import alive
 from torchgauge.measure.checks import parameters
 from torchgauge.measure.checks.scores import Decisions
 from torchgauge.measure.checks.watching import Training
@@ -24,10 +25,10 @@ class Witness:
         self._timer, self._conditions, self._calls = timer, conditions, 0
         self._training = Training() if trains else None
         self._unwatched = trains and parameters.any_unwatchable()
-        schedulers = parameters.alive(torch.optim.lr_scheduler.LRScheduler)
+        schedulers = alive(torch.optim.lr_scheduler.LRScheduler)
         self._epochs = [(each, getattr(each, "last_epoch", None)) for each in schedulers]
         self._masks = draws.KeptMasks()
-        self._scalers = [each for each in parameters.alive(torch.amp.GradScaler) if each.is_enabled()]
+        self._scalers = [each for each in alive(torch.amp.GradScaler) if each.is_enabled()]
         for scaler in self._scalers:
             scaler.load_state_dict(scaler.state_dict() | {"scale": min(scaler.get_scale(), _LOSS_SCALE)})
 
