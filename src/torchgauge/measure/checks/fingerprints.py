@@ -8,7 +8,7 @@ from numpy.linalg import norm
 from torchgauge import units
 from torchgauge.measure.checks import training
 from torchgauge.measure.checks.outputs import Tolerance
-from torchgauge.measure.checks.scales import chunks, magnitudes, scale_of, values
+from torchgauge.measure.checks.scales import chunks, joined, magnitudes, scale_of, values
 from torchgauge.measure.checks.witnessed import Output, Snapshot
 from torchgauge.records.fingerprint import Fingerprint, OutputPrint
 
@@ -50,7 +50,7 @@ def _print(group: list[Output]) -> OutputPrint:
     chance = numpy.random.Generator(numpy.random.PCG64(elements))
     exact = not any(Tolerance().relative(each.dtype) for each in group)
     sample, sums, squares, apart = [], numpy.zeros(_SUMS), 0.0, 0
-    for output in group:
+    for at, output in enumerate(joined(group)):
         scale, whole = scale_of(output), values(output)
         for part in chunks(output):
             ordinary = magnitudes(part) < scale.fills
@@ -62,7 +62,7 @@ def _print(group: list[Output]) -> OutputPrint:
             signed = (1.0 if exact else numpy.where(ordinary, _real(part), 0.0)) * numpy.sign(bits)
             sums += numpy.bincount((bits >> 8) % _SUMS, signed, _SUMS)
         squares = math.hypot(squares, scale.overall * math.sqrt(len(whole) / elements))
-        if output is group[0]:
+        if not at:
             places = chance.bit_generator.random_raw(min(_SAMPLED, len(whole))) % len(whole)
             chosen = whole if len(whole) <= _SAMPLED else whole[places]
             sample = numpy.where(magnitudes(chosen) < scale.fills, _real(chosen), 0.0).tolist()

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy
 
-from torchgauge.measure.checks.scales import chunks, scale_of
+from torchgauge.measure.checks.scales import chunks, joined, scale_of
 from torchgauge.measure.checks.witnessed import Output, Snapshot
 from torchgauge.records.findings import Code, Finding
 
@@ -147,7 +147,7 @@ def _weaknesses(snapshot: Snapshot) -> Iterator[Finding]:
 
 def proves_nothing(snapshot: Snapshot) -> bool:
     """Whether no output has a value that is finite and not zero."""
-    parts = (part for output in snapshot.outputs for part in chunks(output))
+    parts = (part for output in joined(snapshot.outputs) for part in chunks(output))
     return not any((numpy.isfinite(part) & (part != 0)).any() for part in parts)
 
 

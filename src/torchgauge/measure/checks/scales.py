@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy
+from msgspec.structs import replace
 
 from torchgauge.measure.checks.witnessed import Output
 
@@ -25,14 +26,31 @@ _SMALL_SLICE, _FEWEST_IN_SLICE, _MOST_SLICES, _SAMPLED = 1 / 16, 4, 2**16, 2**18
 def values(output: Output) -> numpy.ndarray:
     """The output as a flat array, read from its file as it is used."""
     count = math.prod(output.shape)
-    if not count:
-        return numpy.zeros(0, output.stored_as)
+    if count <= _SAMPLED:
+        return numpy.fromfile(output.file, output.stored_as, count, offset=output.offset)
     return numpy.asarray(numpy.memmap(output.file, output.stored_as, "r", output.offset, (count,)))
 
 
 def chunks(output: Output) -> Iterator[numpy.ndarray]:
     whole = values(output)
     return (whole[start : start + _CHUNK] for start in range(0, len(whole), _CHUNK))
+
+
+def joined(outputs: list[Output]) -> list[Output]:
+    """The same values as a few flat outputs. A step may return thousands of small ones."""
+    found: list[Output] = []
+    for each in outputs:
+        count, last = math.prod(each.shape), found[-1] if found else None
+        end = last and (
+            last.file,
+            last.dtype,
+            last.offset + last.shape[0] * numpy.dtype(last.stored_as).itemsize,
+        )
+        if last and end == (each.file, each.dtype, each.offset) and last.stored_as == each.stored_as:
+            last.shape = (last.shape[0] + count,)
+        else:
+            found.append(replace(each, shape=(count,)))
+    return found
 
 
 def magnitudes(part: numpy.ndarray) -> numpy.ndarray:
