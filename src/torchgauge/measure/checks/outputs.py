@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy
 
-from torchgauge.measure.checks.scales import chunks, joined, scale_of
+from torchgauge.measure.checks.scales import chunks, joined, least_own_scale, scale_of
 from torchgauge.measure.checks.witnessed import Output, Snapshot
 from torchgauge.records.findings import Code, Finding
 
@@ -165,7 +165,7 @@ def incomparable(name: str, problem: str) -> Difference:
 
 @numpy.errstate(all="ignore")
 def _difference(ours: Output, theirs: Output, tolerance: Tolerance) -> Difference:
-    scale = scale_of(ours)
+    scale, by_slice = scale_of(ours), False
     rtol, atol = tolerance.relative(ours.dtype, theirs.dtype), tolerance.atol or 0.0
     # Below the smallest normal number a format has no relative precision.
     floor = max(
@@ -183,6 +183,9 @@ def _difference(ours: Output, theirs: Output, tolerance: Tolerance) -> Differenc
         gap = numpy.abs(signed)
         gap[gap == 0] = 1  # integers too large for a double to tell apart
         own = numpy.maximum(numpy.abs(expected), floor)
+        # Finding the slices' scales is slow, and matters only for an error that the least would show.
+        if not by_slice and (gap > atol + rtol * numpy.maximum(own, least_own_scale(scale))).any():
+            scale, by_slice = scale_of(ours, by_slice=True), True
         size = numpy.maximum(own, scale.at(start + places))
         shares = numpy.minimum(gap / (size if scale.overall else numpy.maximum(size, gap)), 1e150)
         beyond = gap > atol + rtol * size

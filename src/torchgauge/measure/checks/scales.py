@@ -73,7 +73,7 @@ class Scale:
 
 
 @numpy.errstate(all="ignore")
-def scale_of(output: Output) -> Scale:
+def scale_of(output: Output, by_slice: bool = False) -> Scale:
     counts, squares, zeros = numpy.zeros(2 * _EXPONENTS), numpy.zeros(2 * _EXPONENTS), 0
     for part in map(magnitudes, chunks(output)):
         zeros += int((part == 0).sum())
@@ -93,7 +93,12 @@ def scale_of(output: Output) -> Scale:
         least = 0.0 if fills >= _SURE_FILL else _LEAST_OWN_SCALE
         kept = kept[:first]
     overall = max(root_mean_square(kept), least)
-    return Scale(overall, fills, list(_small_slices(output, overall, fills)))
+    return Scale(overall, fills, list(_small_slices(output, overall, fills)) if by_slice else [])
+
+
+def least_own_scale(scale: Scale) -> float:
+    """No row or column has a smaller scale than this."""
+    return min(scale.overall, _LEAST_OWN_SCALE)
 
 
 def _lowest_in(octave: int) -> float:
