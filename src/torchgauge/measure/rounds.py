@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Hopeless = Callable[[Measured, Measured], bool]
 """Given the baseline and a variant after two rounds or more: is the variant not worth another?"""
 
-_BUDGET_S = 1.0
+_BUDGET_S = 0.75
 _ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 8, 6, 3
 _LONGEST_BLOCK_S = 0.05
 
@@ -121,7 +121,7 @@ class _Budget:
 
     def turns(self, starting_s: float, started: int) -> list[int]:
         if not self._options.rounds:  # where processes are dear, use fewer
-            affordable = math.floor(self._budget_s / max(starting_s, 1e-9))
+            affordable = math.floor(1.5 * self._budget_s / max(starting_s, 1e-9))
             self.rounds = min(self.rounds, max(affordable, _FEWEST_ROUNDS, started))
         # Unless told otherwise, time for at least a quarter as long as it took to get ready.
         seconds = max(self._budget_s / self.rounds, 0.0 if self._options.budget_s else starting_s / 4)

@@ -27,7 +27,7 @@ class Options(msgspec.Struct, kw_only=True, frozen=True):
     )
     threads: Annotated[int | None, About("CPU threads.", "N", "torch's own choice")] = None
     budget_s: Annotated[
-        float | None, About("Seconds of timing per case.", "S", "1; more if starts are slow")
+        float | None, About("Seconds of timing per case.", "S", "0.75; more if starts are slow")
     ] = None
     rounds: Annotated[
         int | None, About("Processes per case.", "N", "8; 6 if costly, 3 for steps over 5 s")
