@@ -153,29 +153,16 @@ class _Runs:
 
     def _without_partner(self) -> Iterator[Difference]:
         """Parameters that one run trains and the other leaves alone."""
-        ours, theirs = self._active
-        if (
-            ours
-            and not theirs
-            and self._theirs[-1].differentiated
-            and not any(map(_idle_but_held, self._all[1]))
-        ):
-            if not _returns_gradients(self._ours[0], ours):
-                self._result.unseen = "this variant takes its gradients where they cannot be watched"
-            self._ours_left = []
-            return
-        if (
-            theirs
-            and not ours
-            and self._ours[-1].differentiated
-            and not any(map(_idle_but_held, self._all[0]))
-        ):
-            if not _returns_gradients(self._theirs[0], theirs):
-                self._result.unseen = "the baseline takes its gradients where they cannot be watched"
-            self._theirs_left = []
-            return
+        runs, lefts = (self._ours, self._theirs), (self._ours_left, self._theirs_left)
+        for side, other, who in ((0, 1, "this variant"), (1, 0, "the baseline")):
+            hidden = not self._active[other] and runs[other][-1].differentiated
+            if self._active[side] and hidden and not any(map(_idle_but_held, self._all[other])):
+                if not _returns_gradients(runs[side][0], self._active[side]):
+                    self._result.unseen = f"{who} takes its gradients where they cannot be watched"
+                lefts[side].clear()
+                return
         rearranged = bool(self._ours_left and self._theirs_left)
-        for side, left in enumerate((self._ours_left, self._theirs_left)):
+        for side, left in enumerate(lefts):
             for each in list(left):
                 twins = [other for other in self._all[1 - side] if matching.started_alike(each, other)]
                 if twins and all(other.active for other in twins):  # a second copy, or its gradient is unused
