@@ -8,7 +8,7 @@ from torchgauge.records.base import Labels, Record, Row, case_row
 from torchgauge.records.environment import Environment
 from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import ROLES, ModuleOrder
-from torchgauge.records.rows import ShapeRow
+from torchgauge.records.rows import PeakTensor, ShapeRow
 
 Method = Literal["model", "operators"]
 
@@ -79,6 +79,8 @@ class Estimate(msgspec.Struct, kw_only=True):
     backward_s: float | None = None
     optimizer_s: float | None = None
     host_s: float | None = None
+    device_s: float | None = None
+    launches: int | None = None
     bound: str | None = None
     items_per_s: float | None = None
     flops: float | None = None
@@ -86,9 +88,14 @@ class Estimate(msgspec.Struct, kw_only=True):
     peak_flops_per_s: float | None = None
     peak_bytes_per_s: float | None = None
     peak_bytes: int | None = None
+    reserved_bytes: int | None = None
+    growth_bytes: int | None = None
     memory: dict[str, int] = {}
+    peak_tensors: list[PeakTensor] = []
     capacity_bytes: int | None = None
     fits: bool | None = None
+    hours: float | None = None
+    cost: float | None = None
     attention: list[str] = []
     fit: Fit | None = None
     check: Check | None = None

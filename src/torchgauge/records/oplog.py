@@ -125,6 +125,7 @@ class Event(msgspec.Struct):
         writes: The storages that it makes or changes.
         grad_enabled: Whether autograd was recording. In a backward pass it is for recomputation, and with
             `create_graph`.
+        issued: How the host starts it: from Python, from compiled code, or by replaying a CUDA graph.
     """
 
     call: int
@@ -137,6 +138,7 @@ class Event(msgspec.Struct):
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     grad_enabled: bool = False
+    issued: Literal["eager", "compiled", "graph"] = "eager"
 
 
 class Allocation(msgspec.Struct):

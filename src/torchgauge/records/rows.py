@@ -10,6 +10,17 @@ DEEPEST_PATH = 100
 Shared = TypeVar("Shared", bound=msgspec.Struct)
 
 
+class PeakTensor(msgspec.Struct):
+    """A tensor that is alive at the peak of memory. `line` is the user's line that made it."""
+
+    bytes: int
+    shape: list[int] | None = None
+    dtype: str | None = None
+    role: str | None = None
+    module: str | None = None
+    line: str | None = None
+
+
 class RangeRow(msgspec.Struct):
     """All calls of one annotation or runtime function."""
 
