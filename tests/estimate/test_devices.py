@@ -23,13 +23,15 @@ def test_every_public_gpu_is_built_in_with_its_specification(public_data):
     with (public_data("gpu_latencies") / "gpu_specs.csv").open() as file:
         for row in csv.DictReader(file):
             device = devices.find(row["gpu"])
-            assert (device.name, device.bytes_per_s) == (row["name"], float(row["mem_bw_gbs"]) * 1e9)
+            # The table gives the Server Edition the bandwidth of the workstation card.
+            bandwidth = 1597 if device.key == "rtx-pro-6000" else float(row["mem_bw_gbs"])
+            assert (device.name, device.bytes_per_s) == (row["name"], bandwidth * 1e9)
             assert device.evidence
 
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("h100", "h100-pcie or h100-sxm"), ("RTX4090", "rtx-4090"), ("a100-sxn-80", "a100-sxm-80")],
+    [("h100", "h100-pcie or h100-sxm or h100-nvl"), ("RTX4090", "rtx-4090"), ("a100-sxn-80", "a100-sxm-80")],
 )
 def test_an_unknown_device_suggests_the_nearest(typed, offered):
     with pytest.raises(tg.InputError, match=f"did you mean {offered}"):
@@ -73,7 +75,7 @@ def test_a_damaged_datasheet_is_named_and_does_not_hide_the_others(home, text, w
         devices.find("bad")
     assert "bad.toml" in str(error.value)
     record = tg.devices()
-    assert len(record.results) == 24 and [each.code for each in record.findings] == ["damaged-device"]
+    assert len(record.results) == 29 and [each.code for each in record.findings] == ["damaged-device"]
 
 
 @pytest.mark.parametrize(

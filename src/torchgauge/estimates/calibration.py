@@ -111,7 +111,7 @@ class Calibration:
         architecture = {(7, 5): "turing", (8, 9): "ada"}.get(
             (found.major, found.minor), _ARCHITECTURES.get(found.major, "")
         )
-        return replace(known, memory_bytes=found.total_memory) if known else Device(
+        return replace(known, memory_bytes=found.total_memory, usable_share=1.0) if known else Device(
             key="", name=found.name, backend="gpu", architecture="" if torch.version.hip else architecture,
             memory_bytes=found.total_memory, bytes_per_s=0,
             flops_per_s={"bf16": 0.0} if torch.cuda.is_bf16_supported(including_emulation=False) else {},

@@ -25,6 +25,7 @@ MODEL_VERSION = 1
 _REQUIRED = {"cpu": ("host.view", "host.module", "host.node", "host.cold", "bytes.cold", "bytes.fresh"),
              "gpu": ("host.view", "host.module", "host.node", "host.operator", "host.launch", "host.tensor",
                      "host.wait", "host.transfer", "fixed.kernel")}  # fmt: skip
+_SLOWEST_HOST, _FASTEST_HOST = 0.01, 100
 
 _Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e7)]
 
@@ -35,6 +36,7 @@ class _Datasheet(msgspec.Struct, forbid_unknown_fields=True):
     name: str | None = None
     like: str | None = None
     memory_gb: _Positive | None = None
+    usable_gb: _Positive | None = None
     mem_bw_gbs: _Positive | None = None
     fp32_tflops: _Positive | None = None
     tf32_tflops: _Positive | None = None
@@ -102,6 +104,23 @@ def find(name: str) -> Device:
     raise unknown("device", key, ["cpu", *known, *_files()])
 
 
+def with_host_speed(device: Device, factor: float) -> Device:
+    """A GPU in a host that is `factor` times as fast as the built-in one. A CPU is its own host."""
+    if not _SLOWEST_HOST <= factor <= _FASTEST_HOST:
+        raise InputError(
+            f"a host's speed must be from {_SLOWEST_HOST} to {_FASTEST_HOST}, not {factor}: "
+            "1 is a recent Xeon server, and 0.5 takes twice as long"
+        )
+    return replace(device, host_speed=float(factor)) if device.backend == "gpu" else device
+
+
+def measured_host_speed(name: str) -> float:
+    """The speed of the host on which the calibration of that name, or in that file, was made."""
+    if (speed := find(name).host_speed) is None:
+        raise InputError(f"{name} has no measured host speed; give a number, or run `torchgauge calibrate`")
+    return speed
+
+
 def everything() -> tuple[list[Device], list[Finding]]:
     """Every device that has a name, and a finding for each file that cannot be read."""
     devices, findings = built_in(), []
@@ -147,6 +166,7 @@ def _from_calibration(path: Path, saved: _Calibration) -> Device:
         device.units,
         device.cache_bytes,
         *device.flops_per_s.values(),
+        *(each for each in (device.usable_share, device.host_speed) if each is not None),
     ]
     costs = [
         device.coefficients.get(name, -1.0) for name in (*_REQUIRED[device.backend], *device.coefficients)
@@ -187,11 +207,15 @@ def _from_datasheet(path: Path, sheet: _Datasheet) -> Device:
         cache_bytes=6 * 2**20,
         coefficients=typical_coefficients(),
     )
+    memory_bytes = round(sheet.memory_gb * 2**30) if sheet.memory_gb else base.memory_bytes
+    if sheet.usable_gb and sheet.usable_gb * 2**30 > memory_bytes:
+        raise ValueError("usable_gb is more than memory_gb")
     return replace(
         base,
         key=path.stem.lower(),
         name=sheet.name or path.stem,
-        memory_bytes=round(sheet.memory_gb * 2**30) if sheet.memory_gb else base.memory_bytes,
+        memory_bytes=memory_bytes,
+        usable_share=sheet.usable_gb * 2**30 / memory_bytes if sheet.usable_gb else base.usable_share,
         bytes_per_s=sheet.mem_bw_gbs * 1e9 if sheet.mem_bw_gbs else base.bytes_per_s,
         flops_per_s=base.flops_per_s | rates,
         units=sheet.sm_count or base.units,

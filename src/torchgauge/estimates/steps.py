@@ -67,11 +67,23 @@ class PricedStep:
         self.dispatch_s = [self._dispatch(*pair) for pair in pairs]
         self._fresh = fresh_bytes(log, self.works, device) if device.backend == "cpu" else []
 
+    @property
+    def device_s(self) -> float:
+        """The summed time of the step's kernels, copies and fills."""
+        return math.fsum(self.kernel_s[event.call] for event in self.log.events)
+
+    @property
+    def launches(self) -> int:
+        """How many kernels, copies and fills the device runs."""
+        return sum(self.works[event.call].kernels for event in self.log.events if self.kernel_s[event.call])
+
     def timeline(
         self, kernel_factor: Callable[[int], float] = lambda _: 1.0, host_factor: float = 1.0
     ) -> Timeline:
         kernels = [seconds * kernel_factor(at) for at, seconds in enumerate(self.kernel_s)]
-        return (self._queued if self.device.backend == "gpu" else self._inline)(kernels, host_factor)
+        if self.device.backend == "cpu":
+            return self._inline(kernels, host_factor)
+        return self._queued(kernels, host_factor / (self.device.host_speed or 1.0))
 
     def _kernel(self, call: Call, work: Work) -> float:
         if call.place == "host":

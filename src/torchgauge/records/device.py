@@ -17,6 +17,15 @@ def precision_of(dtype: str, tf32: bool = False) -> str:
     return _PRECISIONS.get(dtype, "tf32" if tf32 and dtype == "float32" else "fp32")
 
 
+def visible_bytes(memory_bytes: int, ecc: bool) -> int:
+    """What a card leaves to programs: ECC in GDDR memory takes a sixteenth, and the driver a little.
+
+    This is within 0.3% of what torch sees on a T4, L4, A40, H100 and H200.
+    """
+    left = memory_bytes * (15 / 16 if ecc else 1)
+    return round(0.994 * left - min(0.36 * 2**30, left / 10))
+
+
 class Machine(msgspec.Struct):
     """What a calibration was made on. It is stale once any of this but the date differs."""
 
@@ -40,6 +49,9 @@ class Device(msgspec.Struct, kw_only=True):
         evidence: The measurements behind the coefficients, in words.
         measured: The classes of work that those cover, such as `matmul.fp32`.
         assumed: Fields of the specification that its source lacked.
+        usable_share: How much of `memory_bytes` torch sees, where that is known.
+        host_speed: How fast the host runs Python and launches kernels, where that was measured or given. The
+            Xeon server behind the built-in costs is 1, and 0.5 takes twice as long.
     """
 
     key: str
@@ -57,6 +69,18 @@ class Device(msgspec.Struct, kw_only=True):
     measured: list[str] = []
     assumed: list[str] = []
     machine: Machine | None = None
+    usable_share: float | None = None
+    host_speed: float | None = None
+
+    @property
+    def usable_bytes(self) -> int:
+        """The total that `torch.cuda.mem_get_info` gives. A process's CUDA context comes out of it."""
+        if self.usable_share is not None:
+            return round(self.memory_bytes * self.usable_share)
+        if self.backend == "cpu" or self.origin == "calibration":
+            return self.memory_bytes
+        # Cards below 1 TB/s have GDDR memory, and one that we don't know is taken to keep ECC in it.
+        return visible_bytes(self.memory_bytes, ecc=self.bytes_per_s < 1e12)
 
     def peak_flops_per_s(self, dtype: str, tf32: bool = False) -> float | None:
         """The peak rate of matrix products in `dtype`; None if the device has no support for it."""
@@ -74,6 +98,7 @@ class Device(msgspec.Struct, kw_only=True):
             "name": self.name,
             "origin": self.origin,
             "memory_bytes": self.memory_bytes,
+            "usable_bytes": self.usable_bytes,
             "bytes_per_s": self.bytes_per_s,
             **rates,
             "evidence": "; ".join(self.evidence),
