@@ -82,6 +82,8 @@ class Call(msgspec.Struct, frozen=True):
         tf32: Whether a float32 product may use TF32.
         place: `host` for work that a GPU step leaves on the CPU, `transfer` for a copy between the two.
         waits: Whether the host has to wait for the device, as it does for `.item()`.
+        backends: For attention, the kernels that its arguments and the user's switches allow, best first.
+        density: For attention over packed sequences or blocks, the share of all scores that it computes.
     """
 
     name: str
@@ -92,6 +94,8 @@ class Call(msgspec.Struct, frozen=True):
     tf32: bool = False
     place: Literal["device", "host", "transfer"] = "device"
     waits: bool = False
+    backends: tuple[str, ...] = ()
+    density: float | None = None
 
     def arg(self, index: int, default: Any = None) -> Any:
         value = self.args[index] if index < len(self.args) else None
@@ -126,6 +130,10 @@ class Event(msgspec.Struct):
         grad_enabled: Whether autograd was recording. In a backward pass it is for recomputation, and with
             `create_graph`.
         issued: How the host starts it: from Python, from compiled code, or by replaying a CUDA graph.
+        line: The user's line behind it, if it makes a storage. In a backward pass, that of the forward one.
+        weight: How often it runs in a step. It is 1/4 where the log holds a period of four steps, and 100
+            in a generated token that stands for a hundred.
+        token: In a generation, the number of the token that it works on, from 1.
     """
 
     call: int
@@ -139,12 +147,20 @@ class Event(msgspec.Struct):
     writes: tuple[int, ...] = ()
     grad_enabled: bool = False
     issued: Literal["eager", "compiled", "graph"] = "eager"
+    line: str = ""
+    weight: float = 1.0
+    token: int = 0
 
 
 class Allocation(msgspec.Struct):
     """A storage that is alive during events `born` to `died - 1`. `born` is -1 if it predates the step.
 
-    `on_host` marks one that a GPU step leaves on the CPU.
+    Attributes:
+        on_host: Whether a GPU step leaves it on the CPU.
+        spec: The tensor that it was made for.
+        module: The module that made it, or that owns it.
+        line: The user's line that made it.
+        stream: The stream that it was made on. The caching allocator keeps each stream's blocks apart.
     """
 
     nbytes: int
@@ -152,6 +168,22 @@ class Allocation(msgspec.Struct):
     born: int
     died: int
     on_host: bool = False
+    spec: TensorSpec | None = None
+    module: str = ""
+    line: str = ""
+    stream: int = 0
+
+
+class SetupAllocation(msgspec.Struct):
+    """A storage that the setup made on the GPU. `born` and `died` only order these among themselves.
+
+    `died` is None if it outlived the setup, and `storage` is its index if the logged step still found it.
+    """
+
+    nbytes: int
+    born: int
+    died: int | None = None
+    storage: int | None = None
 
 
 class ModuleOrder(msgspec.Struct):
@@ -164,7 +196,18 @@ class ModuleOrder(msgspec.Struct):
 
 
 class OpLog(msgspec.Struct):
-    """One step. `declared` maps a call's index to the FLOPs and bytes that a user's formula gave."""
+    """One step, or one period of a step whose calls differ.
+
+    Attributes:
+        declared: Maps a call's index to the FLOPs and bytes that a user's formula gave.
+        setup: What was allocated before the first step, which shapes the allocator's cache.
+        allocator: The settings of the allocator that the workload ran under, as in `PYTORCH_ALLOC_CONF`.
+        period: How many calls of the step the log holds.
+        earlier_steps: How many calls came before those.
+        growth_bytes: What each step keeps for good.
+        generated: How many tokens each generation in the log adds to its sequences.
+        uncompiled: The same operators without the compiler, where the step uses one.
+    """
 
     backend: Backend
     calls: list[Call]
@@ -175,6 +218,13 @@ class OpLog(msgspec.Struct):
     findings: list[Finding] = []
     items: float | None = None
     module_classes: dict[str, str] = {}
+    setup: list[SetupAllocation] = []
+    allocator: str = ""
+    period: int = 1
+    earlier_steps: int = 1
+    growth_bytes: int = 0
+    generated: list[int] = []
+    uncompiled: "OpLog | None" = None
 
     @property
     def allocations(self) -> list[Allocation]:

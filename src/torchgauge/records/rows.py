@@ -11,7 +11,10 @@ Shared = TypeVar("Shared", bound=msgspec.Struct)
 
 
 class PeakTensor(msgspec.Struct):
-    """A tensor that is alive at the peak of memory. `line` is the user's line that made it."""
+    """A tensor that is alive at the peak of memory.
+
+    `line` is the user's line that made it, and `made_by` the operator, or the library whose workspace it is.
+    """
 
     bytes: int
     shape: list[int] | None = None
@@ -19,6 +22,7 @@ class PeakTensor(msgspec.Struct):
     role: str | None = None
     module: str | None = None
     line: str | None = None
+    made_by: str | None = None
 
 
 class RangeRow(msgspec.Struct):

@@ -1,14 +1,16 @@
 """The tables and charts that several reports share. Column titles are in sentence case."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, ShapeRow
-from torchgauge.reports.document import Areas, Block, Cell, Column, Icicle, Named, Table, Unit, View
+from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, PeakTensor, ShapeRow
+from torchgauge.reports.document import Areas, Bars, Block, Cell, Column, Icicle, Named, Table, Unit, View
 
 Fields = list[tuple[str, Unit, Cell]]
 """A row, as each cell with the title and the unit of its column."""
 
-_LONGEST_NAME = 100
+_LONGEST_NAME, _MOST_BARS = 100, 12
 
 
 def table(title: str, rows: Iterable[Fields], limit: int | None = None, note: str = "") -> Table:
@@ -108,6 +110,62 @@ def memory_chart(title: str, curve: MemoryCurve) -> Areas:
     return Areas(
         title, "Time", "us", curve.time_us, "bytes", [("allocated", [*map(float, curve.allocated_bytes)])]
     )
+
+
+def peak_tensors(
+    tensors: Sequence[PeakTensor], view: View, title: str = "Alive at the peak", peak_bytes: int | None = None
+) -> list[Block]:
+    """A chart and a table of what fills the memory. The like tensors of repeated layers share a row.
+
+    Shares are of `peak_bytes`, or else of the tensors' sum.
+    """
+    alike: dict[tuple[str | None, ...], list[PeakTensor]] = defaultdict(list)
+    for each in tensors:
+        alike[_tensor_name(each), each.role, _any_layer(each.module), each.line, each.made_by].append(each)
+    groups = [(sum(each.bytes for each in group), group) for group in alike.values()]
+    groups.sort(key=lambda pair: -pair[0])
+    if not (total := peak_bytes or sum(size for size, _ in groups)) or not groups:
+        return []
+
+    def row(size: int, group: list[PeakTensor]) -> Fields:
+        return [
+            ("Tensor", "text", _tensor_name(group[0])),
+            ("Count", "count", len(group)),
+            ("Size", "bytes", size),
+            ("Share", "share", size / total),
+            ("Role", "text", (group[0].role or "").replace("_", " ")),
+            ("Module", "text", _clipped(_modules_of(group))),
+            ("Line", "text", _clipped(group[0].line)),
+            ("Made by", "text", group[0].made_by if group[0].shape is not None else None),
+        ]
+
+    shown, rest = groups[:_MOST_BARS], groups[_MOST_BARS:]
+    # Numbered, since a chart would merge the bars of one name.
+    names = [
+        f"{number}. {_tensor_name(group[0])} {_modules_of(group) or group[0].line or ''}".strip()
+        for number, (_, group) in enumerate(shown, 1)
+    ] + ["all the others"] * bool(rest)
+    layers: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(names))
+    for at, (size, group) in enumerate(groups):
+        layers[(group[0].role or "other").replace("_", " ")][min(at, _MOST_BARS)] += size
+    return [
+        Bars(title, "bytes", names, list(layers.items())),
+        table(title, (row(*each) for each in groups), view.limit),
+    ]
+
+
+def _tensor_name(tensor: PeakTensor) -> str:
+    if tensor.shape is None:
+        return tensor.made_by or "unknown shape"
+    return f"{'x'.join(map(str, tensor.shape)) or 'scalar'} {tensor.dtype or ''}".strip()
+
+
+def _any_layer(module: str | None) -> str | None:
+    return module and re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
+
+
+def _modules_of(group: list[PeakTensor]) -> str | None:
+    return _any_layer(group[0].module) if len({each.module for each in group}) > 1 else group[0].module
 
 
 def _clipped(name: str | None) -> Cell:
