@@ -19,6 +19,7 @@ from torchgauge.records.device import Device, Machine
 from torchgauge.records.environment import Environment
 from torchgauge.records.files import home
 from torchgauge.records.findings import Code, Finding
+from torchgauge.records.links import LinkKind, links_of, links_with
 
 # Raise this when terms change their meaning, so that older calibrations are known to be stale.
 MODEL_VERSION = 1
@@ -46,6 +47,9 @@ class _Datasheet(msgspec.Struct, forbid_unknown_fields=True):
     fp64_tflops: _Positive | None = None
     sm_count: Annotated[int, msgspec.Meta(ge=1, le=100_000)] | None = None
     l2_mb: _Positive | None = None
+    link: LinkKind | None = None
+    link_gbs: _Positive | None = None
+    network_gbps: _Positive | None = None
 
 
 class _Shipped(msgspec.Struct):
@@ -220,10 +224,15 @@ def _from_datasheet(path: Path, sheet: _Datasheet) -> Device:
         flops_per_s=base.flops_per_s | rates,
         units=sheet.sm_count or base.units,
         cache_bytes=math.ceil(sheet.l2_mb * 2**20) if sheet.l2_mb else base.cache_bytes,
+        links=links_with(
+            links_of(like.name if like else sheet.name or ""), sheet.link, sheet.link_gbs, sheet.network_gbps
+        ),
         origin="datasheet",
         evidence=[f"none: efficiencies are those of {like.key if like else 'a typical GPU'}"],
         measured=[],
-        assumed=[name for name in ("sm_count", "l2_mb") if like is None and getattr(sheet, name) is None],
+        assumed=[
+            name for name in ("sm_count", "l2_mb", "link") if like is None and getattr(sheet, name) is None
+        ],
     )
 
 

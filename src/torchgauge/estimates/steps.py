@@ -65,17 +65,30 @@ class PricedStep:
             self.measured[at] if at in self.measured else self._kernel(*pair) for at, pair in enumerate(pairs)
         ]
         self.dispatch_s = [self._dispatch(*pair) for pair in pairs]
+        costs = device.coefficients
+        self.issue_s = [
+            event.entered * costs["host.module"]
+            + event.nodes * costs["host.node"]
+            + self.dispatch_s[event.call]
+            for event in log.events
+        ]
         self._fresh = fresh_bytes(log, self.works, device) if device.backend == "cpu" else []
 
     @property
     def device_s(self) -> float:
         """The summed time of the step's kernels, copies and fills."""
-        return math.fsum(self.kernel_s[event.call] for event in self.log.events)
+        return math.fsum(self.kernel_s[event.call] * event.weight for event in self.log.events)
 
     @property
     def launches(self) -> int:
         """How many kernels, copies and fills the device runs."""
-        return sum(self.works[event.call].kernels for event in self.log.events if self.kernel_s[event.call])
+        return round(
+            sum(
+                self.works[event.call].kernels * event.weight
+                for event in self.log.events
+                if self.kernel_s[event.call]
+            )
+        )
 
     def timeline(
         self, kernel_factor: Callable[[int], float] = lambda _: 1.0, host_factor: float = 1.0
@@ -110,8 +123,8 @@ class PricedStep:
             if self.log.calls[event.call].waits:
                 host = max(device, host) + costs["host.wait"] * host_factor
             added, now = max(host, device) - now, max(host, device)
-            result.seconds.append(added)
-            result.host_s.append(max(0.0, added - kernel))
+            result.seconds.append(added * event.weight)
+            result.host_s.append(max(0.0, added - kernel) * event.weight)
         return result
 
     def _inline(self, kernels: list[float], host_factor: float) -> Timeline:
@@ -128,8 +141,10 @@ class PricedStep:
                 chill * costs["host.cold"] * (event.entered + event.nodes + (work.bytes < SMALL_CALL_BYTES))
             )
             host = (python + fresh * costs["bytes.fresh"]) * host_factor
-            result.seconds.append(kernels[event.call] + self._cold_reads(event) * host_factor + host)
-            result.host_s.append(host)
+            result.seconds.append(
+                (kernels[event.call] + self._cold_reads(event) * host_factor + host) * event.weight
+            )
+            result.host_s.append(host * event.weight)
         return result
 
     def _cold_reads(self, event: Event) -> float:

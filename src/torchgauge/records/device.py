@@ -3,6 +3,7 @@
 import msgspec
 
 from torchgauge.records.base import Record, Row
+from torchgauge.records.links import Links
 from torchgauge.records.oplog import Backend
 
 _PRECISIONS = {
@@ -52,6 +53,7 @@ class Device(msgspec.Struct, kw_only=True):
         usable_share: How much of `memory_bytes` torch sees, where that is known.
         host_speed: How fast the host runs Python and launches kernels, where that was measured or given. The
             Xeon server behind the built-in costs is 1, and 0.5 takes twice as long.
+        links: Its links to other GPUs, if a device file gave them; else they go by its name.
     """
 
     key: str
@@ -71,6 +73,7 @@ class Device(msgspec.Struct, kw_only=True):
     machine: Machine | None = None
     usable_share: float | None = None
     host_speed: float | None = None
+    links: Links | None = None
 
     @property
     def usable_bytes(self) -> int:
