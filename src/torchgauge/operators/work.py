@@ -18,7 +18,8 @@ _MATRIX_KINDS = frozenset({"matmul", "convolution", "attention", "recurrent", "d
 class Product(msgspec.Struct, frozen=True):
     """`batch` independent products of m x k and k x n, `repeats` times in a row.
 
-    `leading` holds the row lengths in memory of the operands, whose alignment decides the kernel.
+    `leading` holds the row lengths in memory of the operands, whose alignment decides the kernel, and
+    `along_k` says for each whether k is its contiguous dimension.
     """
 
     batch: int
@@ -27,6 +28,7 @@ class Product(msgspec.Struct, frozen=True):
     k: int
     repeats: int = 1
     leading: tuple[int, ...] = ()
+    along_k: tuple[bool, bool] = (True, True)
 
     @property
     def flops(self) -> float:
@@ -92,6 +94,8 @@ class Work(msgspec.Struct, frozen=True):
         kernels: How many kernels a GPU launches for it.
         tensors: How many tensors a `foreach` operator loops over.
         staged_bytes: Operands that the kernel cannot read in their layout, and first copies.
+        scratch_bytes: Other temporaries that ATen holds during the call. Their traffic is counted already.
+        statistics: How many means a batch or group norm takes. Its `row` is the size of one plane.
     """
 
     kind: WorkKind
@@ -108,6 +112,8 @@ class Work(msgspec.Struct, frozen=True):
     in_place: bool = False
     staged_bytes: int = 0
     geometry: Product | Convolution | AttentionShape | None = None
+    scratch_bytes: int = 0
+    statistics: int = 0
 
     @property
     def bytes(self) -> float:

@@ -1,6 +1,6 @@
 """The dispatch mode that stands in for every kernel, and logs the calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -35,13 +35,23 @@ _SMALLEST_TRACKED_READ = 16384
 
 
 class Operators(TorchDispatchMode):
-    """`routes` holds Python definitions of operators in terms of others, which the log then shows."""
+    """Runs and logs each operator.
+
+    Attributes:
+        routes: Python definitions of operators in terms of others, which the log then shows.
+        guests: By namespace, functions that take over its operators.
+        observers: Each is told of every event, with the tensors in the order of its operands.
+        wrapped: How many operators have been left to a tensor subclass.
+    """
 
     supports_higher_order_operators = True  # in order to refuse them in plain words
 
     def __init__(self, ledger: Ledger, reads: Reads) -> None:
         super().__init__()
         self.routes: Mapping[Operator, Callable[..., Any]] = {}
+        self.guests: dict[str, Callable[..., Any]] = {}
+        self.observers: list[Callable[[Event, Call, list[torch.Tensor]], None]] = []
+        self.wrapped = 0
         self.position: Position | None = None
         self.calls: dict[Call, int] = {}
         self.events: list[Event] = []
@@ -53,8 +63,24 @@ class Operators(TorchDispatchMode):
         self.calls, self.events, self._accesses = {}, [], {}
         self._ledger.begin_step()
 
+    def mark(
+        self, call: Call, reads: Sequence[torch.Tensor] = (), writes: Sequence[torch.Tensor] = ()
+    ) -> Event | None:
+        """Log what is no operator, such as a collective or a wait. Outside a step this does nothing."""
+        if self.position is None:
+            return None
+        with unwatched():
+            event = self.position.event(self.calls.setdefault(call, len(self.calls)), False)
+            event.reads, event.writes = (
+                tuple(self._ledger.note(each).number for each in side) for side in (reads, writes)
+            )
+            event.operands = event.reads + event.writes
+            self._append(event, call, [*reads, *writes])
+        return event
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            self.wrapped += 1
             return NotImplemented  # The subclass unwraps itself, and its inner operators come back here.
         if not isinstance(func, Operator):
             raise CannotCapture(
@@ -63,13 +89,15 @@ class Operators(TorchDispatchMode):
             )
         facts, kwargs = facts_of(func), kwargs or {}
         with unwatched():
+            if guest := self.guests.get(func.namespace):
+                return guest(func, args, kwargs)
             if route := self.routes.get(func) or facts.composite:
                 with self:
                     return route(*args, **kwargs)
             if facts.name.startswith(("c10d::", "_c10d_functional::")):
                 raise CannotCapture(
                     f"{user_line()[0]} communicates with other processes ({facts.name}), and an estimate "
-                    "covers one device; leave out the distributed wrapper to estimate one rank's work"
+                    "covers one device; give --ranks N to estimate one rank of N"
                 )
             if facts.name.startswith(("profiler::", "prim::")):
                 return func(*args, **kwargs)
@@ -109,7 +137,8 @@ class Operators(TorchDispatchMode):
                 facts.name, specs, tuple(map(spec_of, outputs)), facts.overload, facts.tag,
                 bool(setting and numeric_settings()[setting]), place, waits and place != "host",
             )  # fmt: skip
-            self._log(self.position, call, facts, tensors, notes, made)
+            event = self._event(self.position, call, facts, tensors, notes, made)
+            self._append(event, call, tensors + outputs)
         return result
 
     def _place(
@@ -120,10 +149,10 @@ class Operators(TorchDispatchMode):
             return "transfer"
         return "host" if self._ledger.gpu and True not in sides else "device"
 
-    def _log(
+    def _event(
         self, position: Position, call: Call, facts: Facts, tensors: list[torch.Tensor], notes: list[Note],
         made: list[Note],
-    ) -> None:  # fmt: skip
+    ) -> Event:  # fmt: skip
         for tensor, note in zip(tensors, notes, strict=False):
             if isinstance(tensor, torch.nn.Parameter):
                 note.role = "parameters"
@@ -139,8 +168,13 @@ class Operators(TorchDispatchMode):
             if event.call not in self._accesses:
                 self._accesses[event.call] = accesses(facts, call)
             _connect(event, self._accesses[event.call], tensors, notes, made)
+        return event
+
+    def _append(self, event: Event, call: Call, tensors: list[torch.Tensor]) -> None:
         self.events.append(event)
         self._ledger.clock += 1
+        for observe in self.observers:
+            observe(event, call, tensors)
 
     def _touch(self, sizes: list[int], notes: list[Note]) -> tuple[tuple[int, int], ...]:
         pairs = list(zip(sizes, notes, strict=False))

@@ -37,8 +37,10 @@ def by_bytes(call: Call) -> Work:
 
 def _apply(call: Call) -> Work | None:
     namespace, _, name = call.name.rpartition("::")
-    if namespace in ("profiler", "prim"):
+    if namespace in ("profiler", "prim", "nccl", "stream") or call.name == "inductor::region":
         return NO_WORK
+    if call.name in ("inductor::pointwise", "inductor::reduction"):
+        return elementwise.generated(call)
     if namespace == "aten":
         known = OPERATORS.get(name) or OPERATORS.get(name.removesuffix("_"))
         if known and known.formula:

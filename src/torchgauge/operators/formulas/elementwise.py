@@ -42,8 +42,8 @@ _STYLES = {
     ),
 }
 _STYLE_OF = {name.strip("_"): style for style, (_, names) in _STYLES.items() for name in names.split()}
-# A `foreach` kernel takes about this many tensors, or this many elements, at a time.
-_TENSORS_PER_LAUNCH, _ELEMENTS_PER_LAUNCH = 48, 320 * 65536
+# A `foreach` kernel takes so many tensors, by the number of its lists, and so many chunks of them.
+_TENSORS_PER_LAUNCH, _CHUNKS_PER_LAUNCH, _CHUNK = (110, 64, 48, 36, 30), 320, 65536
 
 
 def _broadcast(specs: list[TensorSpec]) -> tuple[int, ...]:
@@ -118,6 +118,15 @@ def pointwise(call: Call) -> Work:
         row,
         in_place=in_place(call),
     )
+
+
+def generated(call: Call) -> Work:
+    """A kernel that a compiler has fused: it reads its arguments, and writes its outputs, once."""
+    largest = max((*call.inputs, *(call.outputs or ())), key=lambda spec: spec.numel)
+    return Work(
+        "reduction" if call.name.endswith("reduction") else "pointwise", float(largest.numel),
+        total_bytes(call.inputs), written(call, 0), largest.dtype, largest.numel, "generated",
+    )  # fmt: skip
 
 
 @prices(Class.POINTWISE, "glu glu_backward")
@@ -205,8 +214,16 @@ def dropout(call: Call) -> Work:
     return Work("random", float(x.numel), x.nbytes, x.nbytes + x.numel, x.dtype, x.numel, "bernoulli")
 
 
-def _launches(tensors: int, elements: float) -> int:
-    return max(math.ceil(tensors / _TENSORS_PER_LAUNCH), math.ceil(elements / _ELEMENTS_PER_LAUNCH))
+def _launches(tensors: list[TensorSpec], lists: int) -> int:
+    """A launch goes out whenever its table of tensors, or of chunks, is full."""
+    most = _TENSORS_PER_LAUNCH[min(lists, len(_TENSORS_PER_LAUNCH)) - 1]
+    launches = held = chunks = 0
+    for spec in tensors:
+        full, chunks = divmod(chunks + math.ceil(spec.numel / _CHUNK), _CHUNKS_PER_LAUNCH)
+        launches, held = launches + full, bool(chunks) if full else held + 1
+        if held == most:
+            launches, held, chunks = launches + 1, 0, 0
+    return launches + bool(chunks)
 
 
 def foreach(call: Call, single: Callable[[Call], Work | None]) -> Work | None:
@@ -221,6 +238,7 @@ def foreach(call: Call, single: Callable[[Call], Work | None]) -> Work | None:
             return None
         parts.append(part)
     elements = sum(part.elements for part in parts)
+    depth = sum(bool(specs_in(arg)) for arg in call.args if isinstance(arg, tuple)) + (not in_place(call))
     return replace(
         parts[0],
         flops=sum(part.flops for part in parts),
@@ -229,7 +247,7 @@ def foreach(call: Call, single: Callable[[Call], Work | None]) -> Work | None:
         elements=elements,
         access="dense",
         row=0,
-        kernels=_launches(count, elements),
+        kernels=_launches(call.inputs[:count], depth),
         tensors=count,
     )
 
@@ -241,10 +259,11 @@ def fused_update(call: Call) -> Work:
     updated = specs_in(call.args[0])
     read, elements = total_bytes(call.inputs), sum(spec.numel for spec in updated)
     optimizer = "_fused" in call.name
+    lists = sum(bool(arg) for arg in call.args[:5] if isinstance(arg, tuple))
     return Work(
         "pointwise", (10.0 if "adam" in call.name else 2.0) * elements, read,
         read - total_bytes(specs_in(call.args[1])) if optimizer else read, updated[0].dtype, elements,
-        "sqrt" if optimizer else "", kernels=_launches(len(updated), elements), tensors=len(updated),
+        "sqrt" if optimizer else "", kernels=_launches(updated, lists), tensors=len(updated),
     )  # fmt: skip
 
 

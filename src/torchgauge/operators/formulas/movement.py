@@ -39,6 +39,15 @@ def concatenate(call: Call) -> Work:
     )
 
 
+@prices(Class.COPY, "_chunk_cat split_with_sizes_copy")
+def regroup(call: Call) -> Work:
+    """One kernel copies many tensors into one, or one into many."""
+    sources = specs_in(call.args[0])
+    size, targets = total_bytes(sources), call.inputs[len(sources) :] or call.outputs or sources
+    elements = sum(spec.numel for spec in sources)
+    return Work("copy", 0.0, size, total_bytes(targets), targets[0].dtype, elements, "join")
+
+
 def _placed(call: Call) -> int:
     """The elements of the tensor that a padding or the backward pass of a view returns."""
     x, sizes = call.args[0], call.arg(1)

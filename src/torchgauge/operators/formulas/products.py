@@ -15,7 +15,9 @@ def _leading(matrix: TensorSpec) -> int:
 
 
 def _product(call: Call, left: TensorSpec, right: TensorSpec, batch: int, m: int, n: int, k: int) -> Work:
-    shape = Product(batch, m, n, k, leading=(_leading(left), _leading(right), n))
+    transposed = short_name(call) == "linear"
+    along_k = left.steps[-1] == 1, transposed or len(right.shape) < 2 or right.steps[-2] == 1
+    shape = Product(batch, m, n, k, leading=(_leading(left), _leading(right), n), along_k=along_k)
     output = written(call, batch * m * n * item_bytes(left.dtype))
     return Work(
         "matmul", shape.flops, total_bytes(call.inputs), output, left.dtype, batch * m * n, geometry=shape

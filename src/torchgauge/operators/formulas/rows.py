@@ -78,9 +78,8 @@ def softmax(call: Call) -> Work:
     )  # fmt: skip
 
 
-def _norm(call: Call, style: str, row: int = 0) -> Work:
+def _norm(call: Call, style: str, row: int, statistics: int = 0) -> Work:
     x, backward = _largest(call), "backward" in call.name
-    statistics = style in ("batch", "group")
     return Work(
         "norm",
         (8.0 if backward else 2.0 if style == "affine" else 5.0) * x.numel,
@@ -91,7 +90,8 @@ def _norm(call: Call, style: str, row: int = 0) -> Work:
         f"{style}_backward" if backward else style,
         "dense" if style == "layer" else image_access(x),
         row,
-        kernels=1 + (backward or statistics),
+        kernels=1 + (backward or style in ("batch", "group")),
+        statistics=statistics,
     )
 
 
@@ -106,7 +106,8 @@ def layer_norm(call: Call) -> Work:
 
 @prices(Class.REDUCTION, "native_group_norm native_group_norm_backward")
 def group_norm(call: Call) -> Work:
-    return _norm(call, "group")
+    x, groups = call.args[0], call.arg(8 if "backward" in call.name else 6, 1)
+    return _norm(call, "group", math.prod(x.shape[2:]), x.shape[0] * groups)
 
 
 @prices(
@@ -118,7 +119,8 @@ def group_norm(call: Call) -> Work:
 def batch_norm(call: Call) -> Work:
     """With stored statistics, batch norm is one multiply-add per element."""
     training = next((arg for arg in call.args if isinstance(arg, bool)), "_no_" not in call.name)
-    return _norm(call, "batch" if training or "backward" in call.name else "affine")
+    x, style = call.args[0], "batch" if training or "backward" in call.name else "affine"
+    return _norm(call, style, math.prod(x.shape[2:]), x.shape[1])
 
 
 @prices(Class.REDUCTION, "_weight_norm_interface _weight_norm_interface_backward")
