@@ -120,12 +120,15 @@ def execute(arguments, folder):
 
 def run_command(line, folder):
     program, *words = shlex.split(line, comments=True)
-    assert program in ("torchgauge", "python"), f"cannot run {line!r}; give the reason in NOT_RUN"
+    assert program in ("torchgauge", "python", "pytest"), f"cannot run {line!r}; give the reason in NOT_RUN"
     if program == "torchgauge":
         if words[0] in BRIEF:
             brief = [f"--{name.replace('_', '-')}={value}" for name, value in BRIEF[words[0]].items()]
-            words += [*brief, "--strict"]
+            end = words.index("--") if "--" in words else len(words)
+            words[end:end] = [*brief, "--strict"]
         words = ["-m", "torchgauge", *words]
+    if program == "pytest":
+        words = ["-m", "pytest", *words]
     done = execute(words, folder)
     # Whether the gate passes depends on the machine's speed.
     allowed = {0, 1} if "--fail-above" in words else {1} if "# exits with 1" in line else {0}

@@ -26,6 +26,7 @@ class Failure(msgspec.Struct):
     cause: Literal["exception", "exit", "signal", "out_of_memory", "timeout"]
     message: str
     traceback: str = ""
+    advice: str = ""
 
     def finding(self) -> Finding:
         advice = {
@@ -36,7 +37,7 @@ class Failure(msgspec.Struct):
             "timeout": "Raise --timeout if the case is slow rather than stuck.",
         }[self.cause]
         evidence = {"cause": self.cause, "traceback": self.traceback}
-        return Code.FAILED.error(self.message, advice, evidence)
+        return Code.FAILED.error(self.message, self.advice or advice, evidence)
 
 
 class Cause(msgspec.Struct):

@@ -34,6 +34,7 @@ class Topic(StrEnum):
     PRICING = "An estimate's time"
     MEMORY = "An estimate's memory"
     DEVICES = "Devices"
+    SCRIPTS = "Scripts and revisions"
 
 
 class Code(StrEnum):
@@ -106,7 +107,7 @@ class Code(StrEnum):
     EAGER_FALLBACK = ("eager_fallback", Topic.COMPILING, "bench profile",
         "Code that was meant to be compiled ran as eager code.",
         "Run with `TORCH_LOGS=recompiles,graph_breaks` and `--verbose`, or compile with `fullgraph=True`.")
-    GRAPH_BREAKS = ("graph_breaks", Topic.COMPILING, "bench profile",
+    GRAPH_BREAKS = ("graph_breaks", Topic.COMPILING, "bench profile estimate",
         "Graph breaks left part of the compiled code eager.",
         "Compile with `fullgraph=True`, which raises an error with the details of a break.")
     RECOMPILED = ("recompiled", Topic.COMPILING, "bench profile",
@@ -203,43 +204,58 @@ class Code(StrEnum):
         "`tg.profiling` timed no step outside the capture, so the profiler's distortion is not known.",
         "Pass `warmup=5` or so, to time steps before the capture.")
 
-    INPUT_WAIT = ("input_wait", Topic.TRACE_TIME, "trace",
+    INPUT_WAIT = ("input_wait", Topic.TRACE_TIME, "trace profile",
         "Waiting for data takes 5% of the step or more.",
         "Load ahead in more worker processes, or make decoding and augmentation cheaper.")
-    LAUNCH_BOUND = ("launch_bound", Topic.TRACE_TIME, "trace",
+    LAUNCH_BOUND = ("launch_bound", Topic.TRACE_TIME, "trace profile",
         "For 25% of the step or more, the device waits for the host to launch short kernels.",
         "Launch fewer, larger kernels: use CUDA graphs, fusion or a larger batch.")
-    SYNCHRONISATION = ("synchronisation", Topic.TRACE_TIME, "trace",
+    SYNCHRONISATION = ("synchronisation", Topic.TRACE_TIME, "trace profile",
         "Blocking calls leave the device idle for 5% of the step or more. It is `info` if they only block "
         "the host, for 10%.",
         "Keep `.item()`, `.cpu()`, printing and data-dependent shapes out of the step.")
     DEVICE_IDLE = ("device_idle", Topic.TRACE_TIME, "trace",
         "For half of the step or more, the device is idle while the host does other work.",
         "Warm up before the capture. Move that work to the device or out of the loop.")
-    COPIES = ("copies", Topic.TRACE_TIME, "trace",
+    COPIES = ("copies", Topic.TRACE_TIME, "trace profile",
         "Transfers that no compute hides take 5% of the step or more, or all copies and casts take 15%.",
         "Keep one dtype and layout. Copy from pinned memory with `non_blocking=True`.")
-    UNFUSED_POINTWISE = ("unfused_pointwise", Topic.TRACE_TIME, "trace",
+    UNFUSED_POINTWISE = ("unfused_pointwise", Topic.TRACE_TIME, "trace profile",
         "Fusing each run of four or more pointwise operators could save 5% of the step or more.",
         "Use `torch.compile`, which fuses such runs.")
-    MISALIGNED_MATMUL = ("misaligned_matmul", Topic.TRACE_TIME, "trace",
+    MISALIGNED_MATMUL = ("misaligned_matmul", Topic.TRACE_TIME, "trace profile",
         "Slow kernels for matrices with unaligned rows take 5% of the step or more.",
         "Pad the size that the finding names, such as a vocabulary of 50257 to 50304.")
-    LAYOUT_TRANSPOSES = ("layout_transposes", Topic.TRACE_TIME, "trace",
+    LAYOUT_TRANSPOSES = ("layout_transposes", Topic.TRACE_TIME, "trace profile",
         "Conversions between NCHW and NHWC around convolutions take 5% of the step or more.",
         "Convert both the model and its input to `torch.channels_last`.")
-    COMPILATION = ("compilation", Topic.TRACE_TIME, "trace",
+    COMPILATION = ("compilation", Topic.TRACE_TIME, "trace profile",
         "Compilation takes 1% of the steps or more, so these are not steady-state times.",
         "Run a few steps before profiling. If it recurs, `TORCH_LOGS=recompiles` says why.")
-    EXPOSED_COMMUNICATION = ("exposed_communication", Topic.TRACE_TIME, "trace",
-        "Collectives that no compute hides take 5% of the step or more.",
-        "Pass every rank's trace to look for a straggler. Otherwise overlap them, or send less.")
+    EXPOSED_COMMUNICATION = ("exposed_communication", Topic.TRACE_TIME, "trace profile estimate",
+        "Collectives that no compute hides take 5% of the step or more, or 10% in an estimate.",
+        "Look for a straggler in every rank's trace. Otherwise give each rank more work, or send less.")
     STRAGGLER = ("straggler", Topic.TRACE_TIME, "trace",
         "One rank is late in most steps, and the others wait for it.",
         "Run `torchgauge diff` on its trace and another rank's.")
     STRAGGLER_UNCLEAR = ("straggler_unclear", Topic.TRACE_TIME, "trace",
         "One rank differs, but there are too few steps or ranks to call it the straggler.",
         "Record several more steps, and pass every rank's trace.")
+    UNFUSED_OPTIMIZER = ("unfused_optimizer", Topic.TRACE_TIME, "trace profile",
+        "The optimizer makes several passes over the parameters, and one pass could save 15% of the step.",
+        "Pass `fused=True`, or compile the optimizer's step if it has no such option.")
+    MEMORY_GROWTH = ("memory_growth", Topic.TRACE_TIME, "trace profile",
+        "Each step leaves tensors or its autograd graph behind, so memory will run out.",
+        "Keep numbers from `.item()` in place of tensors, or empty the list that holds them.")
+    MOSTLY_PADDING = ("mostly_padding", Topic.TRACE_TIME, "profile",
+        "Over half of the positions in the batches are padding, and the model computes on them.",
+        "Pad to each batch's longest item, batch items of like length, or pack them.")
+    MANY_RECOMPILES = ("many_recompiles", Topic.TRACE_TIME, "profile",
+        "A function was compiled again and again after the first step, as a shape or a value changed.",
+        "Compile with `dynamic=True`, pad to a few fixed sizes, or pass a changing number as a tensor.")
+    PYTHON_PAUSES = ("python_pauses", Topic.TRACE_TIME, "profile",
+        "Long stretches of Python outside any operator take 15% of the step or more.",
+        "If they prepare input, move them into a DataLoader with workers. Otherwise run them less often.")
 
     TRUNCATED = ("truncated", Topic.TRACE_FILES, "trace diff",
         "The file is cut off. Totals may be too low, and device events may be missing.",
@@ -311,7 +327,7 @@ class Code(StrEnum):
         "A branch or a size depends on the data, and the estimate follows one outcome.",
         "Decide it with a constant or an axis, or compare with a real run using `--check`.")
     PRICED_AS_EAGER = ("priced-as-eager", Topic.CAPTURE, "estimate",
-        "The variant is compiled, and was priced as eager code.",
+        "The variant uses TorchScript or a back end other than Inductor, and was priced as eager code.",
         "Measure it with `bench`.")
     NO_OPERATORS = ("no-operators", Topic.CAPTURE, "estimate",
         "The step runs no tensor operation, so there was nothing to price.",
@@ -331,6 +347,22 @@ class Code(StrEnum):
     SEVERAL_GPUS = ("several-gpus", Topic.CAPTURE, "estimate",
         "The workload uses several GPUs, and was priced as if on one.",
         "Estimate each GPU's share as a workload of its own.")
+    COMPILER_MODELLED = ("compiler-modelled", Topic.CAPTURE, "estimate",
+        "The compiled code was priced by Inductor's rules, without compiling it.",
+        "`bench` on any machine lists the real graph breaks.")
+    COMPILER_NOT_FOLLOWED = ("compiler-not-followed", Topic.CAPTURE, "estimate",
+        "The compiled code has a setting, changing shapes or a pattern whose effect the estimate leaves out.",
+        "Measure it with `bench` before you rely on the gain.")
+    CUDA_GRAPHS_SKIPPED = ("cuda-graphs-skipped", Topic.CAPTURE, "estimate",
+        "CUDA graphs were asked for, and torch would run some of the code without them.",
+        "Keep the graph's tensors on the GPU, and make those that it changes buffers of the module.")
+    PERIODIC_STEP = ("periodic-step", Topic.CAPTURE, "estimate",
+        "The step's calls differ, as with gradient accumulation. Times are the mean of several calls, and "
+        "the peak is their largest.",
+        "Nothing, if those calls are typical. Otherwise make one step cover a whole period.")
+    IDLE_OPTIMIZER = ("idle-optimizer", Topic.CAPTURE, "estimate",
+        "An optimizer never stepped in the calls that were followed, so its state and its work are missing.",
+        "If it steps only now and then, make one step cover a whole period.")
 
     UNPRICED = ("unpriced", Topic.PRICING, "estimate profile",
         "An operator has no formula. `estimate` prices it by its bytes alone, and `profile` gives no rates.",
@@ -353,12 +385,26 @@ class Code(StrEnum):
     NOT_CHECKED = ("not-checked", Topic.PRICING, "estimate",
         "With `--check`, the real run failed, or was left out for lack of memory.",
         "Check a smaller size, or run `bench` to see the failure in full.")
+    COMPILING_PAYS = ("compiling-pays", Topic.PRICING, "estimate",
+        "The compiled step is estimated to be faster than the same operators without the compiler.",
+        "Compare `tg.eager` with `tg.compile` for the exact pair.")
+    COMPILING_GAINS_LITTLE = ("compiling-gains-little", Topic.PRICING, "estimate",
+        "The compiled step is estimated to be less than 5% faster than the same operators without the "
+        "compiler, or slower.",
+        "Measure both before paying for compilation. A step bound by the host may gain from "
+        "`mode=\"reduce-overhead\"`.")
+    NO_COMMUNICATION = ("no-communication", Topic.PRICING, "estimate",
+        "With `--ranks`, the step sends nothing to other ranks, so it was priced as separate copies.",
+        "If the code was written for one GPU, add `--parallel`.")
+    ASSUMED_LINKS = ("assumed-links", Topic.PRICING, "estimate",
+        "The network, or the links inside a node, were assumed.",
+        "Give `--network`, or set `link` and `link_gbs` in a device file.")
 
     DOES_NOT_FIT = ("does-not-fit", Topic.MEMORY, "estimate",
-        "The step's peak is more than the device's memory for tensors.",
+        "The memory that the allocator must reserve is more than the device has for tensors.",
         "Use a smaller batch, checkpointing or lower precision. `--fit` finds the largest size that fits.")
     TIGHT_FIT = ("tight-fit", Topic.MEMORY, "estimate",
-        "The peak is over 90% of the device's memory for tensors, and fragmentation can take the rest.",
+        "The allocator reserves over 90% of the device's memory, or must release its cache to make room.",
         "Leave some room, or set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.")
     NO_LARGEST = ("no-largest", Topic.MEMORY, "estimate",
         "With `--fit`, no value of the axis fits, or the peak does not grow with it.",
@@ -366,6 +412,10 @@ class Code(StrEnum):
     FIT_CUT_SHORT = ("fit-cut-short", Topic.MEMORY, "estimate",
         "The search of `--fit` ended at an error in the workload, not for lack of memory.",
         "Try larger values yourself if the workload accepts only some, such as multiples of 8.")
+    MEMORY_GROWS = ("memory-grows", Topic.MEMORY, "estimate",
+        "Every step keeps more memory. The step does not fit if that fills the device within 1,000 steps, "
+        "or those that `--items` takes.",
+        "Keep numbers instead of tensors, move them to the CPU, or clear what holds them.")
 
     STALE_CALIBRATION = ("stale-calibration", Topic.DEVICES, "estimate",
         "The saved calibration no longer matched this machine, and has been made again.",
@@ -373,4 +423,18 @@ class Code(StrEnum):
     DAMAGED_DEVICE = ("damaged-device", Topic.DEVICES, "devices",
         "A saved device file cannot be read.",
         "Mend or delete the file.")
+
+    SCRIPT_STEPS = ("script_steps", Topic.SCRIPTS, "bench profile estimate",
+        "How a script's steps were found, and what was left out of them.",
+        "If that is not the step that you mean, name a function or a module with `--step`.")
+    SHORT_SCRIPT = ("short_script", Topic.SCRIPTS, "bench profile",
+        "The script ended before all the steps that were wanted, so the result rests on fewer.",
+        "Give the script more steps or epochs. It is stopped as soon as it has been measured.")
+    REGRESSED = ("regressed", Topic.SCRIPTS, "bench profile",
+        "With `--refs` and `--fail-above`: a later revision is slower by more than that, fails, or gives "
+        "another answer.",
+        "`profile --refs` says where the time went.")
+    GATE_PASSED = ("gate_passed", Topic.SCRIPTS, "bench profile",
+        "With `--refs` and `--fail-above`: no later revision is surely slower by more than that.",
+        "Nothing.")
     # fmt: on
