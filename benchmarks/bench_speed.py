@@ -2,7 +2,7 @@
 
 The two take turns, each run in a new interpreter, after one run of each that fills Inductor's cache. A point
 lasts from its first progress report to its result. The whole call adds importing torch and listing the cases.
-Run it with nothing else running.
+A second table has the accuracy of both checkouts' verdicts on the eager variants. Run it with nothing else running.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from bench_accuracy import report
 
 import torchgauge as tg
 
@@ -29,7 +30,8 @@ import torchgauge as tg
 note = lambda *_: reports.append(time.monotonic())
 record = tg.bench(sys.argv[1], threads=json.loads(sys.argv[2]), progress=note)
 assert record.passed(strict=True)
-print(json.dumps([time.monotonic() - reports[0], time.monotonic() - began]))
+cases = [(each.speedup.value, each.verdict) for each in record.results[1:]]
+print(json.dumps([time.monotonic() - reports[0], time.monotonic() - began, cases]))
 """
 
 
@@ -51,16 +53,24 @@ def main():
     parser.add_argument("other", metavar="CHECKOUT", help="the other checkout, such as a git worktree")
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--eager-only", action="store_true")
     arguments = parser.parse_args()
     checkouts = [HERE.parents[1], arguments.other]
     print("| Point | Timed | Here | There | Share, median and range |\n|---|---|---|---|---|")
-    for name, target in TARGETS.items():
+    trials = []
+    for name, target in list(TARGETS.items())[: 1 if arguments.eager_only else None]:
         for checkout in checkouts * ("compiled" in name):
             run(checkout, target, arguments.threads)
         pairs = []
         for number in range(arguments.pairs):
             order = -1 if number % 2 else 1
             pairs.append([run(each, target, arguments.threads) for each in checkouts[::order]][::order])
+        trials += [
+            {"tool": tool, "threads": arguments.threads, "cases": cases}
+            for pair in pairs
+            for tool, (*_, cases) in zip(["here", "there"], pair, strict=True)
+            if "compiled" not in name
+        ]
         for at, what in enumerate(["The point", "The whole call"]):
             ours, theirs = ([pair[side][at] for pair in pairs] for side in (0, 1))
             shares = [a / b for a, b in zip(ours, theirs, strict=True)]
@@ -68,6 +78,8 @@ def main():
             print(
                 f"| {name} | {what} | {median(ours):.1f} s | {median(theirs):.1f} s | {spread} |", flush=True
             )
+    print()
+    report(trials)
 
 
 if __name__ == "__main__":

@@ -26,21 +26,37 @@ def codes(result):
 @pytest.mark.parametrize("luck", [0.005, 0.05])
 def test_intervals_cover_the_truth_for_all_variants_at_once(luck):
     truths, covered, alarms = [1, 1, 1, 2], 0, 0
-    for seed in range(200):
+    for seed in range(400):
         machine = Machine([0.003] + [0.003 / truth for truth in truths], seed, luck)
         _, *others = simulate(machine, budget_s=0.6, max_warmup_s=0.5)
         covered += all(
             r.speedup.low <= truth <= r.speedup.high for r, truth in zip(others, truths, strict=True)
         )
         alarms += any(each.verdict in ("faster", "slower") for each in others[:3])
-    assert covered >= 184
-    assert alarms <= 12
+    assert covered >= 368
+    assert alarms <= 24
 
 
 def test_five_percent_more_work_is_found_through_the_drift():
     results = [simulate(Machine([0.003, 0.003, 0.00315], seed)) for seed in range(40)]
     assert sum(each[2].verdict == "slower" for each in results) >= 38
     assert sum("never_levelled" in codes(case) for each in results for case in each) <= 3
+
+
+def test_a_doubtful_difference_gets_as_many_rounds_again():
+    results = [simulate(Machine([0.003, 0.00315], seed, luck=0.03))[1] for seed in range(60)]
+    once = [simulate(Machine([0.003, 0.00315], seed, luck=0.03), rounds=8)[1] for seed in range(60)]
+    assert {len(each.samples_s) for each in results} == {6, 8, 12, 16}
+    assert {len(each.samples_s) for each in once} == {8}
+    assert sum(each.verdict == "slower" for each in results) >= 5 + sum(
+        each.verdict == "slower" for each in once
+    )
+
+
+def test_a_second_look_adds_no_false_alarms():
+    results = [simulate(Machine([0.003, 0.003], seed, luck=0.2))[1] for seed in range(400)]
+    assert sum(len(each.samples_s) > 8 for each in results) > 200
+    assert sum(each.verdict in ("faster", "slower") for each in results) <= 24
 
 
 @pytest.mark.parametrize("cost", [1e-6, 1e-3, 1.0, 60.0])

@@ -17,8 +17,6 @@ from torchgauge.records.options import Options
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import Case
 
-_SHORT_CALL_S = 0.02
-
 Timing = Callable[[list[Measured], Progress], None]
 
 
@@ -48,10 +46,8 @@ def measure(
         index for index in running if cases[index].peak_bytes is None and stage.restarts and not timing
     ]
     tasks: list[Callable[[], object]] = [*checker.first_runs()]
-    # A meter makes only a few calls, which matter only if they are long.
-    calling = bool(tasks) or any(each.wall_s > _SHORT_CALL_S for each in running.values())
     tasks += [partial(_meter, stage, index, cases[index]) for index in unmetered]
-    stage.side_by_side(tasks, width(stage, [*running.values()], calling))
+    stage.side_by_side(tasks, width(stage, [*running.values()]))
     for index, known in running.items():
         case = cases[index]
         if index and cases[0].running:

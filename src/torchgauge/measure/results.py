@@ -29,9 +29,7 @@ def point_results(
             result.findings.append(findings.no_baseline())
             continue
         assert case.pilot and cases[0].pilot
-        result.speedup = stats.speedup(
-            baseline.samples_s[: len(result.samples_s)], result.samples_s, len(rivals)
-        )
+        result.speedup = speedup_of(case, cases[0], len(rivals))
         result.verdict = stats.verdict(result.speedup, margin)
         result.break_even_calls = _break_even(baseline, result)
         result.findings += findings.about_verdict(result, margin, on_device=bool(case.pilot.facts.devices))
@@ -39,6 +37,10 @@ def point_results(
         if result.break_even_calls and case.pilot.facts.compile_cache_hits:
             result.findings.append(_cached_compilation())
     return results
+
+
+def speedup_of(case: Measured, baseline: Measured, rivals: int) -> Interval:
+    return stats.speedup(baseline.samples_s[: len(case.rounds)], case.samples_s, rivals / case.risk_share)
 
 
 def _summarise(result: CaseResult, case: Measured, options: Options) -> None:
@@ -51,7 +53,7 @@ def _summarise(result: CaseResult, case: Measured, options: Options) -> None:
     assert case.pilot
     facts, blocks = case.pilot.facts, [block for process in case.rounds for block in process]
     result.status = "mismatch" if case.check.mismatch else "ok"
-    result.samples_s = [[block.seconds for block in process] for process in case.rounds]
+    result.samples_s = case.samples_s
     time = stats.time_interval(result.samples_s)
     result.median_s, result.low_s, result.high_s = time.value, time.low, time.high
     result.mean_s = fmean(block.seconds for block in blocks)

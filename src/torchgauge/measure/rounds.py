@@ -5,7 +5,9 @@ import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchgauge.measure import stats
 from torchgauge.measure.measurements import Measured, Pilot
+from torchgauge.measure.results import speedup_of
 from torchgauge.measure.scheduler import Player, Scheduler
 from torchgauge.measure.stage import Progress, Runner, Stage, fit, release
 from torchgauge.measure.warmup import BLOCK_S, lead_in, warm_up
@@ -21,6 +23,8 @@ Hopeless = Callable[[Measured, Measured], bool]
 _BUDGET_S = 0.75
 _ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 8, 6, 3
 _LONGEST_BLOCK_S = 0.05
+# Looking twice gives chance two tries, so the two looks share the allowed rate of false alarms.
+_FIRST_LOOK_SHARE = 0.8
 
 
 class Timed:
@@ -128,6 +132,17 @@ class _Budget:
         return [1] * max(round(seconds / self._turn_s), 3 if self._slowest_s < 0.5 else 1)
 
 
+def _in_doubt(cases: list[Measured], options: Options) -> bool:
+    """Whether a variant seems to differ by more than the margin, but may not."""
+    baseline, margin = cases[0], options.margin_percent / 100
+    rivals = [each for each in cases[1:] if each.running and baseline.running]
+    speedups = [speedup_of(each, baseline, len(rivals)) for each in rivals if not each.dropped]
+    return any(
+        stats.verdict(each, margin) == "undecided" and max(each.value, 1 / each.value) > 1 + margin
+        for each in speedups
+    )
+
+
 def time_rounds(
     stage: Stage,
     cases: list[Measured],
@@ -149,16 +164,31 @@ def time_rounds(
 
     def run(alternate: bool) -> None:
         timed = [
-            Timed(stage, at, cases[at], options, max(1, round(block_s / each.wall_s)))
+            Timed(stage, at, cases[at], options, max(1, math.ceil(block_s / each.wall_s - 0.2)))
             for at, each in pilots.items()
         ]
         (chance or random).shuffle(timed)
         device = next((name for each in pilots.values() for name in each.facts.devices), options.device)
         reference = None if alternate else stage.open_reference(device)
         players: list[Player] = [*timed, *([_Kernels(reference, cases)] if reference else [])]
-        scheduler = Scheduler(stage, players, _Budget(timed, options), alternate, drop, chance)
+        budget = _Budget(timed, options)
+        looks_twice = not (options.rounds or options.budget_s or budget.rounds == _SLOW_STEP_ROUNDS)
+
+        def after_round(done: int) -> None:
+            drop(done)
+            if (
+                done == budget.rounds
+                and cases[0].risk_share == _FIRST_LOOK_SHARE
+                and _in_doubt(cases, options)
+            ):
+                budget.rounds *= 2
+                for case in cases:
+                    case.risk_share = 1 - _FIRST_LOOK_SHARE
+
+        scheduler = Scheduler(stage, players, budget, alternate, after_round, chance)
         for case in map(cases.__getitem__, pilots):
             case.rounds, case.reference_s, case.alternated, case.load = [], [], alternate, scheduler.load
+            case.risk_share = _FIRST_LOOK_SHARE if looks_twice else 1.0
         scheduler.run(progress)
         if reference:
             release(reference)

@@ -48,7 +48,7 @@ Seat = tuple[int, Player]
 
 
 class Pace(Protocol):
-    """How much to measure, from costs alone: stopping once a result looked significant would mislead."""
+    """How much to measure."""
 
     rounds: int
 
@@ -59,7 +59,7 @@ class Pace(Protocol):
 class Scheduler:
     """With `alternate`, one process is in memory at a time, and the first round keeps the players' order.
 
-    `after_round` may take players out.
+    `after_round` may take players out, or raise the pace's `rounds`.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Scheduler:
         self._warming = 1 if alternate else width(stage, self._pilots)
         self._runners: dict[Seat, Runner[Any]] = {}
         self._turns: list[int] = []
-        self._starting_s = 0.0
+        self._starting_s, self._shown = 0.0, 0.0
         self._gpus = gpus.Monitor({uuid for each in self._pilots for uuid in each.facts.gpus})
         self.load = Load(len(usable_cpus()))
 
@@ -107,7 +107,8 @@ class Scheduler:
 
     def _finished(self, done: int, progress: Progress) -> None:
         self._after_round(done)
-        progress(done / self._pace.rounds)
+        self._shown = max(self._shown, done / self._pace.rounds)
+        progress(self._shown)
 
     def _playing(self, number: int) -> list[Player]:
         playing = [each for each in self._players if each.plays(number)]

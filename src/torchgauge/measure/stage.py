@@ -66,6 +66,7 @@ class Stage(Protocol):
 
 MOST_AT_ONCE = 12
 _ROOM, SPARE_ROOM = 0.85, 0.5
+_CROWDED_SLOWDOWN = 8
 
 
 def fit(stage: Stage, pilots: Sequence[Pilot], room: float = _ROOM) -> bool:
@@ -81,17 +82,19 @@ def width(stage: Stage, pilots: Sequence[Pilot], calling: bool = True) -> int:
         each.facts.self_contained and all(d.startswith("cuda") for d in each.facts.devices) for each in pilots
     ):
         return 1
-    count = min(stage.cores // max(map(_cores_needed, pilots if calling else ()), default=1), MOST_AT_ONCE)
+    count = min(stage.cores // (_cores_needed(pilots) if calling else 1), MOST_AT_ONCE)
     while count > 1 and not all(fit(stage, [each] * count, SPARE_ROOM) for each in pilots):
         count -= 1
     return max(count, 1)
 
 
-def _cores_needed(pilot: Pilot) -> int:
-    """Threads that outnumber the cores wait for each other, which matters once calls outweigh the start."""
-    threads = pilot.facts.settings.get("threads")
-    calls_matter = not pilot.facts.devices and pilot.warmup_calls * pilot.wall_s > pilot.start_s / 4
-    return threads if calls_matter and isinstance(threads, int) else 1
+def _cores_needed(pilots: Sequence[Pilot]) -> int:
+    """Threads that outnumber the cores spin while they wait for each other, which only compiling repays."""
+    on_cpu = [each for each in pilots if not each.facts.devices]
+    lost_s = _CROWDED_SLOWDOWN * sum(each.warmup_calls * each.wall_s for each in on_cpu)
+    if lost_s < sum(each.first_call_s for each in pilots):
+        return 1
+    return max((n for each in on_cpu if isinstance(n := each.facts.settings.get("threads"), int)), default=1)
 
 
 @contextmanager

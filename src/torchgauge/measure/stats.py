@@ -20,21 +20,21 @@ def prepare() -> None:
     threading.Thread(target=t_quantile, args=(1, 1), daemon=True).start()
 
 
-def t_quantile(freedom: float, comparisons: int = 1) -> float:
+def t_quantile(freedom: float, comparisons: float = 1) -> float:
     """The half-width of an interval in standard errors, widened for several comparisons (Bonferroni)."""
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / max(comparisons, 1)))
 
 
-def mean_interval(values: Sequence[float], comparisons: int = 1) -> Interval:
+def mean_interval(values: Sequence[float], comparisons: float = 1) -> Interval:
     """Student's interval for the mean of two or more independent values."""
     centre = fmean(values)
     half = t_quantile(len(values) - 1, comparisons) * stdev(values) / math.sqrt(len(values))
     return Interval(centre, centre - half, centre + half)
 
 
-def log_interval(logs: Sequence[float], comparisons: int = 1) -> Interval:
+def log_interval(logs: Sequence[float], comparisons: float = 1) -> Interval:
     return exponential(mean_interval(logs, comparisons))
 
 
@@ -49,7 +49,7 @@ def time_interval(samples: Samples) -> Interval:
     return Interval(centre, centre * spread.low / spread.value, centre * spread.high / spread.value)
 
 
-def speedup(baseline: Samples, variant: Samples, comparisons: int = 1) -> Interval:
+def speedup(baseline: Samples, variant: Samples, comparisons: float = 1) -> Interval:
     """Baseline time over variant time. Samples at the same place were timed in the same turn."""
     logs = [
         median(math.log(before / after) for before, after in zip(ours, theirs, strict=True))

@@ -30,7 +30,8 @@ class Options(msgspec.Struct, kw_only=True, frozen=True):
         float | None, About("Seconds of timing per case.", "S", "0.75; more if starts are slow")
     ] = None
     rounds: Annotated[
-        int | None, About("Processes per case.", "N", "8; 6 if costly, 3 for steps over 5 s")
+        int | None,
+        About("Processes per case.", "N", "8; 6 if costly, 3 for steps over 5 s; twice that if in doubt"),
     ] = None
     warmup_s: Annotated[float | None, About("Warm every process up for at least this many seconds.", "S")] = (
         None
