@@ -399,6 +399,10 @@ class Code(StrEnum):
     ASSUMED_LINKS = ("assumed-links", Topic.PRICING, "estimate",
         "The network, or the links inside a node, were assumed.",
         "Give `--network`, or set `link` and `link_gbs` in a device file.")
+    ITEMS_ARE_STEPS = ("items-are-steps", Topic.PRICING, "estimate",
+        "`--items` was given, and the step does not say how many items it handles, so each step counts as "
+        "one.",
+        "Return `tg.Step(step, items=...)`, or give `--items` the number of steps.")
 
     DOES_NOT_FIT = ("does-not-fit", Topic.MEMORY, "estimate",
         "The memory that the allocator must reserve is more than the device has for tensors.",
