@@ -24,13 +24,17 @@ from torchgauge.records.options import Options, documented
 from torchgauge.workers import dask_queue
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads.bundles import bundle
-from torchgauge.workloads.sources import Case, Target, resolve
+from torchgauge.workloads.sources import Arguments, AsScript, Case, Target, resolve
 
 
 @documented
 def bench(
-    target: Target,
+    target: Target | None = None,
     *,
+    script: AsScript = False,
+    args: Arguments = (),
+    step: str | None = None,
+    vary: Mapping[str, Any] | None = None,
     set: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: object = "cpu",
@@ -59,6 +63,10 @@ def bench(
 
     Args:
         target: A file, `file.py::name`, a dotted module, a study, or a decorated function.
+        script: A file or "-m module" to run as it is, in place of a workload; or True if `target` is one.
+        args: The script's arguments. `{name}` in them is filled in from `vary` or `set`.
+        step: The script's function or module that makes a step, if it is not the optimizer's step.
+        vary: Values to compare, by name: `{"workers": [0, 4]}`. The first is the baseline.
         set: Values or labels by axis: `{"batch": [1, 8], "mode": "eager"}`.
         timeout: Seconds that setup, or one call of the step, may take.
         save: A JSON file, rewritten after every point.
@@ -70,7 +78,7 @@ def bench(
         worker_wait: Seconds to wait for a new worker, once `cluster` has lost its last usable one.
     """
     options = Options.among(locals())
-    source, saved = resolve(target), _saved_file(resume, save)
+    source, saved = resolve(target, script, args, step, vary), _saved_file(resume, save)
     save = saved if save is None else save
     if save is not None:
         check_writable(save)

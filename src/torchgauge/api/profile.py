@@ -6,23 +6,32 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from torchgauge.errors import InputError
 from torchgauge.estimates import devices
 from torchgauge.explain.findings import find_limits, limits_of
+from torchgauge.explain.profile_script import profile_script
 from torchgauge.explain.profiling import profile_point, trace_paths
+from torchgauge.measure.stage import Progress
 from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.device import Device
 from torchgauge.records.options import Options, documented
-from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord
+from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord, ProfileResult
+from torchgauge.workers import torchrun
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
-from torchgauge.workloads.sources import Target, resolve
+from torchgauge.workloads.sources import Arguments, AsScript, Case, Target, resolve
 
 
 @documented
 def profile(
-    target: Target,
+    target: Target | None = None,
     *,
+    script: AsScript = False,
+    args: Arguments = (),
+    step: str | None = None,
+    vary: Mapping[str, Any] | None = None,
     set: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: object = "cpu",
@@ -48,6 +57,10 @@ def profile(
 
     Args:
         target: A workload, `file.py`, `file.py::name`, a dotted module, or a study.
+        script: A file or "-m module" to run as it is, in place of a workload; or True if `target` is one.
+        args: The script's arguments. `{name}` in them is filled in from `vary` or `set`.
+        step: The script's function or module that makes a step, if it is not the optimizer's step.
+        vary: Values to compare, by name: `{"workers": [0, 4]}`. The first is the baseline.
         set: Values or labels by axis.
         steps: Marked steps in each capture; by default as many as the budget allows.
         rounds: Pairs of processes per case, one timed and one profiled. 5, or 3 for a slow step.
@@ -70,7 +83,11 @@ def profile(
         overhead=bool(overhead),
     )
     options = Options.among(locals())
-    source = resolve(target)
+    source = resolve(target, script, args, step, vary)
+    if source.script and overhead:
+        raise InputError(
+            "--overhead needs many runs of one step, and a script is started once; use a workload"
+        )
     if save is not None:
         check_writable(save)
     folder = None if traces is None else _make_folder(traces)
@@ -79,6 +96,13 @@ def profile(
         if limits is not None and limits != "cpu":
             devices.find(limits)  # an unknown name is refused before anything runs
         plan = launcher.plan(source, set, preset, seed)
+        if place := torchrun.place():
+            if not source.script or len(plan.cases) > 1:
+                raise InputError(
+                    "under torchrun, profile takes one --script; start torchgauge with --ranks instead"
+                )
+            plan.points = [[replace(case, point=case.point | {"rank": place.rank}) for case in plan.cases]]
+            save = None if place.rank else save
         paths = trace_paths(plan.cases, folder) if folder else {}
         for path in paths.values():
             check_writable(path)
@@ -99,11 +123,14 @@ def profile(
 
         if limits is None or options.device != "cpu":
             limits_on(None)
+
+        def measure(cases: list[Case], report: Progress) -> list[ProfileResult]:
+            if source.script and len(cases) == 1:
+                return profile_script(launcher, cases[0], options, wanted, limits_on, paths.get(id(cases[0])))
+            return profile_point(launcher, cases, options, wanted, limits_on, paths, report)
+
         sweep = Sweep(record, len(plan.points), len(plan.points), save, progress, on_point)
-        return sweep.run(
-            plan.points,
-            lambda cases, report: profile_point(launcher, cases, options, wanted, limits_on, paths, report),
-        )
+        return sweep.run(plan.points, measure)
 
 
 def _make_folder(path: str | os.PathLike[str]) -> Path:

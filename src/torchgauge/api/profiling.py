@@ -15,6 +15,7 @@ from torchgauge._torch.settings import numeric_settings
 from torchgauge.errors import InputError
 from torchgauge.explain import findings
 from torchgauge.explain.captures import cost_factor
+from torchgauge.explain.profiling import some_steps
 from torchgauge.explain.recording.capture import Capture, event_costs, refuse_second_profiler
 from torchgauge.explain.recording.heap import holes_for_records
 from torchgauge.explain.tables import Analysis, Pricing, ran_nothing
@@ -186,16 +187,11 @@ class Profiling:
         if not ended:
             return steps
         if len(steps) > 1 and ran_nothing(trace, steps.of(trace) == 0):
-            return _some(steps, slice(1, None))
-        return _some(steps, slice(ended))
+            return some_steps(steps, range(1, len(steps)))
+        return some_steps(steps, range(ended))
 
 
 profiling = Profiling
-
-
-def _some(steps: Steps, part: slice) -> Steps:
-    columns = (steps.host_start_ns, steps.host_end_ns, steps.start_ns, steps.end_ns)
-    return Steps(steps.source, steps.names[part], steps.thread, *(column[part] for column in columns))
 
 
 def _no_steps_before(timed_after: bool) -> Finding:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from torchgauge.cli.options import declared, target_options, verbose_option
+from torchgauge.cli.options import declared, target_options, vary_option, verbose_option
 from torchgauge.cli.output import Outputs, output_options
 from torchgauge.errors import InputError
 from torchgauge.records.options import DECLARED
@@ -13,9 +13,13 @@ from torchgauge.records.options import DECLARED
 
 @click.command()
 @target_options
-@click.argument("saved", required=False)
+@vary_option
 @declared(*(name for name in DECLARED if name not in ("preset", "threads")))
-@click.option("--resume", is_flag=True, help="Keep the points already in SAVED, or in the --json file.")
+@click.option(
+    "--resume",
+    is_flag=True,
+    help="Keep the points already in the file named after TARGET, or in the --json file.",
+)
 @click.option("--cluster", metavar="ADDRESS", help="Send points to this Dask scheduler.")
 @click.option(
     "--worker-wait",
@@ -28,11 +32,11 @@ from torchgauge.records.options import DECLARED
 @output_options
 def bench(
     target: str,
-    saved: str | None,
     outputs: Outputs,
     resume: bool,
     strict: bool,
     verbose: bool,
+    saved: tuple[str, ...] = (),
     **options: Any,
 ) -> None:
     """Find which variant of a workload is fastest, and check that all give the same answer.
@@ -41,9 +45,12 @@ def bench(
     """
     from torchgauge.api.bench import bench
 
-    if saved is not None and not resume:
-        raise InputError(f"bench takes one target, and got {saved!r} too; list values as --set axis=1,2")
+    if extra := saved[resume:]:
+        raise InputError(
+            f"bench takes one target, and got {extra[0]!r} too; list values as --set axis=1,2, "
+            "or add --script to run a script with arguments"
+        )
     outputs.protect([target.partition("::")[0]])
     with outputs.sweeping(verbose) as hooks:
-        record = bench(target, resume=saved or resume, **hooks, **options)
+        record = bench(target, resume=saved[0] if saved else resume, **hooks, **options)
     sys.exit(0 if record.passed(strict) else 1)

@@ -1,14 +1,17 @@
 """The options of the commands that run a workload."""
 
+import functools
 import json
 import math
 from collections.abc import Callable
+from typing import Any
 
 import click
 
 from torchgauge.errors import InputError
 from torchgauge.records.base import Label
 from torchgauge.records.options import DECLARED, About
+from torchgauge.workloads.scripts.planning import as_typed
 
 Command = Callable[..., None]
 
@@ -38,15 +41,53 @@ verbose_option = click.option("--verbose", is_flag=True, help="Show all that the
 
 
 def target_options(command: Command) -> Command:
-    """TARGET, `--set`, `--preset`, `--threads`, `--timeout` and `--strict`, named as in the Python API."""
+    """TARGET, `--set`, `--preset`, `--threads`, `--timeout` and `--strict`, named as in the Python API.
+
+    For `--script`, `target` is the script, and the command also gets `script`, `args` and `step`.
+    """
+
+    @functools.wraps(command)
+    def with_target(
+        words: tuple[str, ...], script: str | None, module: str | None, set: tuple[str, ...], **options: Any
+    ) -> None:
+        if module is not None and script:
+            raise InputError("give a script's file or -m MODULE, not both")
+        if module is not None or script:
+            words = (script or f"-m {module}", *words)
+        if not words:
+            raise click.UsageError("Missing argument 'TARGET', or --script FILE.")
+        if is_script := script is not None or module is not None:
+            options |= {"script": True, "args": words[1:]}
+        elif words[1:] and "resume" in options:
+            options["saved"] = words[1:]
+        elif words[1:]:
+            raise InputError(
+                f"got {words[1]!r} after the target; list values as --set axis=1,2, "
+                "or add --script to run a script with arguments"
+            )
+        options = {name: value for name, value in options.items() if name != "step" or value is not None}
+        command(target=words[0], set=parse_settings(set, "--set", is_script), **options)
+
     options: list[Callable[[Command], Command]] = [
-        click.argument("target"),
+        click.argument("words", nargs=-1, metavar="TARGET | --script FILE [-- ARGUMENTS]"),
+        click.option(
+            "--script",
+            is_flag=False,
+            flag_value="",
+            metavar="FILE",
+            help="Run this script as it is, and find its steps. What follows -- is the script's.",
+        ),
+        click.option("-m", "module", metavar="MODULE", help="The script is this module, as for python -m."),
+        click.option(
+            "--step",
+            metavar="NAME",
+            help="The script's function or module that makes a step.  [default: the optimizer's step]",
+        ),
         click.option(
             "--set",
             "set",
             multiple=True,
             metavar="AXIS=V1,V2",
-            callback=lambda _context, _option, given: parse_settings(given),
             help="Choose an axis's values, or select them by label. May be repeated.",
         ),
         declared("preset", "threads"),
@@ -60,20 +101,32 @@ def target_options(command: Command) -> Command:
         ),
         click.option("--strict", is_flag=True, help="Exit with 1 if any case fails."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return functools.reduce(lambda made, option: option(made), reversed(options), with_target)
 
 
-def parse_settings(given: tuple[str, ...]) -> dict[str, list[Label]]:
-    """`("batch=1,8", "mode=eager")` as labels by axis. Repeating an axis adds to its values."""
+vary_option = click.option(
+    "--vary",
+    multiple=True,
+    metavar="NAME=V1,V2",
+    callback=lambda _context, _option, given: parse_settings(given, "--vary", as_text=True),
+    help="Compare values for {NAME} in a script's arguments. The first is the baseline.",
+)
+
+
+def parse_settings(
+    given: tuple[str, ...], flag: str = "--set", as_text: bool = False
+) -> dict[str, list[Label]]:
+    """`("batch=1,8", "mode=eager")` as labels by axis. Repeating an axis adds to its values.
+
+    `as_text` is for a script, which must get each value as it was typed.
+    """
     chosen: dict[str, list[Label]] = {}
     for setting in given:
         axis, _, text = setting.partition("=")
         values = _split(text)
-        if not axis.strip() or not all(values):
-            raise InputError(f"--set takes AXIS=VALUE or AXIS=V1,V2, not {setting!r}")
-        chosen.setdefault(axis.strip(), []).extend(map(_scalar, values))
+        if not axis.strip() or not (any if as_text else all)(values):
+            raise InputError(f"{flag} takes AXIS=VALUE or AXIS=V1,V2, not {setting!r}")
+        chosen.setdefault(axis.strip(), []).extend(map(as_typed if as_text else _scalar, values))
     return chosen
 
 

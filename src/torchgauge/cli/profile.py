@@ -5,14 +5,16 @@ from typing import Any
 
 import click
 
-from torchgauge.cli.options import declared, target_options, verbose_option
+from torchgauge.cli.options import declared, target_options, vary_option, verbose_option
 from torchgauge.cli.output import Outputs, output_options
 from torchgauge.records.options import About
 from torchgauge.reports.document import View
+from torchgauge.workers import torchrun
 
 
 @click.command()
 @target_options
+@vary_option
 @click.option("--traces", metavar="DIR", help="Keep a Chrome trace per case in this folder.")
 @click.option("--overhead", is_flag=True, help="Also measure what each profiler option costs.")
 @click.option(
@@ -47,6 +49,9 @@ def profile(
     from torchgauge.api.profile import profile
 
     outputs.protect([target.partition("::")[0]])
+    if (place := torchrun.place()) and place.rank:  # the first rank reports for all
+        profile(target, **options)
+        return
     with outputs.sweeping(verbose, View(limit or None, depth or None)) as hooks:
         record = profile(target, **hooks, **options)
     sys.exit(0 if record.passed(strict) else 1)

@@ -43,6 +43,8 @@ class Recording:
     session: "session.Session"
     rehearsal: Rehearsal
     turns: list[Turn] = field(default_factory=list)
+    kept: list[int] | None = None
+    """The places of the marked steps that count, if not all do."""
 
 
 @dataclass(eq=False)

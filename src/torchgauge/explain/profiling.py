@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -31,7 +31,7 @@ from torchgauge.records.options import Options
 from torchgauge.records.profile import ProfileOptions, ProfileResult
 from torchgauge.traces.events import Kind
 from torchgauge.traces.model import load
-from torchgauge.traces.steps import find_steps
+from torchgauge.traces.steps import Steps, find_steps
 from torchgauge.workers.handle import WorkerError
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import Case
@@ -70,7 +70,7 @@ def profile_point(
     progress: Progress = lambda _: None,
 ) -> list[ProfileResult]:
     launcher.preload(overhead.Meter)
-    variants = [_Variant(case, limits, (traces or {}).get(id(case))) for case in cases]
+    variants = [ResultMaker(case, limits, (traces or {}).get(id(case))) for case in cases]
     share = 0.5 if wanted.overhead else 1.0
     with WorkerStage(launcher, cases, options) as stage:
         rounds = ProfileRounds(stage, options, wanted, lambda at, case, each: variants[at].read(each, case))
@@ -103,7 +103,7 @@ def profile_point(
     return [each.result for each in variants]
 
 
-class _Variant:
+class ResultMaker:
     """Builds one case's result from its captures, as they arrive, and then from its unprofiled times."""
 
     def __init__(self, case: Case, limits: LimitsOn, keep: Path | None) -> None:
@@ -183,13 +183,22 @@ class _Variant:
         return ProfileResult(workload=case.workload, point=case.point, variant=case.variant, status="ok")
 
 
+def some_steps(steps: Steps, places: Sequence[int]) -> Steps:
+    columns = (steps.host_start_ns, steps.host_end_ns, steps.start_ns, steps.end_ns)
+    names = [steps.names[at] for at in places]
+    return Steps(steps.source, names, steps.thread, *(column[list(places)] for column in columns))
+
+
 def _analyse(recording: Recording) -> Analysis:
     trace = load(recording.path, inputs=recording.detail.shapes)
     found = np.count_nonzero(trace.events.named(STEP_MARK) & trace.events.of_kind(Kind.ANNOTATION))
-    marked = sum(turn.steps for turn in recording.turns)
+    marked = recording.kept[-1] + 1 if recording.kept else sum(turn.steps for turn in recording.turns)
     if trace.events.truncated or found < marked:
         raise WorkerError(Failure("exception", f"the trace is cut short, with {found} of {marked} steps"))
-    analysis = Analysis(trace, find_steps(trace), recording.rehearsal.costs)
+    steps = find_steps(trace, STEP_MARK if recording.kept else None)
+    if recording.kept:
+        steps = some_steps(steps, [at for at in recording.kept if at < len(steps)])
+    analysis = Analysis(trace, steps, recording.rehearsal.costs)
     if analysis.is_empty:
         raise WorkerError(Failure("exception", findings.EMPTY))
     return analysis

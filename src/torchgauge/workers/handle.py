@@ -1,6 +1,7 @@
 """The parent's handle on one worker process."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -20,6 +21,12 @@ from torchgauge.workloads import Skip
 
 _POLL_S = 0.25
 _KEPT_OUTPUT_BYTES = 16_000
+_QUOTED_LINES, _QUOTED_WIDTH = 12, 300
+
+# What Kineto prints whenever a profiler starts or stops, and what it and Inductor say on finding no GPU.
+CHATTER = re.compile(
+    r"(USDT|STAGE|ERROR|WARNING):[\d-]+ [\d:]+ \d+:\d+ \w+\.cpp:\d+\]|.* No CUDA runtime is found, using"
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,6 +39,22 @@ class WorkerError(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
         self.failure = failure
+
+
+class OutOfSteps(WorkerError):
+    """A script ended, after `steps` steps."""
+
+    def __init__(self, message: str, steps: int) -> None:
+        super().__init__(Failure("exit", message))
+        self.steps = steps
+
+
+def refusal(failure: Failure, lead: str = "") -> InputError:
+    """For a fault that leaves nothing to report."""
+    error = InputError(lead + failure.message)
+    if failure.traceback:
+        error.add_note(failure.traceback)
+    return error
 
 
 def is_alive(pid: int) -> bool:
@@ -55,7 +78,7 @@ class Worker(Generic[Hosted]):
         stacks: Path,
         timeout_s: float | None,
         stop: Callable[[int], int],
-        log: Callable[[str], None],
+        log: Callable[[str, bool], None],
     ) -> None:
         self.pid, self.timeout_s = pid, timeout_s
         self._connection, self._output, self._stacks = connection, output, stacks
@@ -64,6 +87,8 @@ class Worker(Generic[Hosted]):
         self._last_output = ""
         self.spared_s = 0.0
         """What the compiler's chores took in the server, which a process of its own would have spent."""
+        self.script: str | None = None
+        """The name of the script that it runs, if it does. A fault then comes with the last output."""
 
     def __enter__(self) -> Self:
         return self
@@ -102,6 +127,14 @@ class Worker(Generic[Hosted]):
         return self._exit_code
 
     def _request(self, action: str, name: Name | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._exchange(action, name, args, kwargs)
+        except WorkerError as error:
+            if self.script:
+                _word_for_script(error, self.script, self._quoted_output(_QUOTED_LINES))
+            raise
+
+    def _exchange(self, action: str, name: Name | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._exit_code is not None:
             raise WorkerError(Failure("exit", "the process has already ended"))
         self._signal_group(signal.SIGCONT)
@@ -116,15 +149,18 @@ class Worker(Generic[Hosted]):
         self._drain_output()
         if kind == "value":
             return value
+        if kind == "ended":
+            raise OutOfSteps(*value)
         raise {"skip": Skip, "input": InputError, "machine": MachineError, "failure": WorkerError}[kind](
             value
         )
 
     def _wait(self) -> None:
         # Counting polls leaves out any time for which the user suspended the whole command.
-        waited = 0.0
+        waited, beat = 0.0, self._stacks.stat().st_mtime_ns
         while not self._connection.poll(_POLL_S):
-            waited += _POLL_S
+            earlier, beat = beat, self._stacks.stat().st_mtime_ns
+            waited = (waited + _POLL_S) * (beat == earlier)
             self._drain_output()
             if not is_alive(self.pid):  # its children may still hold the socket open
                 raise EOFError
@@ -145,20 +181,42 @@ class Worker(Generic[Hosted]):
         if code == -signal.SIGKILL:
             return Failure("out_of_memory", "killed by SIGKILL, which usually means out of memory", stack)
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        words = "\n".join(self._last_output.splitlines()[-5:])
-        details = "\n".join(filter(None, [stack, words and f"Last output:\n{shareable(words)}"]))
+        details = "\n".join(filter(None, [stack, "" if self.script else self._quoted_output(5)]))
         return Failure("signal", f"crashed with {name} ({signal.strsignal(-code)})", details)
+
+    def _quoted_output(self, count: int) -> str:
+        """A progress bar writes one line many times over, and counts once."""
+        lines = (line.rstrip().rpartition("\r")[2] for line in self._last_output.split("\n"))
+        kept = [line[:_QUOTED_WIDTH] for line in lines if line and not CHATTER.match(line)][-count:]
+        return shareable("\n".join(["Last output:", *kept])) if kept else ""
 
     def _drain_output(self) -> None:
         """Pass on the end of what was printed, and empty the file so that a chatty step fills no disk."""
         if size := self._output.stat().st_size:
             with self._output.open("r+b") as file:
                 file.seek(max(0, size - _KEPT_OUTPUT_BYTES))
-                self._last_output = file.read(_KEPT_OUTPUT_BYTES).decode(errors="replace")
+                new = file.read(_KEPT_OUTPUT_BYTES).decode(errors="replace")
                 file.truncate(0)
-            self._log(self._last_output)
+            self._last_output = (self._last_output + new)[-_KEPT_OUTPUT_BYTES:]
+            self._log(new, not self.script)
 
     def _signal_group(self, number: int) -> None:
         if self._exit_code is None:
             with suppress(OSError):
                 os.killpg(self.pid, number)
+
+
+def _word_for_script(error: WorkerError, script: str, output: str) -> None:
+    failure = error.failure
+    if failure.message.startswith("EOFError: EOF when reading a line") or "in getpass" in failure.traceback:
+        failure.message = f"{script} asked for input, and gets none here; give it the answer as an argument"
+    elif failure.cause == "timeout":
+        failure.message = (
+            f"{script} {failure.message} without ending a step; raise --timeout if it is slow, "
+            "or name the function that makes a step with --step"
+        )
+    elif not isinstance(error, OutOfSteps):
+        failure.message = (
+            f"{script} {'raised' if failure.cause == 'exception' else 'failed:'} {failure.message}"
+        )
+    failure.traceback = "\n".join(filter(None, [failure.traceback, output]))

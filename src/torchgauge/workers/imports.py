@@ -2,11 +2,11 @@
 
 import os
 import sys
-import sysconfig
 from typing import Any
 
 from torchgauge._torch import chores
 from torchgauge.workers.forkserver import Inheritance
+from torchgauge.workloads.scripts.reading import is_library
 
 # Slow to import, and harmless to a variant that does not use them. Any other library that only one
 # variant imports might patch torch, and must not reach the rest.
@@ -38,7 +38,7 @@ def watch() -> None:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
             frame = frame.f_back
-        if not _is_library(frame.f_code.co_filename):
+        if not is_library(frame.f_code.co_filename):
             _variables[os.fsdecode(name)] = os.fsdecode(value)
         putenv(name, value)
 
@@ -51,7 +51,7 @@ def report(shared: bool) -> tuple[list[Inheritance], dict[str, str]]:
     `shared` says that every variant runs what this worker has run, so that any library will do.
     """
     new = [name for name in list(sys.modules) if name not in _inherited]
-    libraries = [name for name in new if shared and _is_library(_file_of(name))]
+    libraries = [name for name in new if shared and is_library(_file_of(name))]
     parts = [name for name in new if name.startswith(_HARMLESS_PARTS) and not name.startswith(_NOT_PARTS)]
     groups = [
         Inheritance((*(name for name in _HARMLESS if name in new), *libraries)),
@@ -63,8 +63,3 @@ def report(shared: bool) -> tuple[list[Inheritance], dict[str, str]]:
 
 def _file_of(module: str) -> str:
     return getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
-
-
-def _is_library(file: str) -> bool:
-    installed = {"site-packages", "dist-packages"}.intersection(file.split(os.sep))
-    return bool(installed) or file.startswith(sysconfig.get_path("stdlib"))

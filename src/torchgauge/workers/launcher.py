@@ -17,10 +17,12 @@ from torchgauge.records.base import Label, name_labels
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workers import remote
 from torchgauge.workers.forkserver import ForkServer, Inheritance
-from torchgauge.workers.handle import Worker, WorkerError, is_alive
+from torchgauge.workers.handle import CHATTER, Worker, WorkerError, is_alive, refusal
 from torchgauge.workers.scratch import make_scratch
 from torchgauge.workloads import Skip
+from torchgauge.workloads.bundles import refuse_script
 from torchgauge.workloads.grids import selection
+from torchgauge.workloads.scripts import planning
 from torchgauge.workloads.sources import Plan, Source
 from torchgauge.workloads.stop import stop_if_importing
 
@@ -39,10 +41,6 @@ Planner = Callable[[Source, Mapping[str, Sequence[Label]], str | None, int], Pla
 DEFAULT_TIMEOUT_S = 900.0
 _MOST_LOGGED_LINES = 40
 _SHORTEST_IMPORT_TIMEOUT_S = 60.0
-# What Kineto prints whenever a profiler starts or stops, and what it and Inductor say on finding no GPU.
-_CHATTER = re.compile(
-    r"(USDT|STAGE|ERROR|WARNING):[\d-]+ [\d:]+ \d+:\d+ \w+\.cpp:\d+\]|.* No CUDA runtime is found, using"
-)
 # The time and process id in torch's log lines, which would make every repeat look new.
 _STAMP = re.compile(r"^\[?[DIWE]\d{3,4} [\d:.]+( \d+)? ")
 
@@ -80,6 +78,7 @@ class Launcher:
         self._server = ForkServer(self.scratch, self._variables, forks)
         self._environments: dict[str, Environment] = {}
         self._preparing_s = 0.0
+        self._script: str | None = None
         self._live: set[int] = set()
         # What the server holds or is to import. What it learned, with the seconds of its chores once they
         # are done, may be given up again.
@@ -137,7 +136,7 @@ class Launcher:
         self._live.add(pid)
         worker = Worker[None](pid, connection, output, stacks, None, self._stop, self._log)
         worker.call(machine.prepare, list(map(os.path.abspath, sys.path)), self.threads)
-        worker.timeout_s = self.timeout_s
+        worker.timeout_s, worker.script = self.timeout_s, self._script
         worker.spared_s = sum(seconds or 0.0 for seconds in self._learned.values())
         return worker
 
@@ -175,7 +174,7 @@ class Launcher:
         """Describe this machine, and refuse a device that it lacks."""
         if (name := str(device)) not in self._environments:
             with self.worker() as worker:
-                worker.timeout_s = None
+                worker.timeout_s = worker.script = None
                 try:
                     self._environments[name] = worker.call(machine.environment, name)
                 except WorkerError as error:
@@ -191,6 +190,11 @@ class Launcher:
         planner: Planner = cases.plan,
     ) -> Plan:
         """List the cases. The source is imported in a worker, so nothing in it can harm this process."""
+        if source.script:
+            self._script = source.label
+            self.expect("torch._dynamo")
+            return planning.plan(source, selection(select or {}), preset, seed)
+        refuse_script(source)
         with self.worker() as worker:
             if self.timeout_s is not None:  # a tight limit is meant for steps, and libraries import slowly
                 worker.timeout_s = max(self.timeout_s, min(10 * self.timeout_s, _SHORTEST_IMPORT_TIMEOUT_S))
@@ -200,10 +204,7 @@ class Launcher:
             except Skip as skip:
                 raise InputError(f"{source.label} skips itself when imported: {skip}") from None
             except WorkerError as error:
-                refusal = InputError(f"cannot import {source.label}: {error.failure.message}")
-                if error.failure.traceback:
-                    refusal.add_note(error.failure.traceback)
-                raise refusal from None
+                raise refusal(error.failure, f"cannot import {source.label}: ") from None
         if any("compile" in name_labels(case.variant) for case in plan.cases):
             self.expect("torch._dynamo", "torch._inductor.compile_fx")  # once, and not in the pilot too
         return plan
@@ -246,12 +247,12 @@ class Launcher:
             time.sleep(0.002)
         return self._server.ask("reap", pid)
 
-    def _log(self, output: str) -> None:
-        """Log what workloads print: everything at DEBUG, and otherwise the first few distinct lines."""
+    def _log(self, output: str, shown: bool) -> None:
+        """Log what workloads print: everything at DEBUG, and if `shown` the first few distinct lines."""
         for line in output.splitlines():
             words = _STAMP.sub("", line)
-            worth_showing = line.strip() and words not in self._logged and not _CHATTER.match(line)
-            if worth_showing and len(self._logged) < _MOST_LOGGED_LINES:
+            worth_showing = line.strip() and words not in self._logged and not CHATTER.match(line)
+            if shown and worth_showing and len(self._logged) < _MOST_LOGGED_LINES:
                 self._logged.add(words)
                 logger.info(line)
             else:

@@ -6,6 +6,7 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,15 @@ from typing import Any, NoReturn
 from torchgauge.errors import InputError, is_disk_full, no_scratch
 from torchgauge.records.failures import describe
 from torchgauge.workloads import Skip
+from torchgauge.workloads.scripts.facts import ScriptEnded
+
+_dump: int | None = None
+
+
+def beat() -> None:
+    """Tell the parent that a long request is getting on, so that its timeout starts again."""
+    if _dump is not None:
+        os.utime(_dump)
 
 
 def serve(channel: int, output: str, stacks: str) -> NoReturn:
@@ -21,13 +31,14 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
     Replies have their own socket, so nothing that a workload prints can reach them. `output` takes
     what is printed, and `stacks` the Python stack after a crash or on SIGUSR1.
     """
+    global _dump
     os.set_inheritable(channel, False)
     log = os.open(output, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     with suppress(OSError):  # when memory runs out, the kernel should pick a worker and not the parent
         Path("/proc/self/oom_score_adj").write_text("1000")
-    dump = os.open(stacks, os.O_WRONLY)
+    _dump = dump = os.open(stacks, os.O_WRONLY)
     faulthandler.enable(dump, all_threads=False)
     faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
 
@@ -45,6 +56,8 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
             reply = "value", value
         except Skip as skip:
             reply = "skip", str(skip)
+        except ScriptEnded as ending:
+            reply = "ended", (str(ending), ending.steps)
         except InputError as error:
             reply = "input", str(error)
         except BaseException as error:
@@ -69,4 +82,5 @@ def _raised_by_us(error: BaseException) -> bool:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), *sys.argv[2:])
+    # `beat` is called in the module of this name, which `__main__` is not.
+    import_module("torchgauge.workers.serving").serve(int(sys.argv[1]), *sys.argv[2:])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchgauge.workloads.sources import Source, package_root
+from torchgauge.workloads.sources import Source, no_workload, package_root
 
 
 class Bundle(msgspec.Struct, frozen=True):
@@ -47,6 +47,43 @@ def bundle(source: Source, file: str) -> Bundle:
                 waiting.append(found)
     named = {path.relative_to(root).as_posix(): data for path, data in files.items()}
     return Bundle(main.relative_to(root).as_posix(), named)
+
+
+def refuse_script(source: Source) -> None:
+    """Importing a script would run it. So one that cannot hold a workload is refused by its text."""
+    file = Path(source.path or Path(*(source.module or "").split(".")).with_suffix(".py").absolute())
+    if not file.is_file():
+        return
+    found, trees = bundle(source, str(file)), {}
+    for name, code in found.files.items():
+        with suppress(SyntaxError, ValueError):
+            trees[name] = ast.parse(source.text if source.path and name == found.main else code)
+    words = (
+        str(getattr(node, field, "")).lower()
+        for tree in trees.values()
+        for node in ast.walk(tree)
+        for field in ("id", "attr", "name", "module")
+    )
+    if found.main not in trees or any(word == "workload" or "torchgauge.studies" in word for word in words):
+        return
+    nodes = list(ast.walk(trees[found.main]))
+    imported = {a.asname or a.name for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names}
+    passed_on = imported - {node.id for node in nodes if isinstance(node, ast.Name)}
+    running = (
+        each for each in trees[found.main].body if not isinstance(each, ast.FunctionDef | ast.ClassDef)
+    )
+    kinds = {type(node) for each in running for node in ast.walk(each)}
+    # A name that is imported and never used may be a workload from an installed package.
+    if kinds & {ast.For, ast.While} or (
+        ast.Call in kinds and not (passed_on and _only_arranges(trees[found.main]))
+    ):
+        raise no_workload(source)
+
+
+def _only_arranges(tree: ast.Module) -> bool:
+    """Whether all its calls come before its last import, as those that set `sys.path` do."""
+    last = max((each.lineno for each in tree.body if isinstance(each, ast.ImportFrom)), default=0)
+    return all(node.lineno < last for node in ast.walk(tree) if isinstance(node, ast.Call))
 
 
 def _imported(path: Path, code: bytes, search: list[Path]) -> Iterator[Path]:

@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy
@@ -12,12 +12,11 @@ import torch
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.base import Label
 from torchgauge.workloads import Step, transforming
-from torchgauge.workloads.grids import labels_of
+from torchgauge.workloads.grids import check_count, labels_of
 from torchgauge.workloads.loading import import_source, load
 from torchgauge.workloads.loops import Loop
+from torchgauge.workloads.scripts.running import ScriptRun
 from torchgauge.workloads.sources import Case, Plan, Source
-
-MOST_CASES = 10_000
 
 
 def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | None, seed: int = 0) -> Plan:
@@ -40,9 +39,7 @@ def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | No
     # In a file of several workloads, a label that only some have selects those.
     if refusals and not any(set(select) & set(workloads[name].axes) for name in chosen):
         raise refusals[0]
-    count = sum(compare.count() * sweep.count() for compare, sweep in chosen.values())
-    if count > MOST_CASES:
-        raise InputError(f"{source.label} has {count:,} cases, past the limit of {MOST_CASES:,}; use --set")
+    check_count(source.label, sum(compare.count() * sweep.count() for compare, sweep in chosen.values()))
     return Plan(
         [
             [Case(source, name, labels_of(point), labels_of(variant), preset, seed) for variant in compare]
@@ -63,6 +60,18 @@ def seed_everything(seed: int) -> None:
 def open_step(case: Case, device: torch.device) -> Iterator[Step]:
     """Run a case's setup, seeded, and hold open whatever contexts it yields from."""
     seed_everything(case.seed)
+    with _open_script(case) if case.source.script else _open_workload(case, device) as step:
+        if case.transforms:
+            transforming.apply(case.transforms, device)
+        yield step
+
+
+def _open_script(case: Case) -> AbstractContextManager[Step]:
+    return nullcontext(ScriptRun(case).step())
+
+
+@contextmanager
+def _open_workload(case: Case, device: torch.device) -> Iterator[Step]:
     workload = load(case.source)[case.workload]
     arguments = workload.arguments(case.preset, case.point, case.variant)
     if workload.takes_device:
@@ -75,8 +84,6 @@ def open_step(case: Case, device: torch.device) -> Iterator[Step]:
             stack.callback(made.close)
             stack.callback(next, made, None)
             made = next(made, None)
-        if case.transforms:
-            transforming.apply(case.transforms, device)
         step = as_step(case.workload, made)
         if isinstance(step.run, Loop):
             stack.callback(step.run.close)
@@ -85,6 +92,8 @@ def open_step(case: Case, device: torch.device) -> Iterator[Step]:
 
 def cleans_up(case: Case) -> bool:
     """Whether its setup yields, and so may have something to undo."""
+    if case.source.script:
+        return False
     return inspect.isgeneratorfunction(inspect.unwrap(load(case.source)[case.workload].setup))
 
 

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.base import Label, Labels, name_labels
 
+MOST_CASES = 10_000
+
 GridSpec = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
@@ -138,6 +140,11 @@ def selection(given: Mapping[str, Any]) -> dict[str, list[Label]]:
     """The labels that `set={"batch": [1, 8], "mode": tg.eager}` asks for."""
     lists = {axis: each if isinstance(each, list | tuple | range) else [each] for axis, each in given.items()}
     return {axis: [choice.label for choice in _axis(axis, values)] for axis, values in lists.items()}
+
+
+def check_count(target: str, cases: int) -> None:
+    if cases > MOST_CASES:
+        raise InputError(f"{target} has {cases:,} cases, past the limit of {MOST_CASES:,}; use --set")
 
 
 def labels_of(combination: Combination) -> Labels:

@@ -7,9 +7,9 @@ import sys
 import types
 from pathlib import Path
 
-from torchgauge.errors import InputError, unknown
+from torchgauge.errors import unknown
 from torchgauge.workloads import Workload
-from torchgauge.workloads.sources import Source, no_such_target, package_root
+from torchgauge.workloads.sources import Source, no_such_target, no_workload, package_root
 from torchgauge.workloads.stop import importing_workload
 
 _modules: dict[str, types.ModuleType] = {}
@@ -24,11 +24,13 @@ def import_source(source: Source) -> types.ModuleType:
 
 
 def load(source: Source) -> dict[str, Workload]:
-    """The workloads that the source names."""
+    """The workloads that the source names. A script has none, and is not imported."""
+    if source.script:
+        return {}
     module = import_source(source)
     found = {name: value for name, value in vars(module).items() if isinstance(value, Workload)}
     if not found:
-        raise InputError(f"{source.label} has no workload; decorate a setup function with @tg.workload")
+        raise no_workload(source)
     if source.name:
         if source.name not in found:
             raise unknown(f"workload in {source.label},", source.name, found)
@@ -37,6 +39,11 @@ def load(source: Source) -> dict[str, Workload]:
     own = {name: each for name, each in found.items() if each.setup.__module__ == module.__name__} or found
     first_names = {id(each): name for name, each in reversed(own.items())}
     return {name: each for name, each in own.items() if first_names[id(each)] == name}
+
+
+def remember_text(path: str, text: str) -> None:
+    """Tracebacks and TorchScript read source through linecache, which keeps an entry that has no date."""
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
 
 
 def _import(name: str, folder: str | None) -> types.ModuleType:
@@ -61,8 +68,7 @@ def _run_file(source: Source) -> types.ModuleType:
         name += "_workload"
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__, module.__package__ = str(path), ".".join(packages)
-    # Tracebacks and TorchScript read source through linecache, which keeps an entry that has no date.
-    linecache.cache[str(path)] = (len(source.text), None, source.text.splitlines(keepends=True), str(path))
+    remember_text(str(path), source.text)
     with importing_workload():
         exec(compile(source.text, path, "exec", dont_inherit=True), vars(module))
     return module

@@ -2,24 +2,39 @@
 
 import ast
 import os
+import re
+import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from importlib.util import decode_source
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from torchgauge.errors import InputError, unknown
-from torchgauge.records.base import Labels
+from torchgauge.records.base import Label, Labels
 from torchgauge.records.transforms import Transform
 from torchgauge.workloads.definition import Workload
+from torchgauge.workloads.grids import selection
 
 Target = str | os.PathLike[str] | Workload
+AsScript = str | os.PathLike[str] | bool | None
+Arguments = str | Sequence[object]
 
 _STUDIES = Path(__file__).parents[1] / "studies"
 
 
+class Script(msgspec.Struct, frozen=True):
+    """How to run a source as `__main__`. `step` names the function or module that makes a step."""
+
+    arguments: tuple[str, ...] = ()
+    step: str | None = None
+    vary: tuple[tuple[str, tuple[Label, ...]], ...] = ()
+
+
 class Source(msgspec.Struct, frozen=True):
-    """A file or a dotted module, and perhaps one workload in it.
+    """A file or a dotted module, and perhaps one workload in it, or else a `script`.
 
     A file's text travels along, so that editing it during a run cannot change what is measured.
     `label` is the name for reports, and has no folder in it.
@@ -31,6 +46,7 @@ class Source(msgspec.Struct, frozen=True):
     path: str | None = None
     text: str = ""
     folder: str | None = None  # where to look for `module`, in place of the current folder
+    script: Script | None = None
 
 
 class Case(msgspec.Struct, frozen=True):
@@ -64,8 +80,28 @@ def studies() -> dict[str, str]:
     }
 
 
-def resolve(target: Target) -> Source:
-    """Find `file.py`, `file.py::name`, a dotted module, a study, or the file of a decorated function."""
+def resolve(
+    target: Target | None,
+    script: AsScript = False,
+    args: Arguments = (),
+    step: str | None = None,
+    vary: Mapping[str, Any] | None = None,
+) -> Source:
+    """Find `file.py`, `file.py::name`, a dotted module, a study, or the file of a decorated function.
+
+    `script` is a file or "-m module" to run as a script, or True if `target` is.
+    """
+    if script:
+        if (script is True) == (target is None):
+            raise InputError("give one script to run, as in --script train.py, and its arguments after --")
+        return _of_script(target if script is True else script, args, step, vary or {})
+    for what, given in (("arguments after --", args), ("--step", step), ("--vary", vary)):
+        if given:
+            raise InputError(
+                f"only a script takes {what}; add --script, or choose a workload's cases with --set"
+            )
+    if target is None:
+        raise InputError("give a workload's file, a study, or --script train.py")
     if isinstance(target, Workload):
         return _of_object(target)
     if not isinstance(target, str | os.PathLike):
@@ -96,6 +132,14 @@ def no_such_target(name: str) -> InputError:
     return unknown("file, module or study", name, _study_files())
 
 
+def no_workload(source: Source) -> InputError:
+    script = source.label if source.path else f"-m {source.label}"
+    return InputError(
+        f"{source.label} has no workload; to measure it as it is, use --script {script}, "
+        "or else decorate a setup function with @tg.workload"
+    )
+
+
 def _study_files() -> dict[str, Path]:
     return {path.stem.replace("_", "-"): path for path in sorted(_STUDIES.glob("[!_]*.py"))}
 
@@ -110,6 +154,25 @@ def _of_file(path: Path, name: str | None) -> Source:
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path} is not valid Python: {error}") from None
     return Source(path.name, name, path=os.path.abspath(path), text=text)
+
+
+def _of_script(script: object, args: Arguments, step: str | None, vary: Mapping[str, Any]) -> Source:
+    if not isinstance(script, str | os.PathLike):
+        raise InputError(f'a script is a file or "-m module", not a {type(script).__name__}')
+    if not (step is None or (isinstance(step, str) and all(map(str.isidentifier, re.split("[.:]", step))))):
+        raise InputError(f"--step takes the name of a function or a module, such as train_step, not {step!r}")
+    if not isinstance(vary, Mapping):
+        raise InputError(f'vary takes values by name, as in {{"workers": [0, 4]}}, not {vary!r}')
+    try:
+        words = shlex.split(args) if isinstance(args, str) else list(map(str, args))
+    except (TypeError, ValueError):
+        raise InputError(f"args must be a list of the script's arguments, not {args!r}") from None
+    how = Script(tuple(words), step, tuple((axis, tuple(each)) for axis, each in selection(vary).items()))
+    if not (place := os.fspath(script)).startswith("-m"):
+        return msgspec.structs.replace(_of_file(Path(place).expanduser(), None), script=how)
+    if not all(part.isidentifier() for part in (module := place[2:].strip()).split(".")):
+        raise InputError(f"-m takes a dotted module, not {module!r}")
+    return Source(module, module=module, script=how)
 
 
 def _of_object(workload: Workload) -> Source:
