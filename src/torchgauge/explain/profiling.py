@@ -195,7 +195,7 @@ def _analyse(recording: Recording) -> Analysis:
     marked = recording.kept[-1] + 1 if recording.kept else sum(turn.steps for turn in recording.turns)
     if trace.events.truncated or found < marked:
         raise WorkerError(Failure("exception", f"the trace is cut short, with {found} of {marked} steps"))
-    steps = find_steps(trace, STEP_MARK if recording.kept else None)
+    steps = find_steps(trace, "ProfilerStep#" if recording.kept else None)
     if recording.kept:
         steps = some_steps(steps, [at for at in recording.kept if at < len(steps)])
     analysis = Analysis(trace, steps, recording.rehearsal.costs)

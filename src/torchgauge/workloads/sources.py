@@ -170,7 +170,8 @@ def _of_script(script: object, args: Arguments, step: str | None, vary: Mapping[
     how = Script(tuple(words), step, tuple((axis, tuple(each)) for axis, each in selection(vary).items()))
     if not (place := os.fspath(script)).startswith("-m"):
         return msgspec.structs.replace(_of_file(Path(place).expanduser(), None), script=how)
-    if not all(part.isidentifier() for part in (module := place[2:].strip()).split(".")):
+    module = place[2:].strip()
+    if not all(part.isidentifier() for part in module.split(".")):
         raise InputError(f"-m takes a dotted module, not {module!r}")
     return Source(module, module=module, script=how)
 

@@ -27,6 +27,7 @@ OPTIMIZER = "optimizer"
 _MAKES_OPTIMIZER = re.compile(r"(^|\.)optim\.|(?i:optimi[sz]er)|(^|\.)(SGD|Adam\w*|RMSprop)$|Trainer$")
 # A critic may step five times for each step of its generator. An optimizer that waits longer is not in use.
 _PATIENCE = 8
+_TRACERS = ("torch.jit._trace", "torch.fx._symbolic_trace", "torch.export.", "torch.onnx.")
 _SURE_AFTER = 3
 _MOST_SEARCHES = 50
 
@@ -64,7 +65,7 @@ class Finder:
         self._root: nn.Module | None = None
         self._others: Counter[int] = Counter()
         self._depth = self._root_depth = self._root_calls = self._function_depth = self._searches = 0
-        self._found_function = False
+        self._found_function, self._largest = False, 0
 
     def install(self) -> None:
         os.register_at_fork(after_in_child=lambda: setattr(self, "_thread", None))
@@ -83,7 +84,7 @@ class Finder:
         return threading.get_ident() == self._thread
 
     def mark_functions(self, tree: ast.Module) -> None:
-        """Decorate the script's functions that `--step` names. One that is nested can be reached no other way."""
+        """Decorate the script's functions that `--step` names. Nested ones can be reached no other way."""
         for name, node in _definitions(tree, ""):
             if self._named and f".{name}".endswith(f".{self._named}"):
                 node.decorator_list.insert(0, ast.copy_location(ast.Name(DECORATOR, ast.Load()), node))
@@ -207,7 +208,7 @@ class Finder:
         module = args[0]
         if self._named:
             self._search(module)
-        elif self._depth == 1 and not self._root_depth and (size := _size(module)):
+        elif self._depth == 1 and not self._root_depth and not _is_tracing() and (size := _size(module)):
             self.calls[_class_name(module)] += 1
             if self._trains:
                 if torch.is_grad_enabled():  # and not an evaluation before the training
@@ -223,15 +224,16 @@ class Finder:
                 self._output = result
 
     def _consider(self, module: nn.Module, size: int) -> None:
-        """A larger module takes over, and so does one that loops where the largest ran only once."""
+        """A larger module takes over, and so does one that loops while the largest stands idle."""
         if self._root is None:
             to_come = reading.calls_to_come(reading.stack(), surely=True)
             self._waits = any(map(_MAKES_OPTIMIZER.search, to_come))
             if self._waits:
                 return
         self._others[id(module)] += 1
-        loops = self._others[id(module)] >= _PATIENCE and self._root_calls == 1
-        if self._root is None or (module is not self._root and (loops or size > _size(self._root))):
+        loops = self._others[id(module)] >= _PATIENCE
+        if module is not self._root and (loops or size > self._largest):
+            self._largest = max(size, self._largest)
             self._choose(module)
 
     def _choose(self, module: nn.Module, running: bool = True) -> None:
@@ -247,6 +249,7 @@ class Finder:
             if self._root_depth > 1 or self._differentiating:  # checkpointing calls it again
                 return
             self._root_calls += 1
+            self._others.clear()
             if self._root_calls == _SURE_AFTER or self._named:
                 self.stop_looking()
             if self._root_calls == 1:
@@ -316,6 +319,11 @@ def _size(module: nn.Module) -> int:
     return weights or int(
         isinstance(module, torch.jit.ScriptModule) or "quantized" in str(list(map(type, module.modules())))
     )
+
+
+def _is_tracing() -> bool:
+    """Whether the call is torch's own, to make a graph of the model."""
+    return any(str(frame.f_globals.get("__name__")).startswith(_TRACERS) for frame in reading.frames())
 
 
 def _class_name(module: nn.Module) -> str:

@@ -44,7 +44,7 @@ def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | No
 
 
 def arguments(case: Case) -> list[str]:
-    """With each `{axis}` filled in. An argument that is left empty is dropped, so that a flag can be varied."""
+    """With each `{axis}` filled in. One that is left empty is dropped, so that a flag can be varied."""
     assert case.source.script
     values = {axis: _spelled(label) for axis, label in (case.point | case.variant).items()}
     given = case.source.script.arguments

@@ -34,7 +34,7 @@ class Observer(Protocol):
 
 
 class ScriptRun:
-    """Making this runs the script's setup. It is never resumed once we are done, so it has nothing to close."""
+    """Making this runs the script's setup. It is left where it stands, so there is nothing to close."""
 
     def __init__(self, case: Case) -> None:
         assert case.source.script
@@ -177,8 +177,8 @@ class ScriptRun:
                     f"{start} without an optimizer's step; to measure its calls of {name}, add --step {name}"
                 )
         return (
-            f"{start} without a step: no optimizer stepped, and no module was called twice, in its own process; "
-            "name the function that makes a step with --step"
+            f"{start} without a step: no optimizer stepped, and no module was called twice, in its own "
+            "process; name the function that makes a step with --step"
         )
 
 
