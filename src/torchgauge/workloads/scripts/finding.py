@@ -79,6 +79,10 @@ class Finder:
         """Keep to the module that has been found, and spare every other our hook."""
         self._looking.close()
 
+    @property
+    def has_optimizer(self) -> bool:
+        return self._trains
+
     def is_here(self) -> bool:
         """Whether this is the script's own thread, and not a loader's worker."""
         return threading.get_ident() == self._thread

@@ -172,7 +172,7 @@ class ScriptRun:
         if self._finder.elsewhere:
             return f"{start} without a step: it trains in another thread, and only its main one is followed"
         for name, count in calls.most_common(1):
-            if count > 1:
+            if count > 1 or self._finder.has_optimizer:
                 return (
                     f"{start} without an optimizer's step; to measure its calls of {name}, add --step {name}"
                 )
