@@ -8,6 +8,7 @@ from typing import Any
 from torchgauge.errors import InputError, unknown
 from torchgauge.estimates import devices
 from torchgauge.estimates.calibrating import NamedProgress, local_device
+from torchgauge.estimates.demand import USUAL_MARGIN, Demand
 from torchgauge.estimates.estimating import Destination, Estimator, session
 from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable
@@ -27,6 +28,11 @@ def estimate(
     threads: int | None = None,
     method: Method = "model",
     fit: str | None = None,
+    margin: float = USUAL_MARGIN,
+    expandable_segments: bool = False,
+    host_speed: float | str | None = None,
+    items: float | None = None,
+    price: Mapping[str, float] | None = None,
     check: bool = False,
     timeout: float | None = DEFAULT_TIMEOUT_S,
     save: str | os.PathLike[str] | None = None,
@@ -44,6 +50,12 @@ def estimate(
         threads: The CPU thread count. The default is torch's own choice.
         method: `model` prices operators by formula; `operators` times each distinct one on this machine.
         fit: An axis of whole numbers. Each device is estimated at the largest value that fits it.
+        margin: The share of each device's memory that `fit` leaves free.
+        expandable_segments: Take the allocator to have that setting, whatever the environment says.
+        host_speed: How fast the GPU's host is: 1 for a recent Xeon server, and 0.5 for one that takes twice
+            as long. `cpu` stands for this machine, and a calibration's name or file for the one it is from.
+        items: How many items (images, tokens) there are to do, which gives `hours`.
+        price: The cost of an hour of one device, by its name, which gives `cost`.
         check: Also run the step, on the devices that this machine has.
         timeout: Seconds allowed for one capture.
         save: A JSON file that is rewritten after every case.
@@ -56,6 +68,9 @@ def estimate(
         check_writable(save)
     source, report = sources.resolve(target), progress or (lambda *_: None)
     named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
+    labels = {name: found.key if found else name for name, found in named.items()}
+    demand = Demand(items, _prices({} if price is None else price, labels), margin, expandable_segments)
+    speed = None if host_speed in (None, "cpu") else _speed(host_speed)
     with Launcher(threads, timeout) as launcher:
         launcher.preload(session.Captures)
         launcher.expect("torch._dynamo")
@@ -74,15 +89,47 @@ def estimate(
         cases = launcher.plan(source, set, preset, planner=session.plan).cases
         cases = cases if fit is None else _one_per_search(cases, fit)
         environment = next(filter(None, here.values()), None) or launcher.environment("cpu")
-        record, targets = EstimateRecord(target=source.label, method=method, environment=environment), []
+        record = EstimateRecord(target=source.label, method=method, environment=environment, items=items)
+        if host_speed == "cpu":
+            processor, record.findings = local_device(launcher, launcher.environment("cpu"), report)
+            speed = _speed(processor.key)
+        targets = []
         for name, found in named.items():
             if found is None:
                 found, findings = local_device(launcher, here[name] or environment, report)
                 record.findings += findings
-            targets.append(Destination(name if _is_local(name) else found.key, found, here[name]))
-        estimator = Estimator(launcher, targets, method, check)
+            if speed is not None:
+                found = devices.with_host_speed(found, speed)
+            targets.append(Destination(labels[name], found, here[name]))
+        estimator = Estimator(launcher, targets, method, check, demand)
         sweep = Sweep(record, len(cases), len(cases), save, progress, on_point)
-        return sweep.run([[case] for case in cases], lambda alone, _: estimator.estimate(alone[0], fit))
+        points = [[case] for case in cases]
+        return sweep.run(points, lambda alone, _: estimator.estimate(alone[0], fit, sweep.report))
+
+
+def _speed(given: Any) -> float:
+    """A host's speed, from a number or from the name of a calibration."""
+    with suppress(TypeError, ValueError):
+        return float(given)
+    try:
+        return devices.measured_host_speed(str(given))
+    except InputError as error:
+        raise InputError(f"--host-speed takes a number, cpu or a calibration: {error}") from None
+
+
+def _prices(given: Mapping[str, float], labels: Mapping[str, str]) -> dict[str, float]:
+    """The prices by the label of each device, which may be named as for `--device`."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"price takes a cost by device, such as {{'h100-sxm': 2.5}}, not {given!r}")
+    prices = {}
+    for name, amount in given.items():
+        label = labels.get(str(name), str(name).lower())
+        if label not in labels.values() and not _is_local(label):
+            label = devices.find(str(name)).key
+        if label not in labels.values():
+            raise InputError(f"--price names {name}, which is not estimated; add it to --device")
+        prices[label] = amount
+    return prices
 
 
 def _names(device: Any) -> list[str]:

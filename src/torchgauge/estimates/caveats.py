@@ -8,7 +8,7 @@ from torchgauge.estimates.steps import PricedStep, Timeline
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.findings import Code, Finding
 
-_TIGHT, _HOST_BOUND, _NOTABLE = 0.9, 0.3, 0.25
+_HOST_BOUND, _NOTABLE, _WORTH_COMPILING = 0.3, 0.25, 1.05
 
 
 def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator[Finding]:
@@ -21,7 +21,7 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
         )
         return seconds / (result.step_s or 1)
 
-    yield from _memory(result)
+    yield from _compiling(result)
     if not any(work.bytes or work.flops for work in step.works):
         yield Code.NO_OPERATORS.warning("The step runs no tensor operation, so there was nothing to price.",
             "An estimate sees torch's operators only; measure other code with `bench`.",
@@ -52,15 +52,16 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
                 {"dtype": dtype},
             )
     if (waiting := (result.host_s or 0) / (result.step_s or 1)) > _HOST_BOUND:
-        source = (
-            "measured by calibration"
-            if device.origin == "calibration"
-            else "assumed, and vary twofold between hosts"
+        host = (
+            f"a host of speed {units.number(device.host_speed)}"
+            if device.host_speed
+            else "a Xeon server, and hosts differ twofold"
         )
         yield Code.HOST_BOUND.info(
             f"The GPU waits for the host for {units.share(waiting)} of the step. Launch and Python "
-            f"costs are {source}.",
-            "A larger batch, torch.compile or CUDA graphs would use the GPU better.",
+            f"costs are those of {host}.",
+            "A larger batch, torch.compile or CUDA graphs would use the GPU better."
+            + " --host-speed prices another host." * (not device.host_speed),
             {"share": waiting},
         )
     if (
@@ -76,35 +77,45 @@ def findings(step: PricedStep, timeline: Timeline, result: Estimate) -> Iterator
         lambda at: at not in step.measured and bool(step.kernel_s[at])
         and evidence_for(log.calls[at], step.works[at], device) == "gpu.none"
     )  # fmt: skip
-    if guessed > _NOTABLE and waiting < 1 - _NOTABLE:
+    if (
+        solving := share(lambda at: at not in step.measured and step.works[at].style == "factorization")
+    ) > _NOTABLE:
+        yield Code.LITTLE_EVIDENCE.warning(
+            f"{units.share(solving)} of the step is matrix factorisations, whose speed on a GPU we have "
+            "not measured.",
+            "On such a GPU, --method operators times them.",
+            {"share": solving},
+        )
+    elif guessed > _NOTABLE and waiting < 1 - _NOTABLE:
+        calibrating = (
+            " If you can get such a GPU for a minute, run `torchgauge calibrate --device cuda --name NAME` "
+            "there, and pass the file that it saves to --device."
+        )
         yield Code.LITTLE_EVIDENCE.info(
             f"No measurement of {device.name} covers {units.share(guessed)} of this step; that part "
             "follows other GPUs.",
-            "The interval allows for this. `torchgauge calibrate --device cuda` on such a GPU "
-            "would do better.",
+            "The interval allows for this." + calibrating * (device.origin != "calibration"),
             {"share": guessed},
         )
 
 
-def _memory(result: Estimate) -> Iterator[Finding]:
-    peak, capacity = result.peak_bytes or 0, result.capacity_bytes or 0
-    evidence = {"peak_bytes": peak, "capacity_bytes": capacity}
-    sizes = (
-        f"The step peaks at {units.size(peak)}, and {result.device_name} has about "
-        f"{units.size(capacity)} for tensors"
+def _compiling(result: Estimate) -> Iterator[Finding]:
+    if not result.uncompiled_s or not result.step_s:
+        return
+    gain = result.uncompiled_s / result.step_s
+    times = (
+        f"about {units.seconds(result.step_s)} a step, against {units.seconds(result.uncompiled_s)} without"
     )
-    if peak > capacity:
-        passing = result.memory["activations"] + result.memory["temporaries"] + result.memory["inputs"]
-        advice = "Use a smaller batch (--fit finds the largest), checkpointing or lower precision."
-        if peak - passing > capacity:
-            advice = (
-                "Parameters, gradients and optimizer state alone are too large: shard them, or use "
-                "lower precision."
-            )
-        yield Code.DOES_NOT_FIT.warning(f"{sizes}.", advice, evidence)
-    elif peak > _TIGHT * capacity:
-        advice = (
-            "Fragmentation can take the rest; leave some room, or set "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+    if gain >= _WORTH_COMPILING:
+        yield Code.COMPILING_PAYS.info(
+            f"Compiling pays: {times} ({units.number(gain)}× the speed).",
+            "Libraries take other paths under the compiler, so compare tg.eager with tg.compile for the "
+            "exact pair.",
+            {"speedup": gain},
         )
-        yield Code.TIGHT_FIT.info(f"{sizes}, which is close.", advice, evidence)
+    else:
+        yield Code.COMPILING_GAINS_LITTLE.warning(
+            f"Compiling {'gains little' if gain >= 1 else 'loses'}: {times}.",
+            "Measure both with `bench` before paying for compilation.",
+            {"speedup": gain},
+        )

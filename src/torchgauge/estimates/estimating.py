@@ -3,17 +3,19 @@
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import psutil
 from msgspec.structs import replace
 
-from torchgauge.estimates.memory import capacity_bytes
+from torchgauge.estimates.demand import Demand
+from torchgauge.estimates.memory import Footprint, footprint
 from torchgauge.estimates.operator_times import OperatorTimes
-from torchgauge.estimates.search import largest_that_fits
-from torchgauge.estimates.steps import PricedStep, estimated_peak
+from torchgauge.estimates.passes import EAGER, after
+from torchgauge.estimates.search import by_scaling, largest_that_fits, needed_bytes
+from torchgauge.estimates.steps import PricedStep, works_of
 from torchgauge.estimates.summary import summarize
 from torchgauge.measure.measurements import Measured
 from torchgauge.measure.points import metered_peak
@@ -40,6 +42,7 @@ else:
 _CHECK_S = 2.0
 # Of a host's free memory. A process needs more than its tensors, and running out harms other programs.
 _CHECK_SHARE = 0.8
+_USUAL_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -55,17 +58,35 @@ class Estimator:
     """Works on one case at a time, and keeps that case's logs for all the devices that ask."""
 
     def __init__(
-        self, launcher: Launcher, targets: Sequence[Destination], method: Method, check: bool
+        self,
+        launcher: Launcher,
+        targets: Sequence[Destination],
+        method: Method,
+        check: bool,
+        demand: Demand | None = None,
     ) -> None:
+        self._demand = demand or Demand()
         self._launcher, self._targets, self._method, self._checks = launcher, targets, method, check
         self._pretended = {target.device.backend: target.device for target in reversed(targets)}
         self._logs: dict[tuple[Backend, str], OpLog | Skip | WorkerError] = {}
 
-    def estimate(self, case: Case, fit: str | None = None) -> list[Estimate]:
+    def estimate(
+        self, case: Case, fit: str | None = None, progress: Callable[[str, float], None] = lambda *_: None
+    ) -> list[Estimate]:
+        """`progress` is told of each size that a search tries, and of the share of this case that is done."""
         self._logs.clear()
-        return [self._fitted(case, each, fit) if fit else self._result(case, each) for each in self._targets]
+        if not fit:
+            return [self._result(case, each) for each in self._targets]
 
-    def _result(self, case: Case, target: Destination) -> Estimate:
+        def searched(at: int) -> Estimate:
+            def report(what: str, done: float) -> None:
+                progress(f"{case.workload}: {what}", (at + done) / len(self._targets))
+
+            return self._fitted(case, self._targets[at], fit, report)
+
+        return list(map(searched, range(len(self._targets))))
+
+    def _result(self, case: Case, target: Destination, margin: float = 0.0) -> Estimate:
         blank = Estimate(
             workload=case.workload, point=case.point, variant=case.variant, device=target.label, status="ok"
         )
@@ -79,7 +100,8 @@ class Estimator:
             return replace(blank, status="skipped", findings=[Code.SKIPPED.info(str(skip), "")])
         except WorkerError as error:
             return replace(blank, status="failed", findings=[error.failure.finding()])
-        result = summarize(PricedStep(log, target.device, measured), blank)
+        result = summarize(PricedStep(log, target.device, measured), blank, self._demand.steps(log), margin)
+        result = self._demand.billed(result)
         if target.device is self._pretended[target.device.backend]:
             result.findings = [each for each in result.findings if each.code != Code.ASKED_ABOUT_GPU]
         if self._checks and target.local:
@@ -95,7 +117,7 @@ class Estimator:
         if key not in self._logs:
             try:
                 with self._launcher.host(session.Captures, self._pretended[backend]) as worker:
-                    self._logs[key] = worker.remote.log(case)
+                    self._logs[key] = self._demand.applied(worker.remote.log(case))
                     self._launcher.learn_imports(worker)
             except (Skip, WorkerError) as error:
                 self._logs[key] = error
@@ -103,37 +125,54 @@ class Estimator:
             raise log
         return log
 
-    def _fitted(self, case: Case, target: Destination, axis: str) -> Estimate:
+    def _fitted(
+        self, case: Case, target: Destination, axis: str, progress: Callable[[str, float], None]
+    ) -> Estimate:
         """The estimate at the largest value of `axis` that fits."""
         device, labels = target.device, case.point | case.variant
         if axis not in labels:
             return self._result(case, target)
         faults: dict[int, str] = {}
+        known: dict[int, Footprint] = {}
+        demand = self._demand
 
         def sized(size: int) -> Case:
             side = "point" if axis in case.point else "variant"
             return replace(case, **{side: getattr(case, side) | {axis: size}})
 
+        @functools.cache
         def peak_at(size: int) -> float:
+            tries = len(known) + len(faults)
+            progress(f"trying {axis}={size} on {target.label}", tries / max(_USUAL_TRIES + 1, tries + 2))
             try:
-                log = self._log(sized(size), device.backend)
+                log = after(EAGER, self._log(sized(size), device.backend))
             except (Skip, WorkerError) as error:
                 faults[size] = (
                     error.failure.message if isinstance(error, WorkerError) else f"skipped: {error}"
                 )
                 return math.inf
-            return estimated_peak(log, device)
+            known[size] = footprint(log, works_of(log), device, demand.margin)
+            return needed_bytes(known[size], demand.steps(log))
+
+        def foresight(size: int) -> Callable[[int], bool] | None:
+            return by_scaling(known, size, demand.steps(known[size].log))
 
         start: Any = labels[axis]
         if peak_at(start) == math.inf:
             return self._result(case, target)
-        largest = largest_that_fits(peak_at, capacity_bytes(device), start)
-        result = self._result(sized(largest or start), target)
-        beyond = peak_at(largest + 1) if largest else math.inf
-        result.fit = Fit(axis, largest or None, int(beyond) if beyond < math.inf else None)
+        largest = largest_that_fits(peak_at, known[start].limit, start, foresight)
+        result = self._result(sized(largest or start), target, demand.margin if largest else 0.0)
+        result.fit = Fit(axis, largest or None, margin=demand.margin)
+        if largest and (beyond := known.get(largest + 1)):
+            result.fit.next_peak_bytes, result.fit.next_reserved_bytes = (
+                beyond.peak_bytes,
+                beyond.reserved_bytes,
+            )
         if not largest:
             message = (
-                f"Peak memory does not grow with {axis}." if largest is None else f"No value of {axis} fits."
+                f"Peak memory does not grow with {axis}."
+                if largest is None
+                else f"No value of {axis} fits with {demand.margin:.0%} of the memory left free."
             )
             result.findings.insert(0, Code.NO_LARGEST.warning(message, "Try another axis or device."))
         elif largest + 1 in faults:

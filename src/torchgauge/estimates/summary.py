@@ -7,23 +7,28 @@ from collections import Counter, defaultdict
 import numpy
 from msgspec.structs import replace
 
-from torchgauge.estimates import caveats
+from torchgauge.estimates import caveats, memory_caveats
+from torchgauge.estimates.demand import USUAL_STEPS
 from torchgauge.estimates.gpu import attention_kernel
 from torchgauge.estimates.intervals import interval
-from torchgauge.estimates.memory import capacity_bytes, held_bytes
+from torchgauge.estimates.memory import capacity_bytes, footprint
+from torchgauge.estimates.peak import peak_tensors
 from torchgauge.estimates.steps import PricedStep, Timeline
 from torchgauge.estimates.timing import limits
 from torchgauge.records.estimate import Estimate, MemoryByRole, ModuleCost, OperatorCost
-from torchgauge.records.oplog import PHASES, ROLES
+from torchgauge.records.oplog import PARALLEL_ROLES, PHASES, ROLES, OpLog
 from torchgauge.records.rows import module_totals
 
 _CURVE_POINTS, _SHAPES_SHOWN = 200, 3
 
 
-def summarize(step: PricedStep, blank: Estimate) -> Estimate:
-    """Fill in `blank`, which names the case and the device."""
+def summarize(step: PricedStep, blank: Estimate, steps: int = USUAL_STEPS, margin: float = 0.0) -> Estimate:
+    """Fill in `blank`, which names the case and the device.
+
+    The step fits if it can run `steps` times with the share `margin` of the memory left free.
+    """
     log, device, timeline = step.log, step.device, step.timeline()
-    step_s, counts = timeline.total_s, Counter(event.call for event in log.events)
+    step_s, counts, on_gpu = timeline.total_s, _counts(log), device.backend == "gpu"
     phases = dict.fromkeys(PHASES, 0.0)
     for event, seconds in zip(log.events, timeline.seconds, strict=True):
         phases[event.phase] += seconds
@@ -36,8 +41,8 @@ def summarize(step: PricedStep, blank: Estimate) -> Estimate:
     for at, work in matrices:
         peak = device.peak_flops_per_s(work.dtype, log.calls[at].tf32) or device.flops_per_s["fp32"]
         at_peak[peak] += round(work.flops * counts[at])
-    held = held_bytes(log, step.works, device)
-    memory = dict(zip(ROLES, map(int, held[:, held.sum(0).argmax()]), strict=True))
+    memory = footprint(log, step.works, device, margin)
+    roles = zip(ROLES, map(int, memory.held[:, memory.peak_at]), strict=True)
     operators = _operators(step, timeline)
     bounds: dict[str, float] = defaultdict(float)
     for operator in operators:
@@ -53,16 +58,24 @@ def summarize(step: PricedStep, blank: Estimate) -> Estimate:
         backward_s=phases["backward"],
         optimizer_s=phases["optimizer"],
         host_s=math.fsum(timeline.host_s),
+        device_s=step.device_s if on_gpu else None,
+        launches=step.launches if on_gpu else None,
+        period=log.period,
+        uncompiled_s=_uncompiled_s(step),
         bound=max(bounds, key=bounds.__getitem__, default=None),
         items_per_s=log.items / step_s if log.items and step_s else None,
         flops=float(at_peak.total()),
         utilization=sum(flops / peak for peak, flops in at_peak.items()) / step_s if step_s else None,
         peak_flops_per_s=at_peak.most_common(1)[0][0] if at_peak else device.flops_per_s["vector"],
         peak_bytes_per_s=device.bytes_per_s,
-        peak_bytes=sum(memory.values()),
-        memory=memory,
+        peak_bytes=memory.peak_bytes,
+        reserved_bytes=memory.reserved_bytes,
+        growth_bytes=log.growth_bytes,
+        overflow_step=memory.overflow_step,
+        memory={role: size for role, size in roles if size or role not in PARALLEL_ROLES},
+        peak_tensors=peak_tensors(memory),
         capacity_bytes=capacity_bytes(device),
-        fits=sum(memory.values()) <= capacity_bytes(device),
+        fits=memory.fits(steps),
         attention=_attention(step),
         unpriced=sorted(
             {call.name for call, work in zip(log.calls, step.works, strict=True) if work.kind == "unknown"}
@@ -70,11 +83,37 @@ def summarize(step: PricedStep, blank: Estimate) -> Estimate:
         modules=_modules(step, timeline),
         module_order=log.module_order,
         operators=operators,
-        memory_curve=_curve(held, timeline),
+        memory_curve=_curve(memory.held, timeline, log.period),
     )
-    return replace(
-        result, findings=[*blank.findings, *caveats.findings(step, timeline, result), *log.findings]
-    )
+    if log.generated:
+        result.first_token_s, result.per_token_s = _token_times(log, timeline)
+        result.tokens = round(sum(log.generated) / len(log.generated))
+    found = *memory_caveats.findings(memory, result, steps), *caveats.findings(step, timeline, result)
+    return replace(result, findings=[*blank.findings, *found, *log.findings])
+
+
+def _counts(log: OpLog) -> dict[int, float]:
+    """How often a step makes each call."""
+    counts: dict[int, float] = defaultdict(float)
+    for event in log.events:
+        counts[event.call] += event.weight
+    return counts
+
+
+def _uncompiled_s(step: PricedStep) -> float | None:
+    """None with measured times, which the compiled calls have and the others would lack."""
+    if step.log.uncompiled is None or step.measured:
+        return None
+    return PricedStep(step.log.uncompiled, step.device).timeline().total_s
+
+
+def _token_times(log: OpLog, timeline: Timeline) -> tuple[float, float | None]:
+    """The mean time to a generation's first token, and that of each later one."""
+    spans = [(event.token, seconds) for event, seconds in zip(log.events, timeline.seconds, strict=True)]
+    first = math.fsum(seconds for token, seconds in spans if token == 1) * log.period
+    later = math.fsum(seconds for token, seconds in spans if token > 1) * log.period
+    count = sum(log.generated) - len(log.generated)
+    return first / len(log.generated), later / count if count else None
 
 
 def _attention(step: PricedStep) -> list[str]:
@@ -94,7 +133,7 @@ def _modules(step: PricedStep, timeline: Timeline) -> list[ModuleCost]:
     for event, seconds in zip(step.log.events, timeline.seconds, strict=True):
         if event.module:
             own[event.module][int(event.phase == "backward")] += seconds
-            own[event.module][2] += step.works[event.call].matrix_flops
+            own[event.module][2] += step.works[event.call].matrix_flops * event.weight
     totals = {name: sums.tolist() for name, sums in module_totals(own.items()).items()}
     return [
         ModuleCost(name, forward_s, backward_s, flops, step.log.module_classes.get(name, ""))
@@ -103,13 +142,12 @@ def _modules(step: PricedStep, timeline: Timeline) -> list[ModuleCost]:
 
 
 def _operators(step: PricedStep, timeline: Timeline) -> list[OperatorCost]:
-    calls, totals, waits = (Counter[int](), defaultdict[int, float](float), defaultdict[int, float](float))
+    totals, waits = defaultdict[int, float](float), defaultdict[int, float](float)
     for event, seconds, host_s in zip(step.log.events, timeline.seconds, timeline.host_s, strict=True):
-        calls[event.call] += 1
         totals[event.call] += seconds
         waits[event.call] += host_s
     rows: dict[tuple[str, str, str], OperatorCost] = {}
-    for at, count in calls.items():
+    for at, count in _counts(step.log).items():
         call, work = step.log.calls[at], step.works[at]
         if work.kind == "view":
             key = "views and other bookkeeping", "", ""
@@ -136,11 +174,13 @@ def _operators(step: PricedStep, timeline: Timeline) -> list[OperatorCost]:
         row.total_s += totals[at]
         row.flops += work.flops * count
         row.bytes += work.bytes * count
+    for row in rows.values():
+        row.calls = round(row.calls) if math.isclose(row.calls, round(row.calls)) else row.calls
     return sorted(rows.values(), key=lambda row: -row.total_s)
 
 
-def _curve(held: numpy.ndarray, timeline: Timeline) -> MemoryByRole:
-    total, moments = held.sum(0), [0.0, *itertools.accumulate(timeline.seconds)]
+def _curve(held: numpy.ndarray, timeline: Timeline, period: int) -> MemoryByRole:
+    total, moments = held.sum(0), [0.0, *itertools.accumulate(each * period for each in timeline.seconds)]
     spans = numpy.array_split(numpy.arange(len(total)), min(_CURVE_POINTS, len(total)))
     kept = [span[total[span].argmax()] for span in spans]
     layers: dict[str, list[int]] = {

@@ -6,13 +6,19 @@ from typing import Any, Literal
 import msgspec
 
 from torchgauge.records.findings import Finding
+from torchgauge.records.job import Job
 
 Backend = Literal["cpu", "gpu"]
 Phase = Literal["forward", "backward", "optimizer"]
-MemoryRole = Literal["parameters", "gradients", "optimizer_state", "activations", "temporaries", "inputs"]
+MemoryRole = Literal[
+    "parameters", "gradients", "optimizer_state", "activations", "temporaries", "inputs",
+    "gathered_parameters", "buckets",
+]  # fmt: skip
 PHASES: tuple[Phase, ...] = ("forward", "backward", "optimizer")
+# Only a job of several ranks has these.
+PARALLEL_ROLES: tuple[MemoryRole, ...] = ("gathered_parameters", "buckets")
 ROLES: tuple[MemoryRole, ...] = (
-    "parameters", "gradients", "optimizer_state", "inputs", "activations", "temporaries",
+    "parameters", "gradients", "optimizer_state", "inputs", "activations", "temporaries", *PARALLEL_ROLES,
 )  # fmt: skip
 
 _ITEM_BYTES = {
@@ -134,6 +140,8 @@ class Event(msgspec.Struct):
         weight: How often it runs in a step. It is 1/4 where the log holds a period of four steps, and 100
             in a generated token that stands for a hundred.
         token: In a generation, the number of the token that it works on, from 1.
+        stream: The CUDA stream. 0 is the default one.
+        mark: Names a CUDA event or a collective, for the events that record it or await it.
     """
 
     call: int
@@ -150,6 +158,8 @@ class Event(msgspec.Struct):
     line: str = ""
     weight: float = 1.0
     token: int = 0
+    stream: int = 0
+    mark: int = 0
 
 
 class Allocation(msgspec.Struct):
@@ -207,6 +217,7 @@ class OpLog(msgspec.Struct):
         growth_bytes: What each step keeps for good.
         generated: How many tokens each generation in the log adds to its sequences.
         uncompiled: The same operators without the compiler, where the step uses one.
+        job: The job of which this is one rank's step.
     """
 
     backend: Backend
@@ -225,6 +236,7 @@ class OpLog(msgspec.Struct):
     growth_bytes: int = 0
     generated: list[int] = []
     uncompiled: "OpLog | None" = None
+    job: Job | None = None
 
     @property
     def allocations(self) -> list[Allocation]:

@@ -9,7 +9,7 @@ from torchgauge.records.estimate import Estimate, EstimateRecord
 from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import ROLES
 from torchgauge.reports import document as parts
-from torchgauge.reports.blocks import Fields, module_tree, shape_fields, table
+from torchgauge.reports.blocks import Fields, module_tree, peak_tensors, shape_fields, table
 from torchgauge.reports.document import Block, Document, Marked, Range, Table, View
 from torchgauge.reports.ranking import fastest_devices
 
@@ -24,10 +24,13 @@ def document(record: EstimateRecord, view: View) -> Document:
     priced = [result for result in record.results if result.status == "ok"]
     blocks: list[Block] = [_times(record.results, name)]
     if priced:
-        blocks += [_memory(priced, name), _checks(priced, name)]
+        blocks += [each(priced, name) for each in (_generation, _costs, _memory, _roles, _checks)]
     if len(priced) > 1:
         titles = [_title(result, name) for result in priced]
-        layers = [(role.replace("_", " "), [float(each.memory[role]) for each in priced]) for role in ROLES]
+        roles = [role for role in ROLES if any(role in each.memory for each in priced)]
+        layers = [
+            (role.replace("_", " "), [float(each.memory.get(role, 0)) for each in priced]) for role in roles
+        ]
         steps = list(zip(titles, map(_step, priced), strict=True))
         blocks[:0] = [
             parts.Intervals("Step time", "s", steps),
@@ -38,7 +41,7 @@ def document(record: EstimateRecord, view: View) -> Document:
     if len(cases) <= _MOST_DETAILED:
         orders: list[Table] = []
         for results in cases:
-            blocks += [parts.Heading(name(results[0])), *_modules(results, view)]
+            blocks += [parts.Heading(name(results[0])), *_peak(results, view), *_modules(results, view)]
             order = _order(results[0], view)
             if len(order.rows) > 1 and order not in orders:
                 orders.append(order)
@@ -51,7 +54,7 @@ def document(record: EstimateRecord, view: View) -> Document:
         blocks.append(
             parts.Text("Narrow the cases with --set to see modules and operators, or read the JSON.")
         )
-    summary = [_sentence(result, name) for result in priced]
+    summary = [_sentence(result, name) + _bill(result, record.items) for result in priced]
     if len(priced) > _MOST_DETAILED:
         ends = min(priced, key=_step), max(priced, key=_step)
         least, most = (f"{units.seconds(_step(each).value)} ({_title(each, name)})" for each in ends)
@@ -100,12 +103,43 @@ def _step(result: Estimate) -> Range:
 
 
 def _sentence(result: Estimate, name: Callable[[Estimate], str]) -> str:
-    step, peak = _step(result), units.size(result.peak_bytes or 0)
-    bound = f", bound by {_BOUNDS[result.bound]}" if result.bound else ""
-    verdict = "fits" if result.fits else "does not fit"
+    bound = f", bound by {_BOUNDS.get(result.bound, result.bound)}" if result.bound else ""
+    step = units.seconds(_step(result).value)
+    text = f"{_title(result, name)}: about {step} a step{bound}; {_verdict(result)}."
+    if result.first_token_s is not None:
+        later = f", and each later one {units.seconds(result.per_token_s)}" if result.per_token_s else ""
+        text += f" The first token takes {units.seconds(result.first_token_s)}{later}."
+    return text
+
+
+def _verdict(result: Estimate) -> str:
+    size = units.size(result.reserved_bytes or result.peak_bytes or 0)
+    if result.reserved_bytes and result.reserved_bytes != result.peak_bytes:
+        size += " reserved"
     if result.fit and result.fit.largest:
-        verdict = f"is the largest {result.fit.axis} that fits"
-    return f"{_title(result, name)}: about {units.seconds(step.value)} a step{bound}; at {peak} it {verdict}."
+        margin = f" with {100 * result.fit.margin:.3g}% left free" if result.fit.margin else ""
+        return f"at {size} it is the largest {result.fit.axis} that fits{margin}"
+    if result.overflow_step and not result.fits:
+        growth = units.size(result.growth_bytes or 0)
+        return (
+            f"it does not fit, as it grows by {growth} a step and runs out in step {result.overflow_step:,}"
+        )
+    return f"at {size} it {'fits' if result.fits else 'does not fit'}"
+
+
+def _bill(result: Estimate, items: float | None) -> str:
+    if result.hours is None or items is None:
+        return ""
+    cost = "" if result.cost is None else f" and cost {_money(result.cost)}"
+    amount = f"{items:,.0f}" if items >= 100 else f"{items:g}"
+    hours = (
+        f"{units.number(result.hours)} hours" if result.hours >= 0.1 else units.seconds(3600 * result.hours)
+    )
+    return f" {amount} {'items' if result.items_per_s else 'steps'} take {hours}{cost}."
+
+
+def _money(amount: float) -> str:
+    return f"{amount:,.2f}" if 0.1 <= amount < 1000 else units.number(amount)
 
 
 def _case(result: Estimate, name: Callable[[Estimate], str]) -> Fields:
@@ -121,6 +155,8 @@ def _times(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
             ("Forward", "s", each.forward_s or None),
             ("Backward", "s", each.backward_s or None),
             ("Optimizer", "s", each.optimizer_s or None),
+            ("Kernels", "s", each.device_s),
+            ("Launches", "count", each.launches),
             ("Items", "per_s", each.items_per_s),
             ("Work", "flops", each.flops or None),
             ("Utilisation", "share", each.utilization or None),
@@ -135,13 +171,66 @@ def _memory(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
         [
             *_case(each, name),
             ("Peak", "bytes", each.peak_bytes),
-            *((role.replace("_", " ").capitalize(), "bytes", each.memory[role] or None) for role in ROLES),
+            ("Reserved", "bytes", each.reserved_bytes if each.device_s is not None else None),
+            ("Growth per step", "bytes", each.growth_bytes or None),
+            ("Full in step", "count", each.overflow_step),
             ("Usable", "bytes", each.capacity_bytes),
             ("Fits", "text", Marked("yes", "good") if each.fits else Marked("no", "bad")),
         ]
         for each in results
     ]
+    return table("Memory", rows)
+
+
+def _roles(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
+    rows: list[Fields] = [
+        [
+            *_case(each, name),
+            *(
+                (role.replace("_", " ").capitalize(), "bytes", each.memory.get(role) or None)
+                for role in ROLES
+            ),
+        ]
+        for each in results
+    ]
     return table("Memory at its peak", rows)
+
+
+def _generation(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
+    rows: list[Fields] = [
+        [
+            *_case(each, name),
+            ("Tokens", "count", each.tokens),
+            ("First token", "s", each.first_token_s),
+            ("Each later token", "s", each.per_token_s),
+        ]
+        for each in results
+        if each.tokens
+    ]
+    return table("Generation", rows)
+
+
+def _costs(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
+    def spread(each: Estimate, amount: float | None) -> Range | None:
+        step = _step(each)
+        return None if amount is None else Range(*(amount * end / step.value for end in step))
+
+    rows: list[Fields] = [
+        [
+            *_case(each, name),
+            ("Hours (interval)", "number", spread(each, each.hours)),
+            ("Cost (interval)", "number", spread(each, each.cost)),
+        ]
+        for each in results
+        if each.hours is not None
+    ]
+    return table("Time and cost of all the items", rows)
+
+
+def _peak(results: list[Estimate], view: View) -> list[Block]:
+    """Devices differ only in workspaces, so one stands for all: the first that is too small, if any is."""
+    shown = next((each for each in results if not each.fits), results[0])
+    return peak_tensors(shown.peak_tensors, view, f"Alive at the peak on {shown.device}")
 
 
 def _checks(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:

@@ -7,14 +7,16 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torchgauge._torch.living import alive
 from torchgauge._torch.overrides import next_node_number, running_node
 from torchgauge.estimates.capture.calls import tensors_in
-from torchgauge.estimates.capture.reads import CannotCapture
+from torchgauge.estimates.capture.reads import CannotCapture, user_line
 from torchgauge.estimates.capture.storages import Ledger
 from torchgauge.operators.naming import CallSite, ModuleNames, living_models
 from torchgauge.records.oplog import Event, ModuleOrder, Phase
@@ -32,7 +34,7 @@ class _Visit:
 
 
 class Position:
-    """Follows one step through module hooks.
+    """Follows calls of a step through module hooks.
 
     An operator of the backward pass belongs to the module call that made its autograd node, found by the
     node's sequence number. Backward hooks would do, but they add nodes and forbid in-place operators.
@@ -40,6 +42,7 @@ class Position:
 
     def __init__(self, ledger: Ledger) -> None:
         self.backward_starts: list[int] = []
+        self.stepped: set[int] = set()  # the optimizers that have stepped in this call
         self.names = ModuleNames(owners=living_models())
         self.leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._ledger, self._order = ledger, ModuleOrder()
@@ -53,10 +56,21 @@ class Position:
         self._node: int | None = None
         self._node_owner: _Visit | None = None
         self._backward_visits: list[_Visit] = []
+        self._lines = [""]  # like `_owners`, the line that made each run of nodes
+        self._line = self._node_line = ""
+        self._new_node = self._after_backward = False
+
+    def begin_log(self) -> None:
+        self.backward_starts = []
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        """Follow one call."""
+        self.stepped, self._order, self._backward_visits = set(), ModuleOrder(), []
+        self._bounds, self._owners, self._lines = [next_node_number()], [None], [""]
+        self._entered, self._after_backward = 0, False
         with (
+            mock.patch.object(self._ledger, "locate", self._locate),
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
             register_optimizer_step_pre_hook(self._enter_optimizer),
@@ -68,64 +82,96 @@ class Position:
     def in_backward(self) -> Iterator[None]:
         self._claim_nodes(self._current())
         self.backward_starts.append(self._ledger.clock)
+        self._after_backward = True
         self._floors.append(len(self._stack))
         try:
             yield
         finally:
             self._floors.pop()
-            self._ledger.assign((leaf.grad for leaf in self.leaves.values()), "gradients")
+            for leaf in list(self.leaves.values()):
+                self._ledger.assign([leaf.grad], "gradients", self._owner_of(leaf))
+
+    def optimizers(self) -> set[int]:
+        """Those that could train what has run. Each goes by its first parameter, as its wrappers do."""
+        found = map(_parameters, alive(torch.optim.Optimizer) if self.backward_starts else ())
+        return {each[0] for each in found if any(key in self.leaves for key in each)}
+
+    def skip(self) -> None:
+        """Forget the host's work since the last event, as that was not logged."""
+        self._entered, self._line = 0, ""
 
     def event(self, call: int, updates_weights: bool) -> Event:
         """The event of an operator that has just been dispatched."""
-        fresh = self._floors and self._follow_node()
-        visit = self._current()
-        nodes = self._claim_nodes(visit) + bool(fresh)
+        if self._floors:
+            self._follow_node()
+        visit, line = self._current(), self._line
+        if not line and next_node_number() > self._bounds[-1]:
+            line = self._running_line()
+        nodes = self._claim_nodes(visit, line) + self._new_node
+        self._line, self._new_node = "", False
         phase: Phase = "forward"
         if self._floors:
             phase = "backward"
         elif visit is None and (updates_weights or not torch.is_grad_enabled()):
             # Clipping, unscaling and hand-written updates count as the optimizer too.
-            phase = "optimizer" if self._optimizing or self.backward_starts else phase
+            phase = "optimizer" if self._optimizing or self._after_backward else phase
         entered, self._entered = self._entered, 0
-        return Event(call, visit.name if visit else "", phase, entered, nodes)
+        name = visit.name if visit else ""
+        return Event(call, name, phase, entered, nodes, line=line, stream=self._ledger.stream)
 
     def order(self) -> ModuleOrder:
+        """That of the latest call."""
         visits = self._backward_visits
         self._order.backward_pre = [each.name for each in sorted(visits, key=lambda v: (v.first, v.depth))]
         self._order.backward_post = [each.name for each in sorted(visits, key=lambda v: (v.last, -v.depth))]
         return self._order
+
+    def _locate(self) -> tuple[str, str]:
+        if self._floors:
+            self._follow_node()
+        visit, self._line = self._current(), self._running_line()
+        return visit.name if visit else "", self._line
+
+    def _running_line(self) -> str:
+        """All of a backward pass runs at one line, so a node goes by the line that made it."""
+        in_node = self._floors and len(self._stack) == self._floors[-1] and not torch.is_grad_enabled()
+        return self._node_line if in_node and self._node_line else user_line()[0]
+
+    def _owner_of(self, parameter: object) -> str:
+        return next((note.module for note in self._ledger.notes([parameter])), "")
 
     def _current(self) -> _Visit | None:
         if self._floors and len(self._stack) == self._floors[-1]:
             return self._node_owner
         return self._stack[-1][1] if self._stack else None
 
-    def _claim_nodes(self, visit: _Visit | None) -> int:
+    def _claim_nodes(self, visit: _Visit | None, line: str = "") -> int:
         """Give `visit` the autograd nodes made since the last claim."""
         count = next_node_number() - self._bounds[-1]
         if count > 0:
             self._bounds.append(self._bounds[-1] + count)
             self._owners.append(visit)
+            self._lines.append(line)
         return count
 
-    def _follow_node(self) -> bool:
-        """Move to the running autograd node, and say whether it is a new one."""
+    def _follow_node(self) -> None:
+        """Move to the running autograd node."""
         if (running := running_node()) is None:
-            return False
+            return
         number, leaf = running
         if leaf is not None:
             # A gradient is accumulated straight after the last node that adds to it.
-            self.leaves[id(leaf)] = leaf
-            return True
-        fresh, self._node = number != self._node, number
+            self.leaves[id(leaf)], self._new_node = leaf, True
+            return
+        self._new_node, self._node = self._new_node or number != self._node, number
         at = bisect.bisect_right(self._bounds, number)
         visit = self._node_owner = self._owners[at] if at < len(self._owners) else None
+        self._node_line = self._lines[at] if at < len(self._lines) else ""
         while visit is not None:
             if visit.first is None:
                 visit.first = self._ledger.clock
                 self._backward_visits.append(visit)
             visit.last, visit = self._ledger.clock, visit.parent
-        return fresh
 
     def _enter(self, module: torch.nn.Module, _: Any) -> None:
         if threading.get_ident() != self._thread:
@@ -142,7 +188,10 @@ class Position:
         site = self.names.site(module, caller)
         if parent is None and site not in self._outermost:
             self._outermost.add(site)
-            self._ledger.assign(module.parameters(), "parameters")
+            for part in module.modules():
+                name = site.name_of(part) or site.name
+                self._ledger.assign(part.parameters(recurse=False), "parameters", name)
+                self._ledger.assign(part.buffers(recurse=False), None, name)
         if not site.name:
             self._stack.append((caller, parent, False))
             return
@@ -165,6 +214,11 @@ class Position:
 
     def _leave_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._optimizing -= 1
-        for state in optimizer.state.values():
+        self.stepped.update(_parameters(optimizer)[:1])
+        for parameter, state in optimizer.state.items():
             held = list(state.values()) if isinstance(state, dict) else state
-            self._ledger.assign(tensors_in(held), "optimizer_state")
+            self._ledger.assign(tensors_in(held), "optimizer_state", self._owner_of(parameter))
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [id(each) for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]

@@ -1,22 +1,22 @@
-"""A capture from start to end: the pretence around a workload, and the log of its second step."""
+"""A capture from start to end: the pretence around a workload, and the log of its warm step."""
 
 import contextlib
 import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
-from unittest import mock
+from typing import Self
 
 import torch
+from msgspec.structs import replace
 
 from torchgauge._torch import compiler, overrides
-from torchgauge._torch.cuda_kernels import cuda_routes
 from torchgauge._torch.fakes import unwatched
-from torchgauge._torch.fast_paths import fast_path_routes
-from torchgauge.estimates.capture.autocast import cuda_autocast
 from torchgauge.estimates.capture.compilers import without_compilers
-from torchgauge.estimates.capture.cuda_api import pretend_cuda
+from torchgauge.estimates.capture.counters import counters
+from torchgauge.estimates.capture.generation import Generations
+from torchgauge.estimates.capture.machine import pretend_machine
 from torchgauge.estimates.capture.operators import Operators
+from torchgauge.estimates.capture.periods import Pattern, Turn, Turns
 from torchgauge.estimates.capture.placement import Placement
 from torchgauge.estimates.capture.position import Position
 from torchgauge.estimates.capture.reads import CannotCapture, Reads
@@ -43,6 +43,7 @@ class FakeRun:
         self._device, self._ledger, self._reads = device, Ledger(device.backend == "gpu"), Reads()
         self._placement = Placement(self._ledger, self._reads)
         self._operators = Operators(self._ledger, self._reads)
+        self._generations = Generations(self._ledger, self._operators)
         self._stack = contextlib.ExitStack()
         self._compilers: set[str] = set()
         self._questions: list[str] = []
@@ -53,20 +54,9 @@ class FakeRun:
         gc.freeze()  # The collection before each step then skips the libraries' objects.
         self._stack.callback(gc.unfreeze)
         ledger, enter = self._ledger, self._stack.enter_context
-        self._operators.routes = fast_path_routes(ledger.gpu)
-        if ledger.gpu:
-            routes = cuda_routes(ledger.on_gpu)
-            self._operators.routes |= routes  # for inference mode, which skips autograd's kernels
-            enter(overrides.kernels("AutogradCPU", routes))
-            enter(cuda_autocast(ledger))
-            enter(overrides.around_saving_hooks(self._placement.resumed))
-            enter(overrides.devices_as_python_sees_them())
-        self._questions = enter(pretend_cuda(self._device, ledger))
+        self._questions = enter(pretend_machine(self._device, ledger, self._operators, self._placement))
         self._compilers = enter(without_compilers())
-        enter(mock.patch.object(torch.overrides, "has_torch_function", _overridden_by_subclass))
-        enter(overrides.no_nested_fast_path())
-        # Modes belong to one thread, and transformers would load a checkpoint, for real, in others.
-        enter(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+        enter(self._generations.following())
         enter(overrides.around_backward(self._backward))
         enter(self._placement)
         enter(self._operators)
@@ -83,40 +73,93 @@ class FakeRun:
             return self.step(step)
 
     def step(self, step: Step, warm_up: bool = True) -> OpLog:
-        """Run a step whose setup ran in this capture: once to warm up, and once for the log."""
-        ledger, operators = self._ledger, self._operators
+        """Run a step whose setup ran in this capture: once to warm up, and once for the log.
+
+        A step whose calls differ is followed further, and its log holds one period.
+        """
+        ledger, turns = self._ledger, Turns()
         if ledger.gpu and not self._placement.named_gpus:
             ledger.move_everything()
         self._reads.forget_setup()
         if warm_up:
-            self._follow(step.run, Position(ledger))
-            if step.reset:
-                step.reset()
-        gc.collect()
-        operators.begin_step()
+            self._record(step, Position(ledger), turns, _once)
         position = Position(ledger)
-        self._follow(step.run, position)
-        events, calls = operators.events, list(operators.calls)
-        optimizing = {at for at, event in enumerate(events) if event.phase == "optimizer"}
-        return OpLog(
-            self._device.backend,
-            calls,
-            events,
-            ledger.end_step(position.backward_starts, optimizing),
-            position.order(),
-            {at: cost for at, call in enumerate(calls) if (cost := declared_cost(call))},
-            self._reads.findings() + list(self._findings()),
-            step.items,
-            position.names.classes,
-        )
+        log = self._record(step, position, turns, _once)()
+        if warm_up and not log.generated:
+            turns.optimizers = position.optimizers()
+            turns.guessed = any(use != "number" for _, _, use in self._reads.lines)
+            log = self._follow_further(step, position, turns, log)
+        return log
 
-    def _follow(self, run: Callable[[], Any], position: Position) -> None:
-        self._operators.position = position
+    def _follow_further(self, step: Step, position: Position, turns: Turns, log: OpLog) -> OpLog:
+        failure = None
+        try:
+            while (optimizer := turns.round_ended()) is None and turns.wants_more():
+                self._record(step, position, turns, _once)
+            if optimizer is not None:
+                log = self._record(step, position, turns, turns.until_it_steps(optimizer))()
+                pattern = Pattern(log.period, turns.growth_over(log.period))
+            elif count := (pattern := turns.pattern()).calls:
+                log = self._record(step, position, turns, lambda calls: calls == count)()
+        except Exception as error:  # Its data may have run out, or its cache be full.
+            pattern, failure = turns.pattern(), error
+        findings = [*log.findings, *turns.findings(log.period, failure if pattern.calls else None)]
+        return replace(log, growth_bytes=pattern.growth_bytes, findings=findings)
+
+    def _record(
+        self, step: Step, position: Position, turns: Turns, enough: Callable[[int], bool]
+    ) -> Callable[[], OpLog]:
+        """Call the step until `enough(calls)`. The result makes the log, if no other call comes first."""
+        ledger, operators, earlier = self._ledger, self._operators, len(turns.all)
+        operators.begin_step()
+        position.begin_log()
+        self._generations.lengths, orders = [], []
+        while not orders or not enough(len(orders)):
+            turns.all.append(self._call(step, position, turns))
+            orders.append(position.order())
+
+        def finish() -> OpLog:
+            events, calls = operators.events, list(operators.calls)
+            for event in events if orders[1:] else ():
+                event.weight /= len(orders)
+            optimizing = {at for at, event in enumerate(events) if event.phase == "optimizer"}
+            setup = ledger.setup()
+            return OpLog(
+                self._device.backend,
+                calls,
+                events,
+                ledger.end_step(position.backward_starts, optimizing),
+                max(orders, key=lambda order: len(order.forward_pre)),
+                {at: cost for at, call in enumerate(calls) if (cost := declared_cost(call))},
+                self._reads.findings() + list(self._findings()),
+                step.items,
+                position.names.classes,
+                setup=setup,
+                allocator=os.getenv("PYTORCH_CUDA_ALLOC_CONF") or os.getenv("PYTORCH_ALLOC_CONF", ""),
+                period=len(orders),
+                earlier_steps=earlier,
+                generated=self._generations.lengths,
+            )
+
+        return finish
+
+    def _call(self, step: Step, position: Position, turns: Turns) -> Turn:
+        operators = self._operators
+        start, before = len(operators.events), counters(step.run)
+        operators.position = position
         try:
             with position.following():
-                run()
+                step.run()
         finally:
-            self._operators.position = None
+            operators.position = None
+        counted = counters(step.run) != before
+        if step.reset:
+            step.reset()
+        if not turns.all or sum(self._ledger.held()) > turns.all[-1].held_bytes:
+            gc.collect()  # Garbage is not growth.
+        calls = list(operators.calls)
+        ran = [(event.phase, calls[event.call]) for event in operators.events[start:]]
+        return Turn.of(ran, position.stepped, self._ledger.held(), counted)
 
     @contextlib.contextmanager
     def _backward(self) -> Iterator[None]:
@@ -178,12 +221,8 @@ class FakeRun:
             )
 
 
-def _overridden_by_subclass(values: Any) -> bool:
-    """`has_torch_function` without our mode, which would otherwise turn off the attention fast paths."""
-    return any(
-        isinstance(each, torch.Tensor) and type(each) not in (torch.Tensor, torch.nn.Parameter)
-        for each in values
-    )
+def _once(calls: int) -> bool:
+    return True
 
 
 def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | None, seed: int) -> Plan:

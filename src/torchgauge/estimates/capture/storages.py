@@ -1,14 +1,19 @@
 """What is known about each storage: where it is, whether it holds values, and when it lives."""
 
+import bisect
 import enum
+import itertools
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from torchgauge._torch.fakes import is_wrapped, storage_key, unbacked_storage, unwatched
-from torchgauge.records.oplog import Allocation, MemoryRole, TensorSpec, item_bytes
+from torchgauge.estimates.capture.calls import spec_of
+from torchgauge.estimates.capture.reads import user_line
+from torchgauge.records.oplog import Allocation, MemoryRole, SetupAllocation, TensorSpec, item_bytes
 
 _LARGEST_BACKED_BYTES = 4096
 
@@ -34,6 +39,15 @@ class Note:
     last_touch: int = 0
     number: int = -1  # its place among the step's storages
     watcher: object = None
+    fixed_role: MemoryRole | None = None  # comes before `role`
+    spec: TensorSpec | None = None
+    module: str = ""
+    line: str = ""
+    stream: int = 0
+
+
+def _outside_step() -> tuple[str, str]:
+    return "", user_line()[0]
 
 
 @dataclass
@@ -46,6 +60,8 @@ class Ledger:
         requested: Where the running torch function was told to put its result, if it was.
         ambient: Whether tensors that the running function makes for itself are on the GPU.
         clock: The number of events logged in this step.
+        stream: The current CUDA stream.
+        locate: Gives the module and the user's line that are running.
     """
 
     gpu: bool
@@ -56,6 +72,10 @@ class Ledger:
     real_bytes: int = 0
     live: dict[int, Note] = field(default_factory=dict)
     of_step: list[Note] | None = None
+    stream: int = 0
+    locate: Callable[[], tuple[str, str]] = _outside_step
+    _of_setup: dict[Note, SetupAllocation] = field(default_factory=dict)
+    _ticks: Iterator[int] | None = field(default_factory=itertools.count)  # None once the setup has ended
 
     def note(self, tensor: torch.Tensor, on_gpu: bool = False) -> Note:
         """The note of a tensor's storage. One that was made out of our sight holds real values."""
@@ -70,9 +90,26 @@ class Ledger:
             return self.live[key]
         # Scalars stay on the host unless asked for, as an optimizer's step counts do.
         on_gpu = on_gpu or (self.everywhere and self.requested is None and tensor.dim() > 0)
-        note = self.live[key] = Note(storage.nbytes(), values, self.gpu and on_gpu, writable)
+        note = Note(storage.nbytes(), values, self.gpu and on_gpu, writable)
+        with unwatched():
+            note.spec = spec_of(tensor)
+        note.module, note.line = self.locate()
+        return self._add(storage, note)
+
+    def resize(self, storage: torch.UntypedStorage, nbytes: int) -> Note | None:
+        """Count a storage as freed and made again at another size, as its `resize_` would."""
+        if (old := self.live.get(storage_key(storage))) is None:
+            return None
+        self._free(storage_key(storage))
+        return self._add(storage, replace(old, nbytes=nbytes, died=None))
+
+    def _add(self, storage: torch.UntypedStorage, note: Note) -> Note:
+        key = storage_key(storage)
+        self.live[key], note.stream = note, self.stream
         note.watcher = weakref.ref(storage, lambda _: self._free(key))
-        self.real_bytes += note.nbytes * writable
+        self.real_bytes += note.nbytes * note.writable
+        if self._ticks:
+            self._of_setup[note] = SetupAllocation(note.nbytes, next(self._ticks))
         if self.of_step is not None:
             note.born, note.number = self.clock, len(self.of_step)
             self.of_step.append(note)
@@ -93,21 +130,48 @@ class Ledger:
     def on_gpu(self, tensor: object) -> bool:
         if not self.gpu or not isinstance(tensor, torch.Tensor):
             return False
-        return self.note(tensor).on_gpu if has_storage(tensor) else self.everywhere or self.ambient
+        if has_storage(tensor):
+            return self.note(tensor).on_gpu
+        inner = self.notes([tensor])
+        return inner[0].on_gpu if inner else self.everywhere or self.ambient
+
+    def notes(self, tensors: Iterable[object]) -> list[Note]:
+        """The notes of those that are tensors, or of what they wrap."""
+        return [self.note(each) for each in _unwrapped(tensors)]
 
     def move_everything(self) -> None:
         self.everywhere = True
         for note in self.live.values():
             note.on_gpu = note.on_gpu or note.nbytes > 8
 
-    def assign(self, tensors: Iterable[object], role: MemoryRole) -> None:
-        for tensor in tensors:
-            if isinstance(tensor, torch.Tensor) and has_storage(tensor):
+    def assign(self, tensors: Iterable[object], role: MemoryRole | None, module: str = "") -> None:
+        """Give tensors a role, unless they have one, and name the module that owns them."""
+        with unwatched():
+            for tensor in _unwrapped(tensors):
                 note = self.note(tensor)
-                note.role = note.role or role
+                note.role, note.module = note.role or role, module or note.module
+                if (spec := spec_of(tensor)).nbytes == note.nbytes:
+                    note.spec = spec
+
+    def held(self) -> list[int]:
+        """The sizes of the storages that take the target's memory now."""
+        return [note.nbytes for note in list(self.live.values()) if note.on_gpu or not self.gpu]
+
+    def forget_setup(self) -> None:
+        """Take the setup to have made only what is alive now."""
+        self._of_setup = {note: each for note, each in self._of_setup.items() if each.died is None}
+
+    def setup(self) -> list[SetupAllocation]:
+        """What the setup made on the GPU, for the step that is being logged."""
+        found = {note: note.number for note in self.of_step or ()}
+        return [
+            SetupAllocation(note.nbytes, each.born, each.died, found.get(note))
+            for note, each in self._of_setup.items()
+            if note.on_gpu and note.nbytes
+        ]
 
     def begin_step(self) -> None:
-        self.clock, self.of_step = 0, list(self.live.values())
+        self.clock, self.of_step, self._ticks = 0, list(self.live.values()), None
         for number, note in enumerate(self.of_step):
             note.born, note.number = -1, number
 
@@ -117,17 +181,40 @@ class Ledger:
         for note in notes:
             born, died = note.born, self.clock + 1 if note.died is None else note.died
             if backward_starts:
-                kept = any(born < start < died for start in backward_starts)
+                following = bisect.bisect_right(backward_starts, born)
+                kept = following < len(backward_starts) and backward_starts[following] < died
             else:
                 kept = born not in optimizer_events and died > born + 2
-            role = note.role or ("inputs" if born < 0 else "activations" if kept else "temporaries")
-            allocations.append(Allocation(note.nbytes, role, born, died, self.gpu and not note.on_gpu))
+            otherwise: MemoryRole = "inputs" if born < 0 else "activations" if kept else "temporaries"
+            allocations.append(
+                Allocation(
+                    note.nbytes, note.fixed_role or note.role or otherwise, born, died,
+                    self.gpu and not note.on_gpu, note.spec, note.module, note.line, note.stream,
+                )
+            )  # fmt: skip
         return allocations
 
     def _free(self, key: int) -> None:
         note = self.live.pop(key)
         note.died, note.watcher = self.clock, None
         self.real_bytes -= note.nbytes * note.writable
+        if self._ticks and note.on_gpu:
+            self._of_setup[note].died = next(self._ticks)
+        elif self._ticks:
+            del self._of_setup[note]
+
+
+def _unwrapped(tensors: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The plain tensors among these, and inside those that wrap others, as a `DTensor` does."""
+    for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if has_storage(tensor):
+            yield tensor
+        elif flatten := getattr(type(tensor), "__tensor_flatten__", None):
+            with unwatched():
+                inner = [getattr(tensor, name) for name in flatten(tensor)[0]]
+            yield from _unwrapped(inner)
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
