@@ -77,16 +77,16 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(func), kwargs or {}
-        if facts.tag == "view":
-            return func(*args, **kwargs)
-        rule = _OWN_RULES.get(facts.name) or decompositions().get(func) or facts.composite
-        if rule and not listed(facts.name):
+        whole = facts.tag == "view" or listed(facts.name)
+        rule = facts.composite or (None if whole else _OWN_RULES.get(facts.name) or decompositions().get(func))
+        if rule:
             with self:
                 if (result := rule(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
-        tensors = tensors_in(in_order(facts, args, kwargs)) + tensors_in(result)
-        self.steps.append((describe(func, args, kwargs, result), list(map(self.slot, tensors))))
+        if facts.tag != "view":
+            tensors = tensors_in(in_order(facts, args, kwargs)) + tensors_in(result)
+            self.steps.append((describe(func, args, kwargs, result), list(map(self.slot, tensors))))
         return result
 
 

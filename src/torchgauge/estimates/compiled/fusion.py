@@ -150,7 +150,10 @@ def _loops_agree(one: FusedKernel, other: FusedKernel) -> bool:
     if (one.span > 1) == (other.span > 1):
         return (one.count, one.span) == (other.count, other.span)
     pointwise, reduction = (one, other) if other.span > 1 else (other, one)
-    return pointwise.count in (reduction.count, reduction.count * reduction.span)
+    if pointwise.count == reduction.count * reduction.span:
+        # A loop that transposes is cut into tiles, which a reduction's rows are not.
+        return not any(walk.distinct == pointwise.count and walk.levels[-1][1] > 1 for _, walk in pointwise.reads)
+    return pointwise.count == reduction.count
 
 
 def _must_wait_between(one: FusedKernel, other: FusedKernel) -> bool:

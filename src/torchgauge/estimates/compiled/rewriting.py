@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from torchgauge.estimates.compiled import kinds
 from torchgauge.estimates.compiled.assembling import LogAssembler
 from torchgauge.estimates.compiled.building import GraphBuilder
 from torchgauge.estimates.compiled.doubts import CompilerDoubts
@@ -72,7 +71,7 @@ def _turns(log: OpLog, marks: GraphMarks) -> Iterator[Piece | int]:
 
 
 def _communicates(log: OpLog, event: Event) -> bool:
-    return bool(event.stream) or log.calls[event.call].name.startswith(_COMMUNICATION)
+    return bool(getattr(event, "stream", 0)) or log.calls[event.call].name.startswith(_COMMUNICATION)
 
 
 def _stays_as_it_is(log: OpLog, at: int, start: int) -> bool:
@@ -180,7 +179,7 @@ class _Rewriter:
         drafts = []
         for storage in sorted(piece.graph.differentiable - self._with_gradient):
             result = piece.graph.results[storage]
-            if result.numel in given:
+            if result.numel in given or self._log.storages[storage].born not in self._marks.events:
                 continue
             zeros = PlannedBuffer(TensorSpec((result.numel,), result.dtype), piece.start)
             call = Call("aten::zeros", (zeros.spec.shape,), (zeros.spec,))
@@ -199,12 +198,15 @@ def _is_new(value: Value, log: OpLog) -> bool:
 
 
 def _used_with_gradients(log: OpLog, marks: GraphMarks) -> set[int]:
-    """The results of graphs that later code computes on while autograd records."""
-    makers = {storage: mark.graph for mark in marks.events.values() for storage in mark.graph.differentiable}
+    """The storages that code outside their own graph computes on while autograd records."""
+
+    def graph_at(at: int) -> TracedGraph | None:
+        return marks.events[at].graph if at in marks.events else None
+
     return {
         storage
         for at, event in enumerate(log.events)
-        if event.grad_enabled and not kinds.bare_name(log.calls[event.call].name).startswith("arg")
+        if event.grad_enabled and any("float" in each.dtype for each in log.calls[event.call].outputs or ())
         for storage in event.reads
-        if storage in makers and (at not in marks.events or marks.events[at].graph is not makers[storage])
+        if graph_at(at) is not graph_at(log.storages[storage].born)
     }
