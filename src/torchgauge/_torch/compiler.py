@@ -66,11 +66,6 @@ def load() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def pose_as_compiled(module: torch.nn.Module) -> None:
-    """Let scripts find the module where they look for the one that they compiled."""
-    vars(module)["_orig_mod"] = module
-
-
 def is_loaded() -> bool:
     """Whether anything in this process can have been compiled."""
     return "torch._dynamo" in sys.modules

@@ -59,12 +59,9 @@ def trail_from_engine() -> Trail:
     return trail_from(frame)[0]
 
 
-def torch_asks() -> bool:
+def torch_asks(frame: FrameType) -> bool:
     """Whether it is torch that asks whether it is being compiled, rather than passing the question on."""
-    frame = sys._getframe()
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_CAPTURE) or frame.f_code.co_name == "is_compiling"
-    ):
+    while frame.f_back and frame.f_code.co_name == "is_compiling":
         frame = frame.f_back
     return frame.f_code.co_filename.startswith(_TORCH)
 
@@ -81,7 +78,7 @@ def is_traced_call(trail: Trail, reason: str) -> bool:
 def place_of(trail: Trail) -> str:
     """The innermost line outside torch, as `file.py:12`."""
     for code, at in reversed(trail):
-        if not code.co_filename.startswith(_TORCH):
+        if not code.co_filename.startswith(_TORCH) and not code.co_filename.endswith("logging.py"):
             line = next(line for start, end, line in code.co_lines() if start <= at < end)
             return f"{os.path.basename(code.co_filename)}:{line}"
     return ""

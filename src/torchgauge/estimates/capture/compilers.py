@@ -85,8 +85,8 @@ class Compilers:
 
         with (
             mock.patch.object(torch, "compile", compile),
-            mock.patch.object(torch.compiler, "is_compiling", lambda: self._answer()),
-            mock.patch.object(torch.compiler, "is_dynamo_compiling", lambda: self._answer()),
+            mock.patch.object(torch.compiler, "is_compiling", self._answer),
+            mock.patch.object(torch.compiler, "is_dynamo_compiling", self._answer),
             mock.patch.object(script, "__call__", noting(script.__call__)),
             mock.patch.object(torch.ScriptMethod, "__call__", noting(torch.ScriptMethod.__call__)),
             no_script_fusion(),
@@ -217,7 +217,9 @@ class Compilers:
         return running.graph
 
     def _backward_graph(self) -> TracedGraph | None:
-        if (number := _node()) is None or (at := bisect.bisect_right(self._bounds, number)) == len(self._owners):
+        if (number := _node()) is None or (at := bisect.bisect_right(self._bounds, number)) == len(
+            self._owners
+        ):
             return None
         graph = self._owners[at]
         return None if graph is None or breaks.is_hook(breaks.trail_from_engine()) else graph
@@ -233,7 +235,9 @@ class Compilers:
     def _break(self, running: _Running, reason: str, trail: breaks.Trail) -> None:
         running.graph = None
         running.compiled.sites.add(trail)
-        self._doubts.breaks.setdefault((reason, breaks.place_of(trail) or user_line()[0]), running.compiled.whole)
+        self._doubts.breaks.setdefault(
+            (reason, breaks.place_of(trail) or user_line()[0]), running.compiled.whole
+        )
 
     def _side_effect(self, reason: str) -> None:
         if running := self._innermost():
@@ -243,7 +247,7 @@ class Compilers:
 
     def _answer(self) -> bool:
         """`torch.compiler.is_compiling()`. Libraries take other paths then, but torch's need a real tracer."""
-        return bool(self._bounds) and not breaks.torch_asks() and self.is_compiling()
+        return bool(self._bounds) and not breaks.torch_asks(sys._getframe(1)) and self.is_compiling()
 
     def _note_results(self, graph: TracedGraph, results: list[torch.Tensor]) -> None:
         with unwatched():
@@ -260,3 +264,15 @@ class Compilers:
 def _node() -> int | None:
     node = running_node()
     return node and node[0]
+
+
+@contextlib.contextmanager
+def without_compilers() -> Iterator[set[str]]:
+    used: set[str] = set()
+
+    def compile(model: Any = None, **_: Any) -> Any:
+        used.add("torch.compile")
+        return compile if model is None else model
+
+    with mock.patch.object(torch, "compile", compile), no_script_fusion():
+        yield used

@@ -47,7 +47,9 @@ class LogAssembler:
             storages.append(self._made(buffers[storage], uses[storage], events, spans))
         _set_ages(events, list(calls))
         declared = {calls[log.calls[at]]: cost for at, cost in log.declared.items() if log.calls[at] in calls}
-        return replace(log, calls=list(calls), events=events, storages=storages, declared=declared, uncompiled=log)
+        return replace(
+            log, calls=list(calls), events=events, storages=storages, declared=declared, uncompiled=log
+        )
 
     def _number_buffers(self) -> dict[int, PlannedBuffer]:
         """By storage, the first buffer that is there."""
@@ -107,10 +109,16 @@ class LogAssembler:
         return max(forward) if forward else end if incoming else 0
 
     def _made(
-        self, buffer: PlannedBuffer, uses: list[int], events: list[Event], spans: dict[int, tuple[Piece, int, int]]
+        self,
+        buffer: PlannedBuffer,
+        uses: list[int],
+        events: list[Event],
+        spans: dict[int, tuple[Piece, int, int]],
     ) -> Allocation:
         first, origin = events[uses[0]], self._log.events[buffer.at]
-        died = spans[uses[0]][2] if first.issued == "eager" else uses[-1] + 1  # zeros, as an incoming gradient
+        died = (
+            spans[uses[0]][2] if first.issued == "eager" else uses[-1] + 1
+        )  # zeros, as an incoming gradient
         role = "activations" if buffer.saved else "temporaries"
         return Allocation(
             _nbytes(buffer), role, uses[0], died, spec=buffer.spec, module=origin.module, line=origin.line

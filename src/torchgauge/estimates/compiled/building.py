@@ -122,7 +122,9 @@ class GraphBuilder:
             return Operand(cell.value, view.spec, view.offset)
         value = cell.inputs.get(piece)
         if value is None and piece.backward:
-            value = next((each for by, each in reversed(cell.inputs.items()) if piece.differentiates(by)), None)
+            value = next(
+                (each for by, each in reversed(cell.inputs.items()) if piece.differentiates(by)), None
+            )
         if value is None:
             self._leave(cell)
             count, dtype = cell.nbytes // item_bytes(view.spec.dtype), view.spec.dtype
@@ -140,7 +142,9 @@ class GraphBuilder:
         self._set(view.cell, value)
 
     def _holds_values(self, maker: Maker, cell: _Cell) -> bool:
-        return bool(cell.value) or (cell.storage is not None and self._log.storages[cell.storage].born < maker.at)
+        return bool(cell.value) or (
+            cell.storage is not None and self._log.storages[cell.storage].born < maker.at
+        )
 
     def _set(self, cell: _Cell, value: Value) -> None:
         cell.value, cell.inputs = value, {}
@@ -201,12 +205,16 @@ class GraphBuilder:
         for view, value in zip(outputs, values, strict=True):
             self._write(maker, view, value)
 
-    def _scatter(self, maker: Maker, call: Call, operands: list[Operand], in_place: bool, cell: _Cell) -> None:
+    def _scatter(
+        self, maker: Maker, call: Call, operands: list[Operand], in_place: bool, cell: _Cell
+    ) -> None:
         target, (count, adds) = operands[0], scattered(call)
         assert call.outputs
         into = maker.own_copy(target.value) if in_place else maker.copy(maker.alias(call.outputs[0], target))
         edges = [
-            each.edge(walks.broadcast(each.spec, *each[1:])) if each.spec.numel == count else each.anyhow(count)
+            each.edge(walks.broadcast(each.spec, *each[1:]))
+            if each.spec.numel == count
+            else each.anyhow(count)
             for each in operands[1:]
         ]
         self._set(cell, maker.scatter(kinds.bare_name(call.name), into, count, edges, adds))

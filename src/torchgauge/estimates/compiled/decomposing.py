@@ -78,7 +78,9 @@ class _Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(func), kwargs or {}
         whole = facts.tag == "view" or listed(facts.name)
-        rule = facts.composite or (None if whole else _OWN_RULES.get(facts.name) or decompositions().get(func))
+        rule = facts.composite or (
+            None if whole else _OWN_RULES.get(facts.name) or decompositions().get(func)
+        )
         if rule:
             with self:
                 if (result := rule(*args, **kwargs)) is not NotImplemented:

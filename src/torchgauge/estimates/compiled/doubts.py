@@ -59,7 +59,9 @@ class CompilerDoubts:
     def _limits(self, device: Device) -> Iterator[Finding]:
         left_out = sorted(self.unheeded)
         if self.changing_shapes:
-            left_out.append("compiling or recording again for new shapes, and slower kernels for dynamic ones")
+            left_out.append(
+                "compiling or recording again for new shapes, and slower kernels for dynamic ones"
+            )
         if device.backend == "cpu":
             left_out.append("how well a C++ compiler vectorises the fused loops")
         if left_out:

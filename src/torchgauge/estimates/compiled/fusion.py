@@ -152,7 +152,9 @@ def _loops_agree(one: FusedKernel, other: FusedKernel) -> bool:
     pointwise, reduction = (one, other) if other.span > 1 else (other, one)
     if pointwise.count == reduction.count * reduction.span:
         # A loop that transposes is cut into tiles, which a reduction's rows are not.
-        return not any(walk.distinct == pointwise.count and walk.levels[-1][1] > 1 for _, walk in pointwise.reads)
+        return not any(
+            walk.distinct == pointwise.count and walk.levels[-1][1] > 1 for _, walk in pointwise.reads
+        )
     return pointwise.count == reduction.count
 
 
@@ -181,7 +183,12 @@ def _mixes(rows: FusedKernel, columns: FusedKernel) -> bool:
         return False
     elements = rows.count * rows.span
     tall = elements >= _MIXED_ELEMENTS and rows.count >= max(_MIXED_ROWS, 2 * rows.span)
-    if not tall or rows.span > _MIXED_COLUMNS or rows.ancestors & columns.members or columns.ancestors & rows.members:
+    if (
+        not tall
+        or rows.span > _MIXED_COLUMNS
+        or rows.ancestors & columns.members
+        or columns.ancestors & rows.members
+    ):
         return False
     whole = [{value for value, walk in each.reads if walk.distinct == elements} for each in (rows, columns)]
     return bool(whole[0] & whole[1])

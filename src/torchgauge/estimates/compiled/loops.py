@@ -110,7 +110,9 @@ class Maker:
             value = self.value("pointwise", name, spec, edges)
             value.cost = span
             return value
-        value = self.value("reduction", name, spec, [operand.edge(walks.regular(outer + inner, operand.offset))])
+        value = self.value(
+            "reduction", name, spec, [operand.edge(walks.regular(outer + inner, operand.offset))]
+        )
         value.count, value.span = math.prod(length for length, _ in outer), span
         return value
 

@@ -116,11 +116,15 @@ class _Lowering:
         if parts == 1:
             return [body]
         spec = TensorSpec((value.count, parts), "float32")
-        first = Value("reduction", value.name, spec, [], value.at, value.piece, spec.numel, -(-value.span // parts))
+        first = Value(
+            "reduction", value.name, spec, [], value.at, value.piece, spec.numel, -(-value.span // parts)
+        )
         reads = {(each, walk._replace(irregular=walk.irregular or -1)): None for each, walk in body.reads}
         stage = LoopBody(first, reads, body.inlined, (value.count, value.span))
         value.span = parts
-        walk = walks.in_order(spec.numel) if inner else walks.regular([(value.count, 1), (parts, value.count)])
+        walk = (
+            walks.in_order(spec.numel) if inner else walks.regular([(value.count, 1), (parts, value.count)])
+        )
         rest = LoopBody(value, {(first, walk): None}, {value: None})
         return [stage, *(self._stages(rest, False) if again and value.name.startswith("var") else [rest])]
 
@@ -128,7 +132,11 @@ class _Lowering:
         rows, length, units = value.count, value.span, self._device.units
         if self._device.backend != "gpu" or value.name in kinds.SCANS or value.name.startswith("arg"):
             return 1
-        if length <= _FEWEST_PER_THREAD or rows >= 64 * units or (inner and (rows >= 2 * units or length <= 8192)):
+        if (
+            length <= _FEWEST_PER_THREAD
+            or rows >= 64 * units
+            or (inner and (rows >= 2 * units or length <= 8192))
+        ):
             return 1
         threads, lanes = units * _THREADS_PER_UNIT, _THREADS_PER_BLOCK if inner else 4
         blocks = threads // _THREADS_PER_BLOCK

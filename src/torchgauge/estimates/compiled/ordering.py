@@ -36,10 +36,14 @@ class Schedule:
             held += self._made[kernel]
             peak = max(peak, held)
             left.subtract(self._inputs[kernel])
-            held -= sum(_freed(each) for each in (*self._inputs[kernel], *self.stored[kernel]) if not left[each])
+            held -= sum(
+                _freed(each) for each in (*self._inputs[kernel], *self.stored[kernel]) if not left[each]
+            )
         return peak
 
-    def _depth_first(self, kernels: Iterable[FusedKernel], key: Callable[[FusedKernel], object]) -> list[FusedKernel]:
+    def _depth_first(
+        self, kernels: Iterable[FusedKernel], key: Callable[[FusedKernel], object]
+    ) -> list[FusedKernel]:
         def last_first(some: Iterable[FusedKernel]) -> list[FusedKernel]:
             return sorted(some, key=key, reverse=True)  # type: ignore[arg-type]
 
@@ -82,7 +86,9 @@ class Schedule:
         ready, order, made = {kernel for kernel in kernels if not kernel.before}, [], self._made
         while ready:
             room = peak - held
-            kernel = min(ready, key=lambda k: (made[k] * (made[k] > room), made[k] - frees[k], self._places[k]))
+            kernel = min(
+                ready, key=lambda k: (made[k] * (made[k] > room), made[k] - frees[k], self._places[k])
+            )
             ready.remove(kernel)
             order.append(kernel)
             peak, held = max(peak, held + made[kernel]), held + made[kernel] - frees[kernel]

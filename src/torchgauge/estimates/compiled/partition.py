@@ -82,7 +82,10 @@ def _after_cut(values: list[Value], users: Users, sides: dict[Value, Piece | Non
 
 
 def _is_fusible(value: Value) -> bool:
-    return value.kind in ("pointwise", "reduction", "alias", "empty") and value.name not in kinds.NEVER_RECOMPUTED
+    return (
+        value.kind in ("pointwise", "reduction", "alias", "empty")
+        and value.name not in kinds.NEVER_RECOMPUTED
+    )
 
 
 def _fuses_into(value: Value, user: Value) -> bool:
@@ -106,7 +109,9 @@ def _weights(values: list[Value], users: Users, log: OpLog) -> dict[Value, float
         weights[value] = value.nbytes * 1.1 ** max(min(distances[value], 100), 1) * (1 if stored else 2)
         if value.kind == "alias":
             weights[value] = math.inf
-        elif value.kind == "input" and value.home is not None and log.storages[value.home].role == "parameters":
+        elif (
+            value.kind == "input" and value.home is not None and log.storages[value.home].role == "parameters"
+        ):
             weights[value] = 0
     return weights
 

@@ -49,7 +49,9 @@ def product(maker: Maker, call: Call, operands: Sequence[Operand], device: Devic
 def _pays_to_pad(call: Call, m: int, k: int, n: int, device: Device) -> bool:
     """Inductor times both ways where arithmetic bounds a product. Only tensor cores gain from alignment."""
     dtype = call.inputs[-1].dtype
-    if device.backend != "gpu" or not (dtype in ("float16", "bfloat16") or (dtype == "float32" and call.tf32)):
+    if device.backend != "gpu" or not (
+        dtype in ("float16", "bfloat16") or (dtype == "float32" and call.tf32)
+    ):
         return False
     balance = (device.peak_flops_per_s(dtype, call.tf32) or math.inf) / device.bytes_per_s
     return m * n * k > balance / 2 * (m * k + n * k + m * n)
@@ -76,7 +78,9 @@ def prefers_channels_last(convolutions: Sequence[Call], operators: int, trains: 
         return False
     found = [_layout_kind(each) for each in convolutions]
     if trains:
-        return not any(_is_grouped(each) or _narrows(each) for each in convolutions) and set(found) != {"small"}
+        return not any(_is_grouped(each) or _narrows(each) for each in convolutions) and set(found) != {
+            "small"
+        }
     flops = [each.args[1].numel * math.prod(each.args[0].shape[2:]) for each in convolutions]
     return sum(each * _LAYOUT_FACTORS[kind] for each, kind in zip(flops, found, strict=True)) <= sum(flops)
 
@@ -116,7 +120,9 @@ def convolution(maker: Maker, call: Call, operands: Sequence[Operand], last: boo
     if len(kept) < len(outputs):
         values.append(maker.reduction("sum", outputs[-1], operands[0], dims))
     elif len(images) < len(operands):
-        bias = operands[2]._replace(spec=TensorSpec((*operands[2].spec.shape, *[1] * len(dims[1:])), kept[0].dtype))
+        bias = operands[2]._replace(
+            spec=TensorSpec((*operands[2].spec.shape, *[1] * len(dims[1:])), kept[0].dtype)
+        )
         values = [maker.pointwise("add", kept[0], [Operand.of(values[0]), bias])]
     return values
 

@@ -65,7 +65,9 @@ def _turns(log: OpLog, marks: GraphMarks) -> Iterator[Piece | int]:
         if mark is None or _stays_as_it_is(log, at, at):
             yield at
         else:
-            piece = Piece(mark.graph, mark.backward, not mark.backward and event.phase == "backward", at, at + 1)
+            piece = Piece(
+                mark.graph, mark.backward, not mark.backward and event.phase == "backward", at, at + 1
+            )
     if piece:
         yield from (piece, *waiting)
 
@@ -85,7 +87,9 @@ def _stays_as_it_is(log: OpLog, at: int, start: int) -> bool:
     # Python's numbers and lists become constants of the graph.
     small = all(spec.numel <= _LARGEST_CONSTANT for spec in (*call.inputs, *(call.outputs or ())))
     sources = [log.storages[each] for each in event.reads]
-    return not small or (call.place == "transfer" and any(not each.on_host or each.born < start for each in sources))
+    return not small or (
+        call.place == "transfer" and any(not each.on_host or each.born < start for each in sources)
+    )
 
 
 def _is_attention(value: Value) -> bool:
@@ -108,7 +112,11 @@ class _Rewriter:
         self._backward_pieces = Counter(piece.graph for piece in pieces if piece.backward)
         self._replayed = {piece.graph for piece in pieces if piece.graph.replayed}
         self._in_pool = {
-            value.home for piece in pieces if piece.graph.replayed for value in piece.values if _is_new(value, log)
+            value.home
+            for piece in pieces
+            if piece.graph.replayed
+            for value in piece.values
+            if _is_new(value, log)
         }
         for piece in pieces:
             if piece.graph in self._replayed and not piece.backward and self._changes_an_input(piece):
@@ -153,7 +161,9 @@ class _Rewriter:
         """Whether the storage may be at another address each time."""
         if storage is None or storage in self._marks.static or storage in self._in_pool:
             return False
-        return self._log.storages[storage].role not in _STATIC_ROLES and not self._log.storages[storage].on_host
+        return (
+            self._log.storages[storage].role not in _STATIC_ROLES and not self._log.storages[storage].on_host
+        )
 
     def _changes_an_input(self, piece: Piece) -> bool:
         changed = (each for each in piece.values if each.kind != "input" and not _is_new(each, self._log))
@@ -194,7 +204,11 @@ class _Rewriter:
 
 def _is_new(value: Value, log: OpLog) -> bool:
     """Whether the value is left in a storage that its piece makes."""
-    return value.kind != "input" and value.home is not None and log.storages[value.home].born >= value.piece.start
+    return (
+        value.kind != "input"
+        and value.home is not None
+        and log.storages[value.home].born >= value.piece.start
+    )
 
 
 def _used_with_gradients(log: OpLog, marks: GraphMarks) -> set[int]:

@@ -65,7 +65,9 @@ def broadcast(result: TensorSpec, operand: TensorSpec, offset: int) -> Walk:
     sizes, steps = (1,) * added + operand.shape, (0,) * added + operand.steps
     if added < 0 or any(size not in (1, whole) for size, whole in zip(sizes, result.shape, strict=True)):
         return irregular(distinct(operand), operand.shape, offset)
-    return regular(((result.shape[dim], steps[dim] * (sizes[dim] > 1)) for dim in memory_order(result)), offset)
+    return regular(
+        ((result.shape[dim], steps[dim] * (sizes[dim] > 1)) for dim in memory_order(result)), offset
+    )
 
 
 def distinct(spec: TensorSpec) -> int:

@@ -56,7 +56,9 @@ class KernelWriter:
     def region(self, piece: Piece, issued: Issued) -> Draft:
         inputs = [value for value in piece.values if value.kind == "input"]
         call = Call("inductor::region", tuple(value.spec for value in inputs), ())
-        like = replace(self.like(piece, piece.start, issued), entered=not piece.backward, nodes=int(piece.backward))
+        like = replace(
+            self.like(piece, piece.start, issued), entered=not piece.backward, nodes=int(piece.backward)
+        )
         return Draft(replace(like, entered=int(like.entered)), call, list(map(self.buffer, inputs)), [])
 
     def seeds(self, piece: Piece, issued: Issued) -> list[Draft]:
@@ -80,7 +82,9 @@ class KernelWriter:
                 written, count = list(map(self.buffer, stored)), len(value.call.outputs or ())
                 drafts.append(Draft(like, value.call, inputs, written[:count], tuple(written[count:])))
             elif stored:
-                self._reuse_in_place(kernel, stored, [each for each in kernel.inputs() if not left[each]], donated)
+                self._reuse_in_place(
+                    kernel, stored, [each for each in kernel.inputs() if not left[each]], donated
+                )
                 drafts.append(self._generated(kernel, stored, like))
         return drafts
 
@@ -95,7 +99,9 @@ class KernelWriter:
                 buffer.storage = each.home
         return buffer
 
-    def _reuse_in_place(self, kernel: FusedKernel, stored: list[Value], dead: list[Value], donated: bool) -> None:
+    def _reuse_in_place(
+        self, kernel: FusedKernel, stored: list[Value], dead: list[Value], donated: bool
+    ) -> None:
         """A loop may write over a buffer that it reads in step, and that nothing needs afterwards."""
         spare = [
             value
@@ -125,13 +131,17 @@ class KernelWriter:
                 by_value[value].add(walk)
         read = [self._traffic(value, found, kernel.span) for value, found in by_value.items()]
         written = tuple(
-            TensorSpec((min(value.count, value.spec.numel) if value.into else value.spec.numel,), value.spec.dtype)
+            TensorSpec(
+                (min(value.count, value.spec.numel) if value.into else value.spec.numel,), value.spec.dtype
+            )
             for value in stored
         )
         calls, events = self._log.calls, self._log.events
         origins = {each.at for body in kernel.bodies for each in body.inlined}
         names = sorted({kinds.bare_name(calls[events[at].call].name) for at in origins})
-        name, sizes = ("reduction", (kernel.count, kernel.span)) if kernel.span > 1 else ("pointwise", (kernel.count,))
+        name, sizes = (
+            ("reduction", (kernel.count, kernel.span)) if kernel.span > 1 else ("pointwise", (kernel.count,))
+        )
         call = Call(f"inductor::{name}", (*read, *sizes), written, "_".join(names))
         return Draft(like, call, list(map(self.buffer, by_value)), list(map(self.buffer, stored)))
 
