@@ -20,8 +20,11 @@ from torchgauge.workloads import sources
 
 
 def estimate(
-    target: sources.Target,
+    target: sources.Target | None = None,
     *,
+    script: sources.AsScript = False,
+    args: sources.Arguments = (),
+    step: str | None = None,
     set: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "cpu",
@@ -43,6 +46,9 @@ def estimate(
 
     Args:
         target: A workload, `file.py`, `file.py::name`, a dotted module or a study.
+        script: A file or "-m module" to run as it is, in place of a workload; or True if `target` is one.
+        args: The script's arguments. `{name}` in them is filled in from `set`, which `fit` can then search.
+        step: The script's function or module that makes a step, if it is not the optimizer's step.
         set: Values or labels by axis.
         preset: One of the workload's other sizes.
         device: One name, several with commas, or a list: `cpu` or `cuda` for this machine's own, a key from
@@ -66,7 +72,7 @@ def estimate(
         raise unknown("method", method, ("model", "operators"))
     if save is not None:
         check_writable(save)
-    source, report = sources.resolve(target), progress or (lambda *_: None)
+    source, report = sources.resolve(target, script, args, step), progress or (lambda *_: None)
     named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
     labels = {name: found.key if found else name for name, found in named.items()}
     demand = Demand(items, _prices({} if price is None else price, labels), margin, expandable_segments)

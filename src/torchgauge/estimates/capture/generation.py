@@ -67,6 +67,11 @@ class Generations:
             self._patch()
             yield
 
+    def end_call(self) -> None:
+        """A script's step can end inside a generation, which then runs on as it is."""
+        if self._run:
+            self._run.samples, self._run.made, self._run = {}, 0, None
+
     def _patch(self, *_: Any) -> None:
         library = sys.modules.get("transformers.generation.utils")
         if self._patched or not hasattr(library, "GenerationMixin"):
@@ -103,8 +108,9 @@ class Generations:
             self.lengths += [run.tokens or run.made] * bool(run.made)
             return result
         finally:
-            self._run = None
-            self._resume()
+            if self._run is run:
+                self._run = None
+                self._resume()
         return self._generate(generate, model, *args, **kwargs)
 
     def _end_token(

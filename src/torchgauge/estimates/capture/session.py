@@ -152,6 +152,7 @@ class FakeRun:
                 step.run()
         finally:
             operators.position = None
+            self._generations.end_call()
         counted = counters(step.run) != before
         if step.reset:
             step.reset()
