@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torchgauge._torch import compiler, overrides
 from torchgauge._torch.fakes import unwatched
-from torchgauge.estimates.capture.compilers import without_compilers
+from torchgauge.estimates.capture.compilers import Compilers
 from torchgauge.estimates.capture.counters import counters
 from torchgauge.estimates.capture.generation import Generations
 from torchgauge.estimates.capture.machine import pretend_machine
@@ -45,7 +45,8 @@ class FakeRun:
         self._operators = Operators(self._ledger, self._reads)
         self._generations = Generations(self._ledger, self._operators)
         self._stack = contextlib.ExitStack()
-        self._compilers: set[str] = set()
+        self._compilers = Compilers(device, self._ledger)
+        self._operators.observers.append(self._compilers.see)
         self._questions: list[str] = []
 
     def __enter__(self) -> Self:
@@ -54,8 +55,8 @@ class FakeRun:
         gc.freeze()  # The collection before each step then skips the libraries' objects.
         self._stack.callback(gc.unfreeze)
         ledger, enter = self._ledger, self._stack.enter_context
+        enter(self._compilers.standing_in())
         self._questions = enter(pretend_machine(self._device, ledger, self._operators, self._placement))
-        self._compilers = enter(without_compilers())
         enter(self._generations.following())
         enter(overrides.around_backward(self._backward))
         enter(self._placement)
@@ -112,6 +113,7 @@ class FakeRun:
         """Call the step until `enough(calls)`. The result makes the log, if no other call comes first."""
         ledger, operators, earlier = self._ledger, self._operators, len(turns.all)
         operators.begin_step()
+        self._compilers.begin_step()
         position.begin_log()
         self._generations.lengths, orders = [], []
         while not orders or not enough(len(orders)):
@@ -124,7 +126,7 @@ class FakeRun:
                 event.weight /= len(orders)
             optimizing = {at for at, event in enumerate(events) if event.phase == "optimizer"}
             setup = ledger.setup()
-            return OpLog(
+            log = OpLog(
                 self._device.backend,
                 calls,
                 events,
@@ -140,6 +142,7 @@ class FakeRun:
                 earlier_steps=earlier,
                 generated=self._generations.lengths,
             )
+            return self._compilers.rewrite(log)
 
         return finish
 
@@ -187,12 +190,6 @@ class FakeRun:
             raise
 
     def _findings(self) -> Iterator[Finding]:
-        if self._compilers:
-            yield Code.PRICED_AS_EAGER.warning(
-                f"This variant is compiled ({', '.join(sorted(self._compilers))}), and was priced "
-                "as eager code.",
-                "Fusion usually saves memory traffic and host time; measure it with `bench`.",
-            )
         if self._questions and self._ledger.gpu:
             yield Code.ASKED_ABOUT_GPU.info(
                 f"The code calls torch.cuda.{self._questions[0]}, and was answered for {self._device.name}.",
