@@ -246,7 +246,7 @@ class Compilers:
                 self._break(running, reason, trail)
 
     def _answer(self) -> bool:
-        """`torch.compiler.is_compiling()`. Libraries take other paths then, but torch's need a real tracer."""
+        """`torch.compiler.is_compiling()`. Libraries then take other paths, but torch's need a tracer."""
         return bool(self._bounds) and not breaks.torch_asks(sys._getframe(1)) and self.is_compiling()
 
     def _note_results(self, graph: TracedGraph, results: list[torch.Tensor]) -> None:

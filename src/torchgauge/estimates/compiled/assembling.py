@@ -132,14 +132,14 @@ def _nbytes(buffer: PlannedBuffer) -> int:
 def _set_ages(events: list[Event], calls: list[Call]) -> None:
     """Work out again how much other memory is touched between two uses of each storage."""
     touched, last = 0, dict[int | None, int]()
-    for event in events:
+    for event in events * 2:  # The step finds the caches as the step before it left them.
         call = calls[event.call]
         if not (event.reads or event.writes):
             event.ages = ()
             continue
         pairs = list(zip((*call.inputs, *(call.outputs or ())), event.operands, strict=False))
         event.ages = tuple(
-            (spec.nbytes, touched - last[storage] if storage in last else 2**40)
+            (spec.nbytes, touched - last.get(storage, 0))
             for spec, storage in pairs[: len(call.inputs)]
             if spec.nbytes >= _SMALLEST_TRACKED_READ and storage in event.reads
         )

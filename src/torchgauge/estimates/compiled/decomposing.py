@@ -93,8 +93,8 @@ class _Tracer(TorchDispatchMode):
 
 
 def _loss_gradient(
-    grad: torch.Tensor, scores: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, reduction: int,
-    ignored: int, total: torch.Tensor,
+    grad: torch.Tensor, scores: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None,
+    reduction: int, ignored: int, total: torch.Tensor,
 ) -> torch.Tensor:  # fmt: skip
     """Inductor turns the scatter of torch's definition into a comparison, which fuses with the softmax."""
     dim = min(1, scores.dim() - 1)

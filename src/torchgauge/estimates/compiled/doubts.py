@@ -71,8 +71,8 @@ class CompilerDoubts:
                 {"left_out": left_out},
             )
         yield Code.COMPILER_MODELLED.info(
-            f"The compiled code ({self.graphs} graph{'s' * (self.graphs > 1)}) was priced by Inductor's rules, "
-            "without compiling it. Python that Dynamo cannot trace would break a graph unseen.",
+            f"The compiled code ({self.graphs} graph{'s' * (self.graphs > 1)}) was priced by Inductor's "
+            "rules, without compiling it. Python that Dynamo cannot trace would break a graph unseen.",
             "`bench` on any machine lists the real graph breaks, and the time that compiling takes.",
             {"graphs": self.graphs},
         )

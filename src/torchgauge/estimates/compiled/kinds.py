@@ -7,8 +7,8 @@ from torchgauge.records.oplog import Call
 Treatment = Literal["nothing", "empty", "pointwise", "gather", "window", "reduction", "scatter", "library"]
 
 # They read no tensor, whichever they are given.
-_FILLS = """arange fill full full_like iota new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros
-    zeros_like"""
+_FILLS = """arange fill full full_like iota new_full new_ones new_zeros ones ones_like scalar_tensor zero
+    zeros zeros_like"""
 _RANDOM = "bernoulli normal rand rand_like randint randint_like randn randn_like uniform"
 FILLS, RANDOM = frozenset(_FILLS.split()), frozenset(_RANDOM.split())
 SCANS = frozenset(("cumsum", "cumprod", "logcumsumexp"))

@@ -42,6 +42,7 @@ class _Lowering:
         self._device = device
         self._pending: dict[Value, LoopBody] = {}
         self._done: list[LoopBody] = []
+        self._partials: dict[object, Value] = {}
 
     def run(self, values: list[Value]) -> list[LoopBody]:
         users = users_of(values)
@@ -115,18 +116,19 @@ class _Lowering:
         parts = self._parts(value, inner)
         if parts == 1:
             return [body]
-        spec = TensorSpec((value.count, parts), "float32")
-        first = Value(
-            "reduction", value.name, spec, [], value.at, value.piece, spec.numel, -(-value.span // parts)
-        )
-        reads = {(each, walk._replace(irregular=walk.irregular or -1)): None for each, walk in body.reads}
-        stage = LoopBody(first, reads, body.inlined, (value.count, value.span))
+        # A mean and a variance come from one pass, and share their partial results.
+        key, stages = (value.name, value.count, value.span, *body.reads), []
+        if key not in self._partials:
+            spec, span = TensorSpec((value.count, parts), "float32"), -(-value.span // parts)
+            self._partials[key] = Value(
+                "reduction", value.name, spec, [], value.at, value.piece, spec.numel, span
+            )
+            reads = {(each, walk._replace(irregular=walk.irregular or -1)): None for each, walk in body.reads}
+            stages.append(LoopBody(self._partials[key], reads, body.inlined, (value.count, value.span)))
         value.span = parts
-        walk = (
-            walks.in_order(spec.numel) if inner else walks.regular([(value.count, 1), (parts, value.count)])
-        )
-        rest = LoopBody(value, {(first, walk): None}, {value: None})
-        return [stage, *(self._stages(rest, False) if again and value.name.startswith("var") else [rest])]
+        levels = [(value.count, parts), (parts, 1)] if inner else [(value.count, 1), (parts, value.count)]
+        rest = LoopBody(value, {(self._partials[key], walks.regular(levels)): None}, {value: None})
+        return stages + (self._stages(rest, False) if again and value.name.startswith("var") else [rest])
 
     def _parts(self, value: Value, inner: bool) -> int:
         rows, length, units = value.count, value.span, self._device.units

@@ -93,7 +93,7 @@ def _fuses_into(value: Value, user: Value) -> bool:
 
 
 def _weights(values: list[Value], users: Users, log: OpLog) -> dict[Value, float]:
-    """Saving costs a read, and a write unless the value is stored anyway. Nearer the backward pass is better."""
+    """Saving costs a read, and a write unless the value is stored anyway. Late values cost less."""
     distances: dict[Value, float] = {}
     weights: dict[Value, float] = {}
     for value in reversed(values):

@@ -23,11 +23,7 @@ def product(maker: Maker, call: Call, operands: Sequence[Operand], device: Devic
     assert call.outputs
     result = call.outputs[0]
     if cast and result.dtype == "float32":
-        halves = [
-            Operand.of(maker.pointwise("_to_copy", replace(each.value.spec, dtype=cast), [Operand.of(each.value)]))
-            ._replace(spec=replace(each.spec, dtype=cast), offset=each.offset)
-            for each in operands
-        ]  # fmt: skip
+        halves = [_cast(maker, each, cast) for each in operands]
         lower = _with(replace(call, tf32=False), halves, replace(result, dtype=cast))
         return maker.pointwise("_to_copy", result, [Operand.of(product(maker, lower, halves, device, None))])
     *biases, left, right = operands
@@ -44,6 +40,11 @@ def product(maker: Maker, call: Call, operands: Sequence[Operand], device: Devic
     wide = TensorSpec((*result.shape[:-1], wide_n), result.dtype)
     value = maker.library(_with(call, padded, wide), padded).results[0]
     return maker.alias(result, Operand(value, replace(result, strides=wide.steps)))
+
+
+def _cast(maker: Maker, operand: Operand, dtype: str) -> Operand:
+    value = maker.pointwise("_to_copy", replace(operand.value.spec, dtype=dtype), [Operand.of(operand.value)])
+    return Operand(value, replace(operand.spec, dtype=dtype), operand.offset)
 
 
 def _pays_to_pad(call: Call, m: int, k: int, n: int, device: Device) -> bool:
