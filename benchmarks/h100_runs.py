@@ -5,6 +5,7 @@ folder that TORCHGAUGE_LOGS names. The file is also a workload, with the names a
 """
 
 import argparse
+import contextlib
 import csv
 import fnmatch
 import functools
@@ -167,7 +168,8 @@ def _report_capture(row: Row) -> None:
 def fill(wanted: Iterable[Row]) -> list[Row]:
     """Capture each row in a fork of this process, the models taking turns. Returns the rows that failed."""
     for name in _SLOW_IMPORTS:
-        importlib.import_module(name)
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
     wanted, failed = list(wanted), []
     turns = {row: [each.model for each in wanted[:at]].count(row.model) for at, row in enumerate(wanted)}
     for row in sorted(wanted, key=turns.__getitem__):
