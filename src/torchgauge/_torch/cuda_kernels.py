@@ -14,46 +14,6 @@ from torchgauge._torch.overrides import below_autograd
 
 aten = torch.ops.aten
 cudnn_rnn = aten._cudnn_rnn
-_HALVES = (torch.float16, torch.bfloat16)
-
-
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
-) -> Tensor:  # fmt: skip
-    """What an Ampere GPU would pick. Pricing decides again for newer and older ones."""
-    operands, width, switches = (query, key, value), query.shape[-1], torch.backends.cuda
-    fusable = all(each.dim() == 4 and each.numel() and each.stride(-1) == 1 for each in operands)
-    fusable = fusable and query.shape[0] == key.shape[0] and query.dtype == key.dtype == value.dtype
-    same_heads = fusable and query.shape[1] == key.shape[1]
-    if (
-        fusable
-        and (
-            switches.flash_sdp_enabled() or (switches.cudnn_sdp_enabled() and not switches.math_sdp_enabled())
-        )
-        and query.dtype in _HALVES
-        and attn_mask is None
-        and width == value.shape[-1] <= 256
-        and (same_heads or enable_gqa)
-        and not (is_causal and query.shape[2] != key.shape[2])
-    ):
-        return aten._scaled_dot_product_flash_attention(*operands, dropout_p, is_causal, scale=scale)[0]
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
-    aligned = all(each.shape[-1] * each.element_size() % 16 == 0 for each in operands)
-    if same_heads and aligned and switches.mem_efficient_sdp_enabled() and query.dtype != torch.float64:
-        if attn_mask is not None:
-            keys = key.shape[2]
-            if any(step % 8 for step in attn_mask.stride()[:-1]):
-                attn_mask = aten.constant_pad_nd(attn_mask, [0, 8 - keys % 8])[..., :keys]
-            attn_mask = attn_mask.expand(*query.shape[:3], keys)
-        trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-        return aten._scaled_dot_product_efficient_attention(
-            *operands, attn_mask, trains, dropout_p, is_causal, scale=scale
-        )[0]
-    return aten._scaled_dot_product_attention_math(
-        *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )[0]
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
@@ -69,6 +29,11 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training
     last = x.dim() == 4 and x.stride(1) == 1 and x.shape[1] > 1
     x = x.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
     return aten.cudnn_batch_norm(x, weight, bias, mean, var, training, momentum, eps)[0]
+
+
+def _group_norm(x: Tensor, *args: Any) -> Any:
+    """CUDA's kernel has no version for channels last."""
+    return NotImplemented if x.is_contiguous() else aten.group_norm(x.contiguous(), *args)
 
 
 def _softmax(kernel: Any) -> Callable[..., Any]:
@@ -147,9 +112,12 @@ def _cell(kernel: Any) -> Callable[..., Any]:
     return run
 
 
-def cuda_routes(on_gpu: Callable[[object], bool]) -> dict[Operator, Callable[..., Any]]:
+def cuda_routes(
+    on_gpu: Callable[[object], bool], attention: Callable[..., Tensor]
+) -> dict[Operator, Callable[..., Any]]:
     choices: dict[Operator, Callable[..., Any]] = {
-        aten.scaled_dot_product_attention.default: _attention,
+        aten.scaled_dot_product_attention.default: attention,
+        aten.group_norm.default: _group_norm,
         aten.dropout.default: _dropout,
         aten.batch_norm.default: _batch_norm,
         aten.lstm_cell.default: _cell(aten._thnn_fused_lstm_cell),

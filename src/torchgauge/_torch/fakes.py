@@ -1,5 +1,6 @@
 """Tensors without memory, and the shapes of what operators would return."""
 
+import functools
 import logging
 import mmap
 import warnings
@@ -49,6 +50,14 @@ def composite_kernel(operator: Operator) -> Callable[..., Any] | None:
         return None
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+
+
+def spelled_out(operator: Operator) -> Callable[..., Any]:
+    """The C++ kernel that every device runs for an operator with a derivative of its own.
+
+    Only for those that do nothing but call other operators: a write to a fake tensor ends the process.
+    """
+    return functools.partial(operator._op_dk, torch._C.DispatchKey.CPU)
 
 
 class ShapeOracle:

@@ -113,13 +113,6 @@ def no_script_fusion() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def no_nested_fast_path() -> Iterator[None]:
-    """Keep `nn.TransformerEncoder` from packing a padded batch, whose shape depends on the mask's values."""
-    with mock.patch.object(torch, "_nested_tensor_from_mask_left_aligned", lambda *_: False):
-        yield
-
-
-@contextlib.contextmanager
 def devices_as_python_sees_them() -> Iterator[None]:
     """Keep torch's helpers from mixing a tensor's real device with the one that a function mode reports."""
     group: Any = torch._C._group_tensors_by_device_and_dtype

@@ -64,7 +64,11 @@ class Convolution(msgspec.Struct, frozen=True):
 
 
 class AttentionShape(msgspec.Struct, frozen=True):
-    """`heads` counts the query heads of the whole batch."""
+    """`heads` counts the query heads of the whole batch. Packed sequences are given as equal ones.
+
+    `backends` are the kernels that may run it, best first. Where a window or a block mask skips scores,
+    `keys` are those that a query sees, and `density` is their share of all.
+    """
 
     heads: int
     queries: int
@@ -76,6 +80,8 @@ class AttentionShape(msgspec.Struct, frozen=True):
     dropout: bool
     grouped: bool
     backward: bool
+    backends: tuple[str, ...] = ()
+    density: float = 1.0
 
     @property
     def scores(self) -> int:
@@ -88,7 +94,7 @@ class Work(msgspec.Struct, frozen=True):
     Attributes:
         flops: A multiply-add counts as two. Other kinds count a nominal few per element.
         dtype: The dtype that the arithmetic is done in.
-        elements: The length of the kernel's loop.
+        elements: The length of the kernel's loop. For a factorization, the FLOPs of a product as slow.
         style: Which member of its kind the operator is, where members differ in speed.
         row: The length of the innermost run of elements, where short runs are slow.
         kernels: How many kernels a GPU launches for it.
@@ -126,13 +132,13 @@ class Work(msgspec.Struct, frozen=True):
 
     @property
     def executed_flops(self) -> float:
-        """`flops` less the masked scores that a causal attention kernel skips."""
+        """`flops` less the masked scores that an attention kernel skips."""
         shape = self.geometry
         if isinstance(shape, AttentionShape) and shape.causal and shape.scores:
             side = min(shape.queries, shape.keys)
             kept = side * (side + 1) / 2 + (shape.queries - side) * shape.keys
             return self.flops * kept / (shape.queries * shape.keys)
-        return self.flops
+        return self.flops * (shape.density if isinstance(shape, AttentionShape) else 1.0)
 
 
 NO_WORK = Work("view", kernels=0)

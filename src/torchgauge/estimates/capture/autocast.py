@@ -62,7 +62,9 @@ class _Caster:
             each.dtype == lower for each in tensors_in(args) if self._eligible(each)
         ):
             dtype = lower
-        cached = policy == "lower" and torch.is_autocast_cache_enabled()
+        cached = (
+            policy == "lower" and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+        )
         return self._cast(args, dtype, cached), {
             name: self._cast(each, dtype, cached) for name, each in kwargs.items()
         }

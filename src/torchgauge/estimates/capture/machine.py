@@ -9,15 +9,28 @@ from unittest import mock
 import torch
 
 from torchgauge._torch import overrides
+from torchgauge._torch.control_flow import plain_control_flow
+from torchgauge._torch.cuda_attention import answering_for_kernels
 from torchgauge._torch.cuda_kernels import cuda_routes
-from torchgauge._torch.fast_paths import fast_path_routes
+from torchgauge._torch.fakes import spelled_out
+from torchgauge._torch.fast_paths import FastPaths
+from torchgauge._torch.flex import flex_attention
+from torchgauge.estimates.capture.attention import Attention
 from torchgauge.estimates.capture.autocast import cuda_autocast
 from torchgauge.estimates.capture.cuda_api import pretend_cuda
 from torchgauge.estimates.capture.operators import Operators
 from torchgauge.estimates.capture.placement import Placement
-from torchgauge.estimates.capture.storages import Ledger
+from torchgauge.estimates.capture.storages import Ledger, Values
 from torchgauge.records.device import Device
+from torchgauge.records.oplog import Call
 
+_SYNCHRONIZE = Call("cuda::synchronize", (), (), tag="view", waits=True)
+_aten = torch.ops.aten
+# These have no kernel of their own, so the log shows the operators that they call.
+_SPELLED_OUT = (
+    _aten._trilinear, _aten.affine_grid_generator, _aten.block_diag, _aten.conv_tbc, _aten.dist, _aten.rot90,
+    _aten.masked_scatter_backward, _aten.soft_margin_loss_backward,
+)  # fmt: skip
 _ENVIRONMENT = {
     # Modes belong to one thread, and transformers would load a checkpoint, for real, in others.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
@@ -31,20 +44,32 @@ def pretend_machine(
     device: Device, ledger: Ledger, operators: Operators, placement: Placement
 ) -> Iterator[list[str]]:
     """Yields the list of the questions asked so far that another GPU would answer otherwise."""
+
+    def has_values(tensor: torch.Tensor) -> bool:
+        return ledger.note(tensor).values is Values.EXACT
+
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        operators.routes = fast_path_routes(ledger.gpu)
+        fast_paths, attention = FastPaths(ledger.on_gpu), Attention(device.architecture, ledger)
+        operators.routes = fast_paths.routes() | {
+            operator: spelled_out(operator)
+            for operator in (*(each.default for each in _SPELLED_OUT), _aten.linalg_pinv.atol_rtol_tensor)
+        }
         if ledger.gpu:
-            routes = cuda_routes(ledger.on_gpu)
+            operators.details = attention.details()
+            routes = cuda_routes(ledger.on_gpu, attention.run)
             operators.routes |= routes  # for inference mode, which skips autograd's kernels
             enter(overrides.kernels("AutogradCPU", routes))
             enter(cuda_autocast(ledger))
             enter(overrides.around_saving_hooks(placement.resumed))
             enter(overrides.devices_as_python_sees_them())
         enter(mock.patch.object(torch.overrides, "has_torch_function", _overridden_by_subclass))
-        enter(overrides.no_nested_fast_path())
+        enter(fast_paths.packing())
+        enter(answering_for_kernels(attention.has_kernel))
+        enter(plain_control_flow())
+        enter(flex_attention(torch.compiler.is_compiling, has_values, operators.unlogged))
         enter(mock.patch.dict(os.environ, _ENVIRONMENT))
-        yield enter(pretend_cuda(device, ledger))
+        yield enter(pretend_cuda(device, ledger, lambda: operators.mark(_SYNCHRONIZE)))
 
 
 def _overridden_by_subclass(values: Any) -> bool:

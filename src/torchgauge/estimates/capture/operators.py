@@ -1,12 +1,12 @@
 """The dispatch mode that stands in for every kernel, and logs the calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
 from torchgauge._torch.fakes import Operator, TorchDispatchMode, unwatched
-from torchgauge._torch.settings import numeric_settings
 from torchgauge.estimates.capture.accesses import Accesses, accesses
 from torchgauge.estimates.capture.calls import Facts, facts_of, in_order, spec_of, tensors_in, without_values
 from torchgauge.estimates.capture.position import Position
@@ -16,12 +16,14 @@ from torchgauge.estimates.capture.values import Evaluator
 from torchgauge.records.oplog import Call, Event
 
 _COPIES = ("aten::_to_copy", "aten::copy_")
+_BACKENDS: Any = torch.backends
 _TF32_SETTINGS = {
     f"aten::{name}": setting
-    for setting, names in {
-        "tf32_matmul": "mm addmm bmm baddbmm addbmm _addmm_activation",
-        "tf32_convolution": "convolution convolution_backward _cudnn_rnn _cudnn_rnn_backward",
-    }.items()
+    for setting, names in (
+        (_BACKENDS.cuda.matmul, "mm addmm bmm baddbmm addbmm _addmm_activation"),
+        (_BACKENDS.cudnn.conv, "convolution convolution_backward"),
+        (_BACKENDS.cudnn.rnn, "_cudnn_rnn _cudnn_rnn_backward"),
+    )
     for name in names.split()
 }
 _NOT_DENSE = (
@@ -31,6 +33,9 @@ _NOT_DENSE = (
     "aten::quantize_per",
     "quantized::",
 )
+_INDEXERS = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+# The host reads their solver's status.
+_CHECKERS = ("aten::_linalg_check_errors", "aten::_linalg_svd", "aten::_linalg_eigh", "aten::linalg_eig")
 _SMALLEST_TRACKED_READ = 16384
 
 
@@ -39,6 +44,7 @@ class Operators(TorchDispatchMode):
 
     Attributes:
         routes: Python definitions of operators in terms of others, which the log then shows.
+        details: By operator, what completes a call from its real arguments.
         guests: By namespace, functions that take over its operators.
         observers: Each is told of every event, with the tensors in the order of its operands.
         wrapped: How many operators have been left to a tensor subclass.
@@ -49,6 +55,7 @@ class Operators(TorchDispatchMode):
     def __init__(self, ledger: Ledger, reads: Reads) -> None:
         super().__init__()
         self.routes: Mapping[Operator, Callable[..., Any]] = {}
+        self.details: Mapping[str, Callable[[Call, Sequence[Any]], Call]] = {}
         self.guests: dict[str, Callable[..., Any]] = {}
         self.observers: list[Callable[[Event, Call, list[torch.Tensor]], None]] = []
         self.wrapped = 0
@@ -62,6 +69,14 @@ class Operators(TorchDispatchMode):
     def begin_step(self) -> None:
         self.calls, self.events, self._accesses = {}, [], {}
         self._ledger.begin_step()
+
+    @contextlib.contextmanager
+    def unlogged(self) -> Iterator[None]:
+        position, self.position = self.position, None
+        try:
+            yield
+        finally:
+            self.position = position
 
     def mark(
         self, call: Call, reads: Sequence[torch.Tensor] = (), writes: Sequence[torch.Tensor] = ()
@@ -130,16 +145,29 @@ class Operators(TorchDispatchMode):
             place = self._place(facts, notes, made)
             if place == "transfer":
                 waits = not ordered[2 if facts.name == "aten::copy_" else 5]
+            elif from_gpu and not waits:
+                waits = facts.name in _CHECKERS or (facts.name in _INDEXERS and self._indices_wait(ordered))
             setting = _TF32_SETTINGS.get(facts.name) if ledger.gpu else None
             if setting and from_gpu and not self.mixed_at and not all(note.on_gpu for note in notes):
                 self.mixed_at = user_line()[0]
             call = Call(
                 facts.name, specs, tuple(map(spec_of, outputs)), facts.overload, facts.tag,
-                bool(setting and numeric_settings()[setting]), place, waits and place != "host",
+                bool(setting and setting.fp32_precision == "tf32"), place, waits and place != "host",
             )  # fmt: skip
+            if complete := self.details.get(facts.name):
+                call = complete(call, ordered)
             event = self._event(self.position, call, facts, tensors, notes, made)
             self._append(event, call, tensors + outputs)
         return result
+
+    def _indices_wait(self, ordered: list[Any]) -> bool:
+        """Indices on the host are uploaded, and a mask is counted unless one number fills it."""
+        indices = tensors_in(ordered[1])
+        fills = len(ordered) > 2 and len(indices) == ordered[2].numel() == 1 and not ordered[3]
+        return any(
+            (each.dim() and not self._ledger.on_gpu(each)) or (each.dtype == torch.bool and not fills)
+            for each in indices
+        )
 
     def _place(
         self, facts: Facts, notes: list[Note], made: list[Note]

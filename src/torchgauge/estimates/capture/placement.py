@@ -62,6 +62,8 @@ class Placement(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(kind.__module__.startswith("torchgauge.ragged") for kind in types):
+            return NotImplemented  # It calls torch again on the tensors that store it, with this mode on.
         kwargs = kwargs or {}
         if answers := self._answers.get(func):
             if self._ledger.on_gpu(args[0]) and not args[0].is_meta:

@@ -17,7 +17,7 @@ from torchgauge.records.oplog import Call, TensorSpec, specs_in
 _MOST_FLOATS, _MOST_INDICES, _MOST_REAL_BYTES, _MOST_FLOPS = 2**14, 2**22, 2**28, 1e7
 _MASK_MAKERS = frozenset(
     f"aten::{name}"
-    for name in ("ones", "ones_like", "new_ones", "full", "full_like", "triu", "triu_", "tril", "tril_")
+    for name in "ones ones_like new_ones full full_like triu triu_ tril tril_ masked_fill_".split()
 )
 # Their indices route tokens to experts or pick candidates, and random scores give a plausible choice.
 _CHOOSERS = frozenset(f"aten::{name}" for name in ("topk", "argmax", "argmin", "sort", "multinomial"))
@@ -75,8 +75,9 @@ class Evaluator:
         if not all(self._ledger.note(target).writable for target in targets):
             return False
         outputs = specs_in(shapes) + [spec_of(target) for target in targets]
+        mask = facts.name in _MASK_MAKERS or (facts.name == "aten::zeros_like" and specs[0].dtype == "bool")
         for spec in outputs:
-            floats = ("float" in spec.dtype or "complex" in spec.dtype) and facts.name not in _MASK_MAKERS
+            floats = ("float" in spec.dtype or "complex" in spec.dtype) and not mask
             room = self._ledger.real_bytes < _MOST_REAL_BYTES
             if spec.numel > (_MOST_INDICES if room and not floats else _MOST_FLOATS):
                 return False

@@ -6,14 +6,16 @@ output shapes where the call has them.
 
 from msgspec.structs import replace
 
-from torchgauge.operators.formulas import elementwise, movement, products, rows
+from torchgauge.operators.formulas import attention, elementwise, linalg, movement, products, rows
 from torchgauge.operators.formulas.calls import written
 from torchgauge.operators.formulas.layouts import staged_bytes
 from torchgauge.operators.table import OPERATORS
 from torchgauge.operators.work import NO_WORK, Work
 from torchgauge.records.oplog import Call
 
-__all__ = ["OPERATORS", "by_bytes", "elementwise", "movement", "products", "rows", "work_of"]
+__all__ = [
+    "OPERATORS", "attention", "by_bytes", "elementwise", "linalg", "movement", "products", "rows", "work_of",
+]  # fmt: skip
 
 
 def work_of(call: Call) -> Work | None:
@@ -41,7 +43,7 @@ def _apply(call: Call) -> Work | None:
         return NO_WORK
     if call.name in ("inductor::pointwise", "inductor::reduction"):
         return elementwise.generated(call)
-    if namespace == "aten":
+    if namespace in ("aten", "torch_attn", "torchgauge"):
         known = OPERATORS.get(name) or OPERATORS.get(name.removesuffix("_"))
         if known and known.formula:
             return known.formula(call)

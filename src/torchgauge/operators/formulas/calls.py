@@ -25,6 +25,12 @@ def written(call: Call, otherwise: float) -> float:
     return otherwise if call.outputs is None else total_bytes(call.outputs)
 
 
+def broadcast(specs: list[TensorSpec]) -> tuple[int, ...]:
+    rank = max(len(spec.shape) for spec in specs)
+    padded = [(1,) * (rank - len(spec.shape)) + spec.shape for spec in specs]
+    return tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*padded, strict=True))
+
+
 def image_access(*images: TensorSpec) -> Access:
     return "channels_last" if any(image.channels_last for image in images) else "dense"
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from torchgauge.operators.formulas.calls import in_place, short_name, total_bytes, written
+from torchgauge.operators.formulas.calls import broadcast, in_place, short_name, total_bytes, written
 from torchgauge.operators.table import Class, prices
 from torchgauge.operators.work import Access, Work
 from torchgauge.records.oplog import Call, Constant, TensorSpec, item_bytes, specs_in
@@ -46,12 +46,6 @@ _STYLE_OF = {name.strip("_"): style for style, (_, names) in _STYLES.items() for
 _TENSORS_PER_LAUNCH, _CHUNKS_PER_LAUNCH, _CHUNK = (110, 64, 48, 36, 30), 320, 65536
 
 
-def _broadcast(specs: list[TensorSpec]) -> tuple[int, ...]:
-    rank = max(len(spec.shape) for spec in specs)
-    padded = [(1,) * (rank - len(spec.shape)) + spec.shape for spec in specs]
-    return tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*padded, strict=True))
-
-
 def access_pattern(result: TensorSpec, operands: list[TensorSpec]) -> tuple[Access, int]:
     """How a loop over `result` in memory order meets the operands, and the length of its inner run."""
     rank = len(result.shape)
@@ -82,7 +76,7 @@ def _result(call: Call) -> TensorSpec:
     widest = max(
         call.inputs, key=lambda spec: (bool(spec.shape), "float" in spec.dtype, item_bytes(spec.dtype))
     )
-    shape = _broadcast(call.inputs)
+    shape = broadcast(call.inputs)
     dtype = "bool" if _STYLE_OF.get(short_name(call)) == "compare" else widest.dtype
     return TensorSpec(shape, dtype)
 

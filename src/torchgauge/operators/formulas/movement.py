@@ -2,7 +2,9 @@
 
 import math
 
-from torchgauge.operators.formulas.calls import in_place, short_name, total_bytes, written
+from msgspec.structs import replace
+
+from torchgauge.operators.formulas.calls import broadcast, in_place, short_name, total_bytes, written
 from torchgauge.operators.table import Class, prices
 from torchgauge.operators.work import NO_WORK, Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
@@ -76,7 +78,7 @@ def fill_then_copy(call: Call) -> Work:
 
 @prices(
     Class.COPY,
-    "repeat roll flip pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im _pack_padded_sequence \
+    "repeat flip pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im _pack_padded_sequence \
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d \
     replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward \
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward \
@@ -91,14 +93,28 @@ def rearrange(call: Call) -> Work:
     )
 
 
+@prices(Class.COPY, "roll")
+def roll(call: Call) -> Work:
+    """A pass for each dimension."""
+    once, passes = rearrange(call), max(len(call.arg(2, ())), 1)
+    return replace(
+        once, read_bytes=passes * once.read_bytes, written_bytes=passes * once.written_bytes,
+        elements=passes * once.elements, kernels=passes, scratch_bytes=call.args[0].nbytes * (passes - 1),
+    )  # fmt: skip
+
+
+def _indexed(table: TensorSpec, indices: tuple[TensorSpec | None, ...]) -> int:
+    """The elements of `table[indices]`."""
+    kept = (size for dim, size in enumerate(table.shape) if dim >= len(indices) or indices[dim] is None)
+    return math.prod(kept) * math.prod(broadcast(specs_in(indices)))
+
+
 def _gathered(call: Call) -> int:
     table, name = call.args[0], short_name(call)
     if call.outputs:
         return call.outputs[0].numel
     if name in ("index", "_unsafe_index"):
-        indices = [index for index in call.args[1] if index is not None]
-        used = (size for size, index in zip(table.shape, call.args[1], strict=False) if index is not None)
-        return table.numel // math.prod(used) * max(index.numel for index in indices)
+        return _indexed(table, call.args[1])
     index = call.inputs[1]
     if name in ("embedding", "index_select"):
         return index.numel * table.numel // table.shape[0 if name == "embedding" else call.args[1]]
@@ -131,22 +147,43 @@ def embedding_backward(call: Call) -> Work:
     row = grad.shape[-1] * item_bytes(grad.dtype)
     table = row * next(arg for arg in call.args if type(arg) is int)
     moved, elements = index.numel * row, index.numel * grad.shape[-1]
-    return Work("index", float(elements), 2 * moved, table + moved, grad.dtype, elements, "rows", kernels=6)
+    kernels = 31 if index.numel > 3072 or "bag" in call.name else 2  # A GPU sorts that many indices.
+    return Work(
+        "index", float(elements), 2 * moved, table + moved, grad.dtype, elements, "rows", kernels=kernels
+    )
+
+
+def _scattered(call: Call) -> int:
+    """The elements that are written. One index may stand for a whole slice, and one value may fill many."""
+    target, name = call.args[0], short_name(call)
+    if name.startswith("scatter"):
+        return call.args[2].numel
+    if name == "index_fill" and target.numel:
+        return call.args[2].numel * target.numel // (target.shape or (1,))[call.args[1]]
+    if name == "masked_scatter":
+        return target.numel
+    indices = specs_in(call.args[1]) if "index_put" in name else []
+    if any(index.dtype in ("bool", "uint8") for index in indices):
+        return target.numel if call.args[2].numel == 1 else max(call.args[2].numel, indices[0].numel)
+    if indices:
+        return _indexed(target, call.args[1])
+    return max(spec.numel for spec in call.inputs[1:])
 
 
 @prices(
     Class.INDEXING,
     "index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill index_reduce scatter \
-    scatter_add scatter_reduce masked_scatter put",
+    scatter_add scatter_reduce masked_scatter put max_unpool2d max_unpool3d",
 )
 def scatter(call: Call) -> Work:
-    target, others = call.args[0], call.inputs[1:]
-    elements = max(spec.numel for spec in others)
-    copied = 0 if in_place(call) else target.nbytes
-    output = copied + elements * item_bytes(target.dtype)
+    target, elements = call.args[0], _scattered(call)
+    copied = 0 if in_place(call) else written(call, target.nbytes)
+    # To add in a fixed order, a GPU first sorts the indices.
+    sorting = 11 if "index_put" in call.name and call.arg(3) else 0
     return Work(
-        "index", float(elements), copied + total_bytes(others), output, target.dtype, elements, "scatter",
-        kernels=1 + bool(copied),
+        "index", float(elements), copied + total_bytes(call.inputs[1:]),
+        copied + elements * item_bytes(target.dtype), target.dtype, elements, "scatter",
+        kernels=1 + bool(copied) + sorting,
     )  # fmt: skip
 
 

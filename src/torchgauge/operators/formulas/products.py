@@ -1,11 +1,11 @@
-"""Matrix products, convolutions, attention and recurrent layers."""
+"""Matrix products, convolutions and recurrent layers."""
 
 import math
 from typing import Any
 
 from torchgauge.operators.formulas.calls import image_access, short_name, spread, total_bytes, written
 from torchgauge.operators.table import Class, prices
-from torchgauge.operators.work import AttentionShape, Convolution, Product, Work
+from torchgauge.operators.work import Convolution, Product, Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
 
 
@@ -35,7 +35,7 @@ def _multiply(call: Call, left: TensorSpec, right: TensorSpec) -> Work:
     return _product(call, left, right, math.prod(map(max, pairs)), m, n, k)
 
 
-@prices(Class.MATMUL, "mm bmm mv dot vdot matmul _int_mm _scaled_mm")
+@prices(Class.MATMUL, "mm bmm mv dot vdot matmul _int_mm _scaled_mm _scaled_mm_v2")
 def matmul(call: Call) -> Work:
     return _multiply(call, call.args[0], call.args[1])
 
@@ -52,7 +52,13 @@ def linear(call: Call) -> Work:
     return _product(call, rows, weight, 1, rows.numel // k, weight.numel // k, k)
 
 
-@prices(Class.MATMUL, "_grouped_mm _scaled_grouped_mm")
+@prices(Class.MATMUL, "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu")
+def packed_linear(call: Call) -> Work:
+    rows, scales = call.args[0], call.inputs[-1]
+    return _product(call, rows, rows, 1, rows.shape[0], scales.shape[len(scales.shape) > 1], rows.shape[1])
+
+
+@prices(Class.MATMUL, "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 def grouped_matmul(call: Call) -> Work:
     """The groups share out a dimension of a two-dimensional operand; they are taken to be equal."""
     left, right = call.args[:2]
@@ -67,7 +73,7 @@ def grouped_matmul(call: Call) -> Work:
     return _product(call, left, right, groups, m, n, math.ceil(k / groups))
 
 
-@prices(Class.MATMUL, "_euclidean_dist _cdist_forward")
+@prices(Class.MATMUL, "_euclidean_dist")
 def distances(call: Call) -> Work:
     left, right = call.args[:2]
     return _product(call, left, right, math.prod(left.shape[:-2]), left.shape[-2], *right.shape[-2:])
@@ -168,51 +174,6 @@ def convolution_backward(call: Call) -> Work:
     passes = tuple(name for name, want in zip(("input", "weight"), wanted, strict=False) if want)
     stride = spread(call.arg(4, 1), len(weight.shape) - 2)
     return _convolution(image, weight, grad.shape, stride, bool(call.arg(7)), bool(wanted[2]), passes)
-
-
-# name -> where its schema has the query, the mask, the dropout rate and the causal flag
-_ATTENTION_ARGS = {
-    "scaled_dot_product_attention": (0, 3, 4, 5),
-    "_scaled_dot_product_flash_attention": (0, None, 3, 4),
-    "_scaled_dot_product_flash_attention_backward": (1, None, 10, 11),
-    "_scaled_dot_product_flash_attention_for_cpu": (0, 5, 3, 4),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (1, 8, 6, 7),
-    "_scaled_dot_product_efficient_attention": (0, 3, 5, 6),
-    "_scaled_dot_product_efficient_attention_backward": (1, 4, 9, 11),
-    "_scaled_dot_product_cudnn_attention": (0, 3, 5, 6),
-    "_scaled_dot_product_cudnn_attention_backward": (1, 8, 13, 14),
-}
-
-
-@prices(Class.ATTENTION, " ".join(_ATTENTION_ARGS))
-def attention(call: Call) -> Work:
-    """FLOPs as torch's own counter has them: a causal mask saves none, and backward recomputes the scores."""
-    first, mask_at, dropout_at, causal_at = _ATTENTION_ARGS[short_name(call)]
-    query, key, value = call.args[first : first + 3]
-    mask = None if mask_at is None else call.arg(mask_at)
-    shape = AttentionShape(
-        heads=math.prod(query.shape[:-2]),
-        queries=query.shape[-2],
-        keys=key.shape[-2],
-        width=query.shape[-1],
-        value_width=value.shape[-1],
-        causal=bool(call.arg(causal_at)),
-        masked=isinstance(mask, TensorSpec) and bool(mask.shape),
-        dropout=bool(call.arg(dropout_at)),
-        grouped=query.shape[:-2] != key.shape[:-2],
-        backward=first == 1,
-    )
-    if shape.backward:
-        flops = 2.0 * shape.scores * (3 * shape.width + 2 * shape.value_width)
-        output = total_bytes((query, key, value))
-    else:
-        flops = 2.0 * shape.scores * (shape.width + shape.value_width)
-        output = shape.heads * shape.queries * shape.value_width * item_bytes(query.dtype)
-    return Work(
-        "attention", flops, total_bytes(call.inputs), output, query.dtype, shape.scores,
-        style="flash" if "flash" in call.name or "cudnn" in call.name else "efficient",
-        kernels=3 if shape.backward else 1, geometry=shape,
-    )  # fmt: skip
 
 
 def _recurrent(call: Call, weights: list[TensorSpec], state: TensorSpec, cells: int) -> Work:

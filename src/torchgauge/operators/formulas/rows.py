@@ -75,6 +75,7 @@ def softmax(call: Call) -> Work:
     return Work(
         "softmax", 5.0 * x.numel, total_bytes(call.inputs), written(call, x.nbytes), x.dtype, x.numel, style,
         "dense" if math.prod(x.shape[dim + 1 :]) == 1 else "strided", x.shape[dim] if x.shape else 1,
+        scratch_bytes=x.numel * (style == "safe"),  # which scores are masked
     )  # fmt: skip
 
 
@@ -206,22 +207,53 @@ def resample(call: Call) -> Work:
     )
 
 
-@prices(Class.REDUCTION, "sort topk kthvalue median multinomial _unique2 unique_dim unique_consecutive")
-@prices(Class.INDEXING, "searchsorted bucketize")
+def _sorted_length(call: Call) -> int:
+    x, name = call.args[0], short_name(call)
+    dims = [
+        arg
+        for arg in call.args[2 if name in ("topk", "kthvalue", "multinomial") else 1 :]
+        if type(arg) is int
+    ]
+    if dims and x.shape:
+        return x.shape[dims[0]]
+    return x.numel if "median" in name or "unique" in name or not x.shape else x.shape[-1]
+
+
+@prices(
+    Class.REDUCTION,
+    "sort topk kthvalue median nanmedian mode multinomial _unique _unique2 unique_dim unique_consecutive",
+)
 def sort(call: Call) -> Work:
     """`elements` counts comparisons."""
-    x, name = _largest(call), short_name(call)
-    row = x.shape[-1] if x.shape else 1
-    kept = call.arg(1, 1) if name in ("topk", "multinomial") else row
-    depth = 1 + math.log2(max(kept, 1)) * kept / max(row, 1)
-    output = written(call, x.numel * kept / max(row, 1) * (item_bytes(x.dtype) + 8))
-    return Work("sort", 0.0, total_bytes(call.inputs), output, x.dtype, x.numel * depth, row=row, kernels=3)
+    x, name, row = call.args[0], short_name(call), max(_sorted_length(call), 1)
+    kept = (
+        call.arg(1, 1) if name in ("topk", "multinomial") else 1 if "median" in name or "kth" in name else row
+    )
+    depth = 1 + math.log2(max(kept, 1)) * kept / row
+    output = written(call, x.numel * kept / row * (item_bytes(x.dtype) + 8))
+    return Work(
+        "sort", 0.0, total_bytes(call.inputs), output, x.dtype, x.numel * depth, row=row, kernels=3,
+        scratch_bytes=8 * row * (name == "sort"),  # the positions that each row's indices start from
+    )  # fmt: skip
+
+
+@prices(Class.INDEXING, "searchsorted bucketize")
+def bisect(call: Call) -> Work:
+    edges, sought = call.args[:2] if "search" in call.name else call.args[1::-1]
+    count, row = sought.numel if isinstance(sought, TensorSpec) else 1, edges.shape[-1]
+    steps = count * (1 + math.log2(max(row, 1)))
+    return Work("sort", 0.0, total_bytes(call.inputs), written(call, 8 * count), edges.dtype, steps, row=row)
 
 
 @prices(Class.REDUCTION, "_fft_r2c _fft_c2r _fft_c2c")
 def fourier(call: Call) -> Work:
-    x = call.args[0]
-    length = math.prod(x.shape[dim] for dim in call.args[1])
+    x, dims = call.args[:2]
+    length = math.prod(x.shape[dim] for dim in dims)
     steps = x.numel * math.log2(max(length, 2))
     flops = (2.5 if "r2c" in call.name else 5.0) * steps
-    return Work("resample", flops, x.nbytes, written(call, x.nbytes), x.dtype, steps, "fourier")
+    # Only the last dimension goes back to real numbers. The others are transformed first, into a copy.
+    copies = 2 if "c2r" in call.name and len(dims) > 1 else 0
+    return Work(
+        "resample", flops, x.nbytes, written(call, x.nbytes), x.dtype, steps, "fourier", kernels=len(dims),
+        scratch_bytes=copies * x.nbytes,
+    )  # fmt: skip
