@@ -1,7 +1,7 @@
 """Our logs of the H100 steps against the operators that the profiler recorded there.
 
-`python benchmarks/h100_operators.py [-v] [PATTERN ...]` prints, for each eager step, the share of the kernels'
-time whose operator our log lacks, and the share of our log's bytes that the GPU never moved.
+`python benchmarks/h100_operators.py [-v] [PATTERN ...]` prints two shares for each eager step: of the
+kernels' time, what our log lacks; and of our log's bytes, what the GPU never moved.
 """
 
 import argparse
@@ -71,6 +71,7 @@ def _kernels(call: Call, work: Work) -> Iterator[Key]:
     if name in ("slice_backward", "select_backward", "constant_pad_nd"):
         yield from (_key("fill", result), _key("copy", _sizes(call.args[0])))
         return
+    name = "copy" if name == "pow" and call.arg(1) == 1 else name
     family = _FAMILIES.get(name, name)
     operands = result if family == "fill" else _sizes(*call.inputs) + result * (family == "copy")
     yield from [_key(name, operands)] * (work.kernels if name == "roll" else 1)

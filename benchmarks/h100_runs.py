@@ -16,9 +16,10 @@ import multiprocessing
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import msgspec
 
@@ -27,7 +28,7 @@ from torchgauge.records.oplog import OpLog
 
 HERE = Path(__file__).parent
 _SLOW_IMPORTS = (
-    "torchgauge.estimates.capture.session", "torch._dynamo", "timm", "peft",
+    "torchgauge.estimates.capture.session", "torch._dynamo", "timm", "peft", "torchgauge.estimates.devices",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "qwen2", "t5")),
 )  # fmt: skip
 
@@ -94,9 +95,30 @@ def step_of(row: Row, device: str = "cuda") -> Callable[[], Any]:
     return importlib.import_module("h100_steps").build(**row.case, device=device)
 
 
+@contextlib.contextmanager
+def as_measured() -> Iterator[None]:
+    """Undo two changes that came after the measurements, and that give some steps other kernels.
+
+    torch 2.11 had no fused float32 attention for grouped queries (two steps of Qwen2). transformers 5.17 did
+    not make T5's position bias contiguous, so its self-attention was not fused.
+    """
+    from torchgauge._torch import cuda_attention
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(cuda_attention, "efficient_kernel_groups_heads", lambda: False))
+        with contextlib.suppress(ImportError, AttributeError):
+            from transformers.integrations import sdpa_attention
+
+            copying = sdpa_attention.create_position_bias_mask
+            not_copying = mock.patch("torch.Tensor.contiguous", lambda tensor: tensor)(copying)
+            stack.enter_context(mock.patch.object(sdpa_attention, copying.__name__, not_copying))
+        yield
+
+
 @tg.workload(sweep={"row": [row.name for row in rows()]})
 def h100_run(row, device):
-    return step_of(*rows(row), device.type)
+    with as_measured():
+        yield step_of(*rows(row), device.type)
 
 
 def operators_of(row: Row) -> list[dict[str, Any]]:
@@ -123,7 +145,7 @@ def capture(row: Row) -> OpLog:
     from torchgauge.estimates import devices
     from torchgauge.estimates.capture.session import FakeRun
 
-    with FakeRun(devices.built_in()[row.gpu]) as run:
+    with as_measured(), FakeRun(devices.built_in()[row.gpu]) as run:
         return run.step(tg.Step(step_of(row)))
 
 

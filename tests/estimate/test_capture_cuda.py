@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchgauge._torch.cuda_attention import efficient_kernel_groups_heads
 from torchgauge.estimates import devices
 from torchgauge.estimates.capture.autocast import POLICIES
 from torchgauge.estimates.steps import PricedStep
@@ -17,6 +18,7 @@ from torchgauge.estimates.summary import summarize
 from torchgauge.records.estimate import Estimate
 
 BLANK = Estimate(workload="w", point={}, variant={}, device="d", status="ok")
+GROUPED = "efficient" if efficient_kernel_groups_heads() else "math"
 
 
 def in_context():
@@ -65,7 +67,7 @@ def test_every_way_to_ask_for_the_gpu_puts_the_tensor_there(capture, spelling):
         x, left_behind = SPELLINGS[spelling](), torch.ones(500, 500)
         assert (x.device, x.is_cuda, x.dtype) == (torch.device("cuda:0"), True, torch.float32)
         assert x.cuda() is x and not left_behind.is_cuda and not x.cpu().is_cuda
-        return lambda: (x @ x, left_behind, torch.cuda.synchronize())
+        return lambda: (x @ x, left_behind)
 
     log = capture(setup)
     assert [(call.name, call.place) for call in log.calls] == [("aten::mm", "device")]
@@ -168,9 +170,10 @@ def test_the_autocast_lists_cover_those_of_the_installed_torch():
     [
         (torch.float16, {"dropout_p": 0.1, "is_causal": True}, ("efficient", "flash", "cudnn")),
         (torch.float16, {"masked": True}, ("efficient", "efficient", "cudnn")),
-        (torch.float16, {"enable_gqa": True}, ("math", "flash", "cudnn")),
+        (torch.float16, {"enable_gqa": True}, (GROUPED, "flash", "cudnn")),
+        (torch.float16, {"enable_gqa": True, "masked": True}, (GROUPED, GROUPED, "cudnn")),
         (torch.float32, {"dropout_p": 0.1}, ("efficient",) * 3),
-        (torch.float32, {"enable_gqa": True}, ("math",) * 3),
+        (torch.float32, {"enable_gqa": True}, (GROUPED,) * 3),
         (torch.float64, {}, ("math",) * 3),
     ],
 )

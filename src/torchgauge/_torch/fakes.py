@@ -74,6 +74,19 @@ class ShapeOracle:
             args, kwargs = tree_map_only(torch.Tensor, self._twin, (args, kwargs))
             return operator(*args, **kwargs)
 
+    def run_on_meta(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Several times quicker. Where devices differ, meta kernels answer for CUDA."""
+
+        def twin(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return torch.empty_strided(value.size(), value.stride(), dtype=value.dtype, device="meta")
+            return list(map(twin, value)) if isinstance(value, list | tuple) else value
+
+        named = {name: twin(value) for name, value in kwargs.items()}
+        if any(each.name == "device" and each.kwarg_only for each in operator._schema.arguments):
+            named["device"] = "meta"
+        return operator(*twin(args), **named)
+
     def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(tensor.size(), tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 

@@ -24,6 +24,7 @@ class Facts:
         outs: Those of them that only receive a result, as `out=` does.
         returned: For each result, the position of the argument that it is, if it is one.
         shapes_only: Whether it reads no more than the shapes of its tensors, as `zeros_like` does.
+        by_values: Whether the size of its result, or a Python number that it returns, can depend on values.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Facts:
     random: bool
     shapes_only: bool
     composite: Callable[..., Any] | None
+    by_values: bool
 
 
 @functools.cache
@@ -68,6 +70,7 @@ def facts_of(operator: Operator) -> Facts:
         schema.name.startswith("aten::new_")
         or (schema.name.startswith("aten::") and schema.name.endswith("_like")),
         composite_kernel(operator),
+        not tags.isdisjoint(("dynamic_output_shape", "data_dependent_output")),
     )
 
 
