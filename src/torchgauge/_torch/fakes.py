@@ -57,7 +57,7 @@ def spelled_out(operator: Operator) -> Callable[..., Any]:
 
     Only for those that do nothing but call other operators: a write to a fake tensor ends the process.
     """
-    return functools.partial(operator._op_dk, torch._C.DispatchKey.CPU)
+    return functools.partial(operator.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
 
 
 class ShapeOracle:

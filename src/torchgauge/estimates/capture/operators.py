@@ -146,7 +146,7 @@ class Operators(TorchDispatchMode):
             if place == "transfer":
                 waits = not ordered[2 if facts.name == "aten::copy_" else 5]
             elif from_gpu and not waits:
-                waits = facts.name in _CHECKERS or (facts.name in _INDEXERS and self._indices_wait(ordered))
+                waits = self._waits_unseen(facts.name, ordered)
             setting = _TF32_SETTINGS.get(facts.name) if ledger.gpu else None
             if setting and from_gpu and not self.mixed_at and not all(note.on_gpu for note in notes):
                 self.mixed_at = user_line()[0]
@@ -160,8 +160,13 @@ class Operators(TorchDispatchMode):
             self._append(event, call, tensors + outputs)
         return result
 
-    def _indices_wait(self, ordered: list[Any]) -> bool:
-        """Indices on the host are uploaded, and a mask is counted unless one number fills it."""
+    def _waits_unseen(self, name: str, ordered: list[Any]) -> bool:
+        """Whether CUDA's version of the operator waits for the device, where a CPU's shows nothing."""
+        if name == "aten::lift_fresh":  # a Python list, as in `x[[1, 2]]`
+            return ordered[0].dim() > 0
+        if name not in _INDEXERS:
+            return name in _CHECKERS
+        # Indices on the host are uploaded, and a mask is counted unless one number fills it.
         indices = tensors_in(ordered[1])
         fills = len(ordered) > 2 and len(indices) == ordered[2].numel() == 1 and not ordered[3]
         return any(
