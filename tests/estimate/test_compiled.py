@@ -78,7 +78,7 @@ def compiled(capture):
 def trained(capture):
     """The log of a training step of the model that `make()` returns."""
 
-    def run(make, shape, how=torch.compile, on=H100):
+    def run(make, shape, how=tg.compile, on=H100):
         def setup():
             model, x = make(), torch.randn(shape)
             call, optimizer = how(model), torch.optim.SGD(model.parameters(), lr=0.1)
@@ -201,7 +201,7 @@ def test_checkpointing_saves_less_and_multiplies_again(trained):
         return model
 
     plain = trained(lambda: mlp(256, 8), (4096, 256))
-    for how in (torch.compile, each_block):
+    for how in (tg.compile, each_block):
         log = trained(lambda: Blocks(mlp(256, 4) for _ in range(2)), (4096, 256), how)
         assert saved_bytes(log) < saved_bytes(plain) / 4 and peak(log) < 0.8 * peak(plain)
         assert names(log, "backward").count("addmm") == 8 and "gelu_backward" not in names(log)
@@ -370,6 +370,11 @@ def test_cuda_graphs_are_skipped_for_a_changed_input(compiled, trained):
     assert not finding(with_buffers, "cuda-graphs-skipped")
 
 
+def test_code_that_was_compiled_before_the_capture_is_said_to_be_eager(capture):
+    early = torch.compile(lambda x: x.sin(), backend="eager")
+    assert finding(capture(lambda: lambda: early(torch.ones(4))), "priced-as-eager")
+
+
 def test_what_is_not_followed_is_said(compiled):
     def attention(q):
         return (q @ q.mT / 8).softmax(-1) @ q
@@ -388,12 +393,25 @@ def test_what_is_not_followed_is_said(compiled):
 
 
 MOVES = [
-    lambda x, y: x * y, lambda x, y: x.tanh(), lambda x, y: x.t(), lambda x, y: x @ y, lambda x, y: x.softmax(-1),
-    lambda x, y: x - y.mean(0), lambda x, y: x.clone().add_(y), lambda x, y: torch.cat([x[64:], y[:64]]),
-    lambda x, y: functional.dropout(x), lambda x, y: functional.layer_norm(x, (128,)), lambda x, y: x.cumsum(1),
-    lambda x, y: x.sort(1)[0], lambda x, y: x.detach() + y, lambda x, y: prints(x), lambda x, y: left_alone(x),
-    lambda x, y: x.index_add(0, y.argmax(1), y), lambda x, y: x.bfloat16().float(), lambda x, y: x.flip(0),
-]  # fmt: skip
+    lambda x, y: x * y,
+    lambda x, y: x.tanh(),
+    lambda x, y: x.t(),
+    lambda x, y: x @ y,
+    lambda x, y: x.softmax(-1),
+    lambda x, y: x - y.mean(0),
+    lambda x, y: x.clone().add_(y),
+    lambda x, y: torch.cat([x[64:], y[:64]]),
+    lambda x, y: functional.dropout(x),
+    lambda x, y: functional.layer_norm(x, (128,)),
+    lambda x, y: x.cumsum(1),
+    lambda x, y: x.sort(1)[0],
+    lambda x, y: x.detach() + y,
+    lambda x, y: prints(x),
+    lambda x, y: left_alone(x),
+    lambda x, y: x.index_add(0, y.argmax(1), y),
+    lambda x, y: x.bfloat16().float(),
+    lambda x, y: x.flip(0),
+]
 
 
 @pytest.mark.parametrize("seed", range(12))

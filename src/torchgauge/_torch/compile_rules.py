@@ -91,6 +91,16 @@ def on_graph_break(note: Callable[..., None]) -> contextlib.AbstractContextManag
     return mock.patch.object(torch._dynamo, "graph_break", note)
 
 
+def dynamo_left_out(note: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """Run eagerly, and call `note` for, whatever reaches Dynamo other than through a patched `torch.compile`."""
+
+    def no_callback(callback: Any) -> None:
+        if callback:
+            note()
+
+    return mock.patch.object(torch._dynamo.eval_frame, "_callback_from_stance", no_callback)
+
+
 def modes() -> list[str]:
     """The values that `torch.compile` takes for `mode`."""
     from torch._inductor import list_mode_options

@@ -90,6 +90,7 @@ class Compilers:
             mock.patch.object(script, "__call__", noting(script.__call__)),
             mock.patch.object(torch.ScriptMethod, "__call__", noting(torch.ScriptMethod.__call__)),
             no_script_fusion(),
+            compile_rules.dynamo_left_out(lambda: self._doubts.unfollowed.add("Dynamo, called directly")),
         ):
             yield
 
@@ -264,15 +265,3 @@ class Compilers:
 def _node() -> int | None:
     node = running_node()
     return node and node[0]
-
-
-@contextlib.contextmanager
-def without_compilers() -> Iterator[set[str]]:
-    used: set[str] = set()
-
-    def compile(model: Any = None, **_: Any) -> Any:
-        used.add("torch.compile")
-        return compile if model is None else model
-
-    with mock.patch.object(torch, "compile", compile), no_script_fusion():
-        yield used
