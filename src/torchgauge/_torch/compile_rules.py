@@ -92,7 +92,7 @@ def on_graph_break(note: Callable[..., None]) -> contextlib.AbstractContextManag
 
 
 def dynamo_left_out(note: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
-    """Run eagerly, and call `note` for, whatever reaches Dynamo other than through a patched `torch.compile`."""
+    """Whatever reaches Dynamo without a call of `torch.compile` runs eagerly, and `note` is called."""
 
     def no_callback(callback: Any) -> None:
         if callback:
