@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from torchgauge.estimates import cpu, gpu
+from torchgauge.estimates.gpu_scratch import gpu_scratch
 from torchgauge.operators.work import AttentionShape, Work
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Allocation, Call, Event, OpLog, item_bytes
@@ -24,7 +25,7 @@ def scratch_bytes(call: Call, work: Work, device: Device) -> list[int]:
     """The buffers that a call holds while it runs, on top of its operands and results."""
     if call.place == "host":
         return []
-    own = _on_gpu(call, work, device) if device.backend == "gpu" else _on_cpu(work, device.units)
+    own = gpu_scratch(call, work, device) if device.backend == "gpu" else _on_cpu(work, device.units)
     return [size for size in (work.staged_bytes, work.scratch_bytes, *own) if size]
 
 
@@ -78,10 +79,6 @@ def _unfused_scores(log: OpLog, works: Sequence[Work], device: Device) -> Iterat
 def _end_of_sums(log: OpLog, event: Event) -> int:
     second_result = event.operands[len(log.calls[event.call].inputs) + 1 :][:1]
     return max((log.storages[at].died for at in second_result if at is not None), default=0)
-
-
-def _on_gpu(call: Call, work: Work, device: Device) -> list[int]:
-    return gpu.workspace_bytes(work, device)
 
 
 def _on_cpu(work: Work, threads: int) -> list[int]:
