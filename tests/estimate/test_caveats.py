@@ -39,6 +39,19 @@ def test_a_peak_near_or_past_the_capacity(share, codes):
     assert list(findings(log_of(product(), held=int(share * capacity_bytes(A100))))) == codes
 
 
+@pytest.mark.parametrize(
+    ("size", "code", "words"),
+    [
+        (9000, "compiling-pays", "pays"),
+        (8192, "compiling-gains-little", "little"),
+        (7000, "compiling-gains-little", "loses"),
+    ],
+)
+def test_whether_compiling_pays(size, code, words):
+    found = findings(replace(log_of(product()), uncompiled=log_of(product(size))))
+    assert list(found) == [code] and words in found[code].message
+
+
 def test_an_operator_without_a_formula_is_named():
     found = findings(log_of(product(), replace(product(), name="mine::unheard_of")))
     assert found["unpriced"].evidence["operators"] == ["mine::unheard_of"]

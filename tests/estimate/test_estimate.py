@@ -82,7 +82,10 @@ def test_the_command_prices_cuda_code_for_several_devices(cli, write_workload, c
 
     known, compiled = results["known", "eager", "h100-sxm"], results["plain", "compile", "h100-sxm"]
     assert (known["unpriced"], known["flops"]) == ([], fast["flops"] + 1000 * 4096 * 16384)
-    assert compiled["step_s"] == fast["step_s"] and codes(compiled) - codes(fast) == {"priced-as-eager"}
+    assert compiled["uncompiled_s"] == pytest.approx(fast["step_s"], rel=0.02)
+    assert "compiling-gains-little" in codes(compiled) and fast["uncompiled_s"] is None
+    assert fast["device_s"] == pytest.approx(fast["step_s"], rel=0.02) and fast["launches"] > 23
+    assert "Alive at the peak on t4" in done.stdout and cpu["reserved_bytes"] == cpu["peak_bytes"]
     assert results["skipped", "eager", "t4"]["status"] == "skipped"
     assert "work.py" in results["broken", "eager", "t4"]["findings"][0]["evidence"]["traceback"]
 
@@ -91,14 +94,43 @@ def test_fit_finds_each_devices_largest_batch_from_shared_captures(write_workloa
     captures, original = [], Launcher.host
     monkeypatch.setattr(Launcher, "host", lambda *args: captures.append(1) or original(*args))
     (tmp_path / "tiny.toml").write_text('like = "t4"\nmemory_gb = 0.001')
+    said = []
     *large, tiny = tg.estimate(
-        write_workload(MLP_FILE), device=["t4", "p100-pcie", tmp_path / "tiny.toml"], fit="batch"
+        write_workload(MLP_FILE),
+        device=["t4", "p100-pcie", tmp_path / "tiny.toml"],
+        fit="batch",
+        margin=0.1,
+        progress=lambda *each: said.append(each),
     ).results
     for result in large:
-        assert result.point["batch"] == result.fit.largest > 10**6
-        assert result.peak_bytes <= result.capacity_bytes < result.fit.next_peak_bytes
+        assert result.point["batch"] == result.fit.largest > 500_000 and result.fit.margin == 0.1
+        assert result.reserved_bytes <= 0.9 * result.capacity_bytes < result.fit.next_reserved_bytes
+        assert f"mlp: trying batch={result.fit.largest} on {result.device}" in dict(said)
+    assert [done for _, done in said] == sorted(done for _, done in said)
     assert (tiny.fit.largest, tiny.fits, tiny.findings[0].code) == (None, False, "no-largest")
     assert len(captures) < 16
+
+
+def test_items_and_prices_give_hours_and_cost(cli, write_workload, tmp_path):
+    source = """
+        @tg.workload(sweep={"items": [32, None]})
+        def work(items):
+            x = torch.ones(32, 8, device="cuda")
+            return tg.Step(lambda: [x.sin() for _ in range(99)], items=items)
+    """
+    options = "--device h100-sxm,t4 --items 1e9 --price H100_SXM=2.5 --host-speed 0.5 --expandable-segments"
+    done = cli("estimate", write_workload(source), *options.split(), "--json", tmp_path / "out.json")
+    priced, unpriced, stepped, _ = tg.load(tmp_path / "out.json").results
+    assert priced.hours == pytest.approx(1e9 / 32 * priced.step_s / 3600) and unpriced.cost is None
+    assert priced.cost == pytest.approx(2.5 * priced.hours) and stepped.hours == pytest.approx(
+        32 * priced.hours
+    )
+    counts_steps = [
+        any(each.code == "items-are-steps" for each in result.findings) for result in (priced, stepped)
+    ]
+    assert counts_steps == [False, True] and "1,000,000,000 items take" in " ".join(done.stdout.split())
+    (usual,) = tg.estimate(write_workload(source), set={"items": 32}, device="h100-sxm").results
+    assert priced.step_s == pytest.approx(2 * usual.step_s, rel=0.05) and priced.device_s == usual.device_s
 
 
 def test_operators_are_timed_once_and_check_runs_the_step(write_workload, calibrated, home, monkeypatch):
@@ -126,6 +158,12 @@ def test_check_leaves_a_step_alone_that_would_exhaust_the_machine(write_workload
         ({"method": "guess"}, "choose from model, operators"),
         ({"device": "mi100", "method": "operators"}, "has no mi100"),
         ({"device": "t4", "fit": "bacth"}, "did you mean batch"),
+        ({"device": "t4", "items": float("nan")}, "--items takes a positive number"),
+        ({"device": "t4", "price": {"t4": 1}}, "add --items"),
+        ({"device": "t4", "items": 9, "price": {"t4": -1}}, "from 0 up"),
+        ({"device": "t4", "items": 9, "price": {"l4": 1}}, "l4, which is not estimated"),
+        ({"device": "t4", "margin": 5}, "--margin takes a share"),
+        ({"device": "t4", "host_speed": "brisk"}, "--host-speed takes a number"),
     ],
 )
 def test_bad_options_are_refused_before_any_capture(options, words):

@@ -25,7 +25,7 @@ def gpu_scratch(call: Call, work: Work, device: Device) -> list[int]:
     if isinstance(shape, AttentionShape):
         return _attention(call, work, shape, device)
     if isinstance(shape, Convolution):
-        return [_convolution(call, work, shape, device)]
+        return [_convolution(work, shape)]
     if work.kind == "recurrent" and isinstance(shape, Product):
         return [_recurrent(call, work, shape)]
     if call.name in _SUMS:
@@ -46,12 +46,11 @@ def _attention(call: Call, work: Work, shape: AttentionShape, device: Device) ->
     return [4 * rows * (shape.width * (size < 4) + 1) + shared]
 
 
-def _convolution(call: Call, work: Work, shape: Convolution, device: Device) -> int:
-    """Tensor cores want channels last and in eights, so cuDNN rearranges operands that are not."""
-    size = item_bytes(work.dtype)
-    on_tensor_cores = size == 2 or (call.tf32 and "tf32" in device.flops_per_s)
-    if shape.depthwise or not on_tensor_cores or device.architecture == "pascal":
+def _convolution(work: Work, shape: Convolution) -> int:
+    """cuDNN's kernels want channels last and in eights, so it asks for room to rearrange other operands."""
+    if shape.depthwise:
         return 0
+    size = item_bytes(work.dtype)
     inputs, outputs = shape.in_pixels * shape.in_channels, shape.out_pixels * shape.out_channels
     if shape.groups > 1:
         rearranged = True
@@ -71,12 +70,12 @@ def _convolution(call: Call, work: Work, shape: Convolution, device: Device) -> 
 
 
 def _recurrent(call: Call, work: Work, step: Product) -> int:
-    """A copy of the weights, and for every token one layer's gates and each layer's output."""
+    """The weights again and one matrix more, and for every token one layer's gates and each one's output."""
     sequence, size = call.args[0], item_bytes(work.dtype)
     tokens = sequence.numel // sequence.shape[-1]
     cells = work.elements / (tokens * step.n)
     weights = work.flops / (2 * tokens * (1 + (work.style == "backward")))
-    return round(size * (weights + tokens * (step.n + cells * step.k)))
+    return round(size * (weights + step.n * step.k + tokens * (step.n + cells * step.k)))
 
 
 def _column_sums(call: Call, device: Device) -> int:

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from torchgauge import units
 from torchgauge.estimates.memory import Footprint
+from torchgauge.estimates.peak import described
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.findings import Code, Finding
-from torchgauge.records.oplog import Allocation
+from torchgauge.records.rows import PeakTensor
 
 _TIGHT, _DISTANT_STEPS = 0.9, 10**6
 _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
@@ -64,7 +65,9 @@ def _growth(memory: Footprint, steps: int) -> Finding:
     message += f", and is full in about step {overflow:,}." if overflow else "."
     if kept and kept.line:
         maker = f"{kept.module} at {kept.line}" if kept.module else kept.line
-        shape = f"{kept.spec} {kept.spec.dtype}, " if kept.spec else ""
+        shape = (
+            "" if kept.shape is None else f"{'x'.join(map(str, kept.shape)) or 'a scalar of'} {kept.dtype}, "
+        )
         message += f" The largest tensor that a step leaves behind is {shape}made by {maker}."
     near = not overflow or overflow <= max(steps, _DISTANT_STEPS)
     return (Code.MEMORY_GROWS.warning if near else Code.MEMORY_GROWS.info)(
@@ -75,9 +78,13 @@ def _growth(memory: Footprint, steps: int) -> Finding:
     )
 
 
-def _largest_kept(memory: Footprint) -> Allocation | None:
+def _largest_kept(memory: Footprint) -> PeakTensor | None:
     """What outlives the step, unless it only replaces what the same line made before."""
-    end, allocations = len(memory.log.events), memory.log.allocations
-    replaced = {(each.line, each.nbytes) for each in allocations if each.born < 0 and each.died <= end}
-    kept = [each for each in allocations if each.born >= 0 and each.died > end]
-    return max(kept, key=lambda each: ((each.line, each.nbytes) not in replaced, each.nbytes), default=None)
+    end, storages = len(memory.log.events), memory.log.storages
+    replaced = {(each.line, each.nbytes) for each in storages if each.born < 0 and each.died <= end}
+    kept = [
+        ((each.line, each.nbytes) not in replaced, memory.sizes[at], at)
+        for at, each in enumerate(storages)
+        if each.born >= 0 and each.died > end and memory.sizes[at]
+    ]
+    return described(memory, max(kept)[-1]) if kept else None

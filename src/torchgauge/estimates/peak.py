@@ -21,12 +21,12 @@ def peak_tensors(memory: Footprint) -> list[PeakTensor]:
     rest: Counter[str] = Counter()
     for at in alive[_MOST_LISTED:]:
         rest[memory.allocations[at].role] += memory.sizes[at]
-    listed = [_described(memory, at) for at in alive[:_MOST_LISTED]]
+    listed = [described(memory, at) for at in alive[:_MOST_LISTED]]
     listed += [PeakTensor(size, role=role, made_by="smaller tensors") for role, size in rest.items()]
     return sorted(listed, key=lambda each: -each.bytes)
 
 
-def _described(memory: Footprint, at: int) -> PeakTensor:
+def described(memory: Footprint, at: int) -> PeakTensor:
     log, each = memory.log, memory.allocations[at]
     tensor = PeakTensor(memory.sizes[at], role=each.role, module=each.module or None, line=each.line or None)
     spec = each.spec
