@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
 
+from torchgauge.api.targets import Planning, refuse_idle_script
 from torchgauge.errors import InputError
 from torchgauge.measure import cluster as remote
 from torchgauge.measure import findings, resuming, stats, sweeps
 from torchgauge.measure.points import measure_point
+from torchgauge.measure.ref_gate import Gated
 from torchgauge.measure.stage import Progress
-from torchgauge.measure.sweeping import Sweep
 from torchgauge.measure.worker_stage import WorkerStage
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.base import name_labels
@@ -21,9 +22,10 @@ from torchgauge.records.bench import BenchRecord, CaseResult, point_key
 from torchgauge.records.failures import shareable
 from torchgauge.records.findings import Code
 from torchgauge.records.options import Options, documented
-from torchgauge.workers import dask_queue
+from torchgauge.workers import dask_queue, torchrun
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads.bundles import bundle
+from torchgauge.workloads.revisions import Refs
 from torchgauge.workloads.sources import Arguments, AsScript, Case, Target, resolve
 
 
@@ -35,6 +37,8 @@ def bench(
     args: Arguments = (),
     step: str | None = None,
     vary: Mapping[str, Any] | None = None,
+    refs: Refs | None = None,
+    fail_above: float | None = None,
     set: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: object = "cpu",
@@ -67,6 +71,8 @@ def bench(
         args: The script's arguments. `{name}` in them is filled in from `vary` or `set`.
         step: The script's function or module that makes a step, if it is not the optimizer's step.
         vary: Values to compare, by name: `{"workers": [0, 4]}`. The first is the baseline.
+        refs: Git revisions to compare, such as `["main", "HEAD"]`. "." is the working tree.
+        fail_above: The record has not `passed` if a later revision is slower by more than this percentage.
         set: Values or labels by axis: `{"batch": [1, 8], "mode": "eager"}`.
         timeout: Seconds that setup, or one call of the step, may take.
         save: A JSON file, rewritten after every point.
@@ -79,6 +85,11 @@ def bench(
     """
     options = Options.among(locals())
     source, saved = resolve(target, script, args, step, vary), _saved_file(resume, save)
+    planning = Planning(source, refs, fail_above)
+    if (source.script or refs is not None) and (cluster is not None or executor is not None):
+        raise InputError("--script and --refs need this machine's files, so they cannot run on a cluster")
+    if torchrun.place():
+        raise InputError("bench starts its own processes; use --ranks in place of torchrun")
     save = saved if save is None else save
     if save is not None:
         check_writable(save)
@@ -99,13 +110,12 @@ def bench(
         local = cluster is None and executor is None
         # The machine that drives a cluster need not have the device.
         environment = launcher.environment(options.device if local else "cpu")
-        plan = launcher.plan(source, set, preset, seed)
-        files = bundle(source, plan.file)
+        plan = planning.plan(launcher, set, preset, seed)
         record = BenchRecord(
             target=source.label,
             environment=environment,
             options=options,
-            source_digest=files.digest(),
+            source_digest=planning.digest(plan),
             results=[],
         )
         left = plan.points
@@ -117,12 +127,12 @@ def bench(
             )
 
         sweep = _Sweep(record, len(plan.points), len(left), save, progress, on_point)
+        sweep.fail_above = fail_above
         sweep.order = [point_key(cases[0].workload, cases[0].point) for cases in plan.points]
 
         def measure_here(cases: list[Case], report: Progress) -> list[CaseResult]:
-            finished = remote.described(
-                launcher, measure_point(launcher, cases, options, report), environment
-            )
+            refuse_idle_script(plan, results := measure_point(launcher, cases, options, report))
+            finished = remote.described(launcher, results, environment)
             # Where a cluster began this sweep, these results need a machine's name too.
             return sweep.note(remote.measured_here(*finished) if record.machines else finished)
 
@@ -135,6 +145,7 @@ def bench(
             sweep.run(left, measure_here)
         else:
             launcher.close()
+            files = bundle(source, plan.file)
             calls = [(cases, files, options, timeout) for cases in left]
             if executor is None:
                 outcomes = dask_queue.DaskQueue(client, remote.run_point, calls, worker_wait).outcomes()
@@ -154,7 +165,7 @@ def _saved_file(
     return (save if resume else None) if isinstance(resume, bool) else resume
 
 
-class _Sweep(Sweep[BenchRecord]):
+class _Sweep(Gated[BenchRecord]):
     """Keeps the results in the plan's `order`, wherever and whenever they were measured."""
 
     order: list[str]
@@ -179,6 +190,7 @@ class _Sweep(Sweep[BenchRecord]):
         self.report(f"{outcome.results[0].workload} {name_labels(outcome.results[0].point)}".strip(), 0.0)
 
     def _merge(self, results: list[CaseResult]) -> None:
+        super()._merge(results)
         record, places = self.record, {key: at for at, key in enumerate(self.order)}
-        record.results = sorted(record.results + results, key=lambda each: places.get(each.point_key, -1))
+        record.results = sorted(record.results, key=lambda each: places.get(each.point_key, -1))
         record.crossovers = sweeps.crossovers(record.points(), record.options.margin_percent / 100)

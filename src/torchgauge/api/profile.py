@@ -8,19 +8,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from torchgauge.api.targets import Planning, refuse_idle_script
 from torchgauge.errors import InputError
 from torchgauge.estimates import devices
 from torchgauge.explain.findings import find_limits, limits_of
 from torchgauge.explain.profile_script import profile_script
 from torchgauge.explain.profiling import profile_point, trace_paths
+from torchgauge.measure.ref_gate import Gated
 from torchgauge.measure.stage import Progress
-from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.device import Device
 from torchgauge.records.options import Options, documented
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord, ProfileResult
 from torchgauge.workers import torchrun
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
+from torchgauge.workloads.revisions import Refs
 from torchgauge.workloads.sources import Arguments, AsScript, Case, Target, resolve
 
 
@@ -32,6 +34,8 @@ def profile(
     args: Arguments = (),
     step: str | None = None,
     vary: Mapping[str, Any] | None = None,
+    refs: Refs | None = None,
+    fail_above: float | None = None,
     set: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: object = "cpu",
@@ -61,6 +65,8 @@ def profile(
         args: The script's arguments. `{name}` in them is filled in from `vary` or `set`.
         step: The script's function or module that makes a step, if it is not the optimizer's step.
         vary: Values to compare, by name: `{"workers": [0, 4]}`. The first is the baseline.
+        refs: Git revisions to compare, such as `["main", "HEAD"]`. "." is the working tree.
+        fail_above: The record has not `passed` if a later revision is slower by more than this percentage.
         set: Values or labels by axis.
         steps: Marked steps in each capture; by default as many as the budget allows.
         rounds: Pairs of processes per case, one timed and one profiled. 5, or 3 for a slow step.
@@ -84,6 +90,7 @@ def profile(
     )
     options = Options.among(locals())
     source = resolve(target, script, args, step, vary)
+    planning = Planning(source, refs, fail_above)
     if source.script and overhead:
         raise InputError(
             "--overhead needs many runs of one step, and a script is started once; use a workload"
@@ -95,7 +102,7 @@ def profile(
         environment = launcher.environment(options.device)
         if limits is not None and limits != "cpu":
             devices.find(limits)  # an unknown name is refused before anything runs
-        plan = launcher.plan(source, set, preset, seed)
+        plan = planning.plan(launcher, set, preset, seed)
         if place := torchrun.place():
             if not source.script or len(plan.cases) > 1:
                 raise InputError(
@@ -127,9 +134,12 @@ def profile(
         def measure(cases: list[Case], report: Progress) -> list[ProfileResult]:
             if source.script and len(cases) == 1:
                 return profile_script(launcher, cases[0], options, wanted, limits_on, paths.get(id(cases[0])))
-            return profile_point(launcher, cases, options, wanted, limits_on, paths, report)
+            results = profile_point(launcher, cases, options, wanted, limits_on, paths, report)
+            refuse_idle_script(plan, results)
+            return results
 
-        sweep = Sweep(record, len(plan.points), len(plan.points), save, progress, on_point)
+        sweep = Gated(record, len(plan.points), len(plan.points), save, progress, on_point)
+        sweep.fail_above = fail_above
         return sweep.run(plan.points, measure)
 
 

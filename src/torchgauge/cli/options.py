@@ -104,7 +104,23 @@ def target_options(command: Command) -> Command:
     return functools.reduce(lambda made, option: option(made), reversed(options), with_target)
 
 
-vary_option = click.option(
+def comparison_options(command: Command) -> Command:
+    """`--vary`, `--refs` and `--fail-above`."""
+    refs = click.option(
+        "--refs",
+        metavar="A,B",
+        help="Compare git revisions; . is the working tree. The first is the baseline.",
+    )
+    gate = click.option(
+        "--fail-above",
+        type=float,
+        metavar="PERCENT",
+        help="Exit with 1 if a later revision is slower by more.",
+    )
+    return _vary_option(refs(gate(command)))
+
+
+_vary_option = click.option(
     "--vary",
     multiple=True,
     metavar="NAME=V1,V2",

@@ -220,3 +220,5 @@ def _word_for_script(error: WorkerError, script: str, output: str) -> None:
             f"{script} {'raised' if failure.cause == 'exception' else 'failed:'} {failure.message}"
         )
     failure.traceback = "\n".join(filter(None, [failure.traceback, output]))
+    if failure.cause in ("exception", "exit"):
+        failure.advice = "Check that the script runs by itself with these arguments."

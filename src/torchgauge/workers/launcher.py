@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from torchgauge.errors import InputError, is_disk_full, no_scratch
-from torchgauge.records.base import Label, name_labels
+from torchgauge.records.base import name_labels
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workers import remote
 from torchgauge.workers.forkserver import ForkServer, Inheritance
@@ -36,7 +36,7 @@ else:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Planner = Callable[[Source, Mapping[str, Sequence[Label]], str | None, int], Plan]
+Planner = Callable[..., Plan]  # takes a source, a selection, a preset and a seed, and then `more`
 
 DEFAULT_TIMEOUT_S = 900.0
 _MOST_LOGGED_LINES = 40
@@ -188,6 +188,7 @@ class Launcher:
         preset: str | None = None,
         seed: int = 0,
         planner: Planner = cases.plan,
+        more: Sequence[object] = (),
     ) -> Plan:
         """List the cases. The source is imported in a worker, so nothing in it can harm this process."""
         if source.script:
@@ -199,7 +200,7 @@ class Launcher:
             if self.timeout_s is not None:  # a tight limit is meant for steps, and libraries import slowly
                 worker.timeout_s = max(self.timeout_s, min(10 * self.timeout_s, _SHORTEST_IMPORT_TIMEOUT_S))
             try:
-                plan = worker.call(planner, source, selection(select or {}), preset, seed)
+                plan = worker.call(planner, source, selection(select or {}), preset, seed, *more)
                 self.learn_imports(worker, shared=True)
             except Skip as skip:
                 raise InputError(f"{source.label} skips itself when imported: {skip}") from None

@@ -11,7 +11,7 @@ import torch
 
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.base import Label
-from torchgauge.workloads import Step, transforming
+from torchgauge.workloads import Skip, Step, Workload, transforming
 from torchgauge.workloads.grids import check_count, labels_of
 from torchgauge.workloads.loading import import_source, load
 from torchgauge.workloads.loops import Loop
@@ -72,8 +72,7 @@ def _open_script(case: Case) -> AbstractContextManager[Step]:
 
 @contextmanager
 def _open_workload(case: Case, device: torch.device) -> Iterator[Step]:
-    workload = load(case.source)[case.workload]
-    arguments = workload.arguments(case.preset, case.point, case.variant)
+    workload, arguments = _in_revision(case) if case.source.checkout else _as_planned(case)
     if workload.takes_device:
         arguments["device"] = device
     seed_everything(case.seed)
@@ -88,6 +87,27 @@ def _open_workload(case: Case, device: torch.device) -> Iterator[Step]:
         if isinstance(step.run, Loop):
             stack.callback(step.run.close)
         yield step
+
+
+def _as_planned(case: Case) -> tuple[Workload, dict[str, Any]]:
+    workload = load(case.source)[case.workload]
+    return workload, workload.arguments(case.preset, case.point, case.variant)
+
+
+def _in_revision(case: Case) -> tuple[Workload, dict[str, Any]]:
+    """The case was planned in another revision, and has the workload's variant among its point's labels."""
+    import_source(case.source)
+    try:
+        workload = load(case.source)[case.workload]
+        if unknown_axes := case.point.keys() - set(workload.axes):
+            raise KeyError(*unknown_axes)
+        compare, sweep = (
+            {axis: label for axis, label in case.point.items() if axis in grid.axes}
+            for grid in workload.grids(case.preset)
+        )
+        return workload, workload.arguments(case.preset, sweep, compare)
+    except (KeyError, InputError):
+        raise Skip("this revision has no such case") from None
 
 
 def cleans_up(case: Case) -> bool:

@@ -8,7 +8,7 @@ import types
 from pathlib import Path
 
 from torchgauge.errors import unknown
-from torchgauge.workloads import Workload
+from torchgauge.workloads import Workload, checkouts
 from torchgauge.workloads.sources import Source, no_such_target, no_workload, package_root
 from torchgauge.workloads.stop import importing_workload
 
@@ -19,6 +19,8 @@ def import_source(source: Source) -> types.ModuleType:
     """A process imports each source once."""
     key = source.path or source.module or ""
     if key not in _modules:
+        if source.checkout:
+            checkouts.enter(source.checkout)
         _modules[key] = _run_file(source) if source.path else _import(key, source.folder)
     return _modules[key]
 
@@ -61,6 +63,9 @@ def _run_file(source: Source) -> types.ModuleType:
     path = Path(source.path or "")
     root, packages = package_root(path)
     sys.path[:0] = dict.fromkeys([str(path.parent), str(root)])
+    # After the standard library, which a stray file must not hide, and before an installed copy.
+    installed = (at for at, each in enumerate(sys.path) if each.endswith(("site-packages", "dist-packages")))
+    sys.path.insert(next(installed, len(sys.path)), os.getcwd())
     sys.argv = [str(path)]
 
     name = ".".join([*packages, path.stem.replace(".", "_")])

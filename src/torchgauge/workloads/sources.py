@@ -22,6 +22,8 @@ Target = str | os.PathLike[str] | Workload
 AsScript = str | os.PathLike[str] | bool | None
 Arguments = str | Sequence[object]
 
+REF = "ref"
+"""The axis whose labels are revisions."""
 _STUDIES = Path(__file__).parents[1] / "studies"
 
 
@@ -31,6 +33,14 @@ class Script(msgspec.Struct, frozen=True):
     arguments: tuple[str, ...] = ()
     step: str | None = None
     vary: tuple[tuple[str, tuple[Label, ...]], ...] = ()
+
+
+class Checkout(msgspec.Struct, frozen=True):
+    """One revision of `repository`, in the folder `root`. `folder` stands for the current one."""
+
+    repository: str
+    root: str
+    folder: str
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -47,6 +57,7 @@ class Source(msgspec.Struct, frozen=True):
     text: str = ""
     folder: str | None = None  # where to look for `module`, in place of the current folder
     script: Script | None = None
+    checkout: Checkout | None = None
 
 
 class Case(msgspec.Struct, frozen=True):
@@ -145,6 +156,10 @@ def _study_files() -> dict[str, Path]:
 
 
 def _of_file(path: Path, name: str | None) -> Source:
+    return Source(path.name, name, path=os.path.abspath(path), text=read_text(path))
+
+
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         text = data.decode("utf-16") if data[:2] in (b"\xff\xfe", b"\xfe\xff") else decode_source(data)
@@ -153,7 +168,7 @@ def _of_file(path: Path, name: str | None) -> Source:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path} is not valid Python: {error}") from None
-    return Source(path.name, name, path=os.path.abspath(path), text=text)
+    return text
 
 
 def _of_script(script: object, args: Arguments, step: str | None, vary: Mapping[str, Any]) -> Source:

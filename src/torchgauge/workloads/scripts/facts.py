@@ -21,15 +21,20 @@ class ScriptFacts(msgspec.Struct, frozen=True, kw_only=True):
         rule: What marks a step, as the end of a sentence that begins "A step runs".
         line: The user's line at which a step ends.
         backward_passes: In the last step.
-        period: Its data loader's workers deliver in turn, so times repeat after this many steps.
+        workers: The processes of its data loader.
         saves_skipped: Checkpoints that were not written.
     """
 
     rule: str
     line: str = ""
     backward_passes: int = 0
-    period: int = 1
+    workers: int = 0
     saves_skipped: int = 0
+
+    @property
+    def period(self) -> int:
+        """A loader's workers deliver in turn, so times repeat after this many steps."""
+        return max(self.workers, 1)
 
     def finding(self, *more: str) -> Finding:
         """`more` are sentences about what the measurement made of these steps."""
@@ -41,6 +46,14 @@ class ScriptFacts(msgspec.Struct, frozen=True, kw_only=True):
             "If that is not the step that you mean, name a function or a module with --step.",
             msgspec.structs.asdict(self),
         )
+
+
+class Reach(msgspec.Struct, frozen=True):
+    """The script is known to have `steps` steps, and no more if it `ended`. `mean_s` is that of late ones."""
+
+    steps: int
+    ended: bool
+    mean_s: float | None
 
 
 def short_script(steps: int, consequence: str) -> Finding:

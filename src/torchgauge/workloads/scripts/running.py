@@ -3,6 +3,7 @@
 import ast
 import builtins
 import importlib.util
+import math
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ from typing import Any, NoReturn, Protocol
 
 from torchgauge._torch import compiler, stepping
 from torchgauge.errors import InputError
+from torchgauge.workloads import checkouts
 from torchgauge.workloads.loading import remember_text
 from torchgauge.workloads.loops import Loop
 from torchgauge.workloads.scripts import planning, reading
@@ -38,7 +40,7 @@ class ScriptRun:
 
     def __init__(self, case: Case) -> None:
         assert case.source.script
-        self.steps = 0
+        self.steps = self._caught_up = 0
         self.observer: Observer | None = None
         self._case, self._label, self._named = case, case.source.label, case.source.script.step
         self._finder = Finder(self._named, lambda: self._pause(None), self._end_step)
@@ -70,29 +72,32 @@ class ScriptRun:
             rule=self._finder.rule,
             line=reading.users_line(self._guard.last),
             backward_passes=self._finder.backward_passes,
-            period=max(self._workers, 1),
+            workers=self._workers,
             saves_skipped=self._guard.saves_skipped,
         )
 
     def stop_looking(self) -> None:
         self._finder.stop_looking()
 
-    def catch_up(self) -> int:
-        """Use up the batches that a loader's workers made while the loop stood still, and count the steps.
+    def catch_up(self, allowed: float = math.inf) -> None:
+        """Use up the batches that a loader's workers made while the loop stood still.
 
         Stopping the workers too is not enough, since their reads and sleeps end meanwhile. So each worker's
         next batch is taken, and then steps run until the loop waits as it did before, if it ever does.
+        All calls together make no more than `allowed` steps.
         """
         if not (self._workers and self._may_wait):
-            return 0
+            return
         # Ranks must all make the same number of steps.
         alone, most = os.environ.get("WORLD_SIZE", "1") == "1", 3 * self._stock
         for made in range(1, most + 1):
+            if self._caught_up >= allowed:
+                return
             self()
+            self._caught_up += 1
             if alone and made >= self._workers and self._waited:
-                return made
+                return
         self._may_wait = not alone
-        return most
 
     def _resume(self) -> Any:
         if not self._ending:
@@ -182,8 +187,15 @@ class ScriptRun:
         )
 
 
+def catch_up(allowed: int) -> None:
+    """For the script of this process."""
+    next(each for each in _parked if isinstance(each, ScriptRun)).catch_up(allowed)
+
+
 def _as_main(source: Source, arguments: list[str]) -> tuple[types.ModuleType, str]:
     """Set the interpreter up as `python file.py` or `python -m module` would, and give the code to run."""
+    if source.checkout:
+        checkouts.enter(source.checkout)
     module = types.ModuleType("__main__")
     _parked.append(sys.modules["__main__"])
     if source.path:
