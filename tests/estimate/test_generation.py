@@ -60,7 +60,15 @@ def test_a_few_tokens_stand_for_the_whole_generation(estimate, monkeypatch, opti
     monkeypatch.setattr(generation, "_LONGEST_IN_FULL", 99)
     whole_log, whole = estimate(12, **options)
     assert len(short_log.events) < len(whole_log.events) / 2 and sampled.tokens == whole.tokens == 12
-    for name in ("step_s", "first_token_s", "per_token_s", "flops", "launches", "device_s", "peak_bytes"):
+    for name in (
+        "step_s",
+        "first_token_s",
+        "per_token_s",
+        "flops",
+        "launches",
+        "peak_bytes",
+        "reserved_bytes",
+    ):
         assert getattr(sampled, name) == pytest.approx(getattr(whole, name), rel=0.03), name
     assert whole.first_token_s + 11 * whole.per_token_s == pytest.approx(whole.step_s, rel=0.04)
 

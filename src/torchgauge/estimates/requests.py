@@ -1,5 +1,6 @@
 """What a process asks of the GPU's allocator: its setup, and then the logged step over and over."""
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from torchgauge.records.oplog import Allocation, OpLog
 # nothing, nor does giving from an empty one. So the first step, which finds less, has the moves of the rest.
 Move = tuple[int, int]
 _TAKE, _GIVE = -1, -2
-_MOST_ROUNDS = 8
+_MOST_ROUNDS, _MOST_SKIPPED_TOKENS = 8, 48
 
 
 class Replayed(NamedTuple):
@@ -28,7 +29,7 @@ class Replayed(NamedTuple):
 
 @dataclass(frozen=True)
 class Requests:
-    """The first slots are the step's allocations, and the others what only the setup had.
+    """The first slots are the step's allocations. The others are the setup's, and those of skipped tokens.
 
     Attributes:
         pools: Each slot's stream, and whether a CUDA graph owns it.
@@ -118,12 +119,15 @@ def requests_of(log: OpLog, allocations: Sequence[Allocation]) -> Requests:
     # What the first step freed stands in the place of what each later step frees, such as an old cache.
     passing = [at for at in found if slots[at].died <= len(log.events)]
     setup += zip(leftovers, [*passing, *[_GIVE] * len(leftovers)], strict=False)
-    step = [*_during(log, slots), *_between(len(log.events), slots, passing), *((at, _TAKE) for at in found)]
+    skipped = dict(_skipped_tokens(log, slots, sizes))
+    pools += [(0, False)] * (len(sizes) - len(pools))
+    step = [*_during(log, slots, skipped), *_between(len(log.events), slots, passing)]
+    step += [(at, _TAKE) for at in found]
     optional = {at for at, each in slots.items() if isinstance(each, Workspace) and each.optional}
     return Requests(sizes, pools, optional, setup, step, AllocatorSettings.parse(log.allocator))
 
 
-def _during(log: OpLog, slots: dict[int, Allocation]) -> Iterator[Move]:
+def _during(log: OpLog, slots: dict[int, Allocation], skipped: dict[int, list[Move]]) -> Iterator[Move]:
     takes, gives = _first_needs(log, slots), defaultdict[int, list[int]](list)
     for at, each in slots.items():
         if each.born < each.died:
@@ -131,6 +135,7 @@ def _during(log: OpLog, slots: dict[int, Allocation]) -> Iterator[Move]:
             if each.born >= 0:
                 takes[each.born].append(at)
     for now in range(len(log.events) + 1):
+        yield from skipped.get(now, ())
         if now in takes and now in gives and now and (last := log.events[now - 1]).reads and last.writes:
             # A result that is born after its operator has run took over the memory of its first operand.
             term, total = last.reads[0], last.writes[0]
@@ -154,6 +159,35 @@ def _first_needs(log: OpLog, slots: dict[int, Allocation]) -> defaultdict[int, l
         if isinstance(each := slots[at], Workspace):
             needs[each.first_use].append(at)
     return needs
+
+
+def _skipped_tokens(
+    log: OpLog, slots: dict[int, Allocation], sizes: list[int]
+) -> Iterator[tuple[int, list[Move]]]:
+    """The moves of a growing cache over the tokens that a log leaves out, by the event that follows them.
+
+    Each copy is a little too large for the block of the last, so these reserve far more than they hold.
+    """
+    tokens, start = list[tuple[int, int, list[int]]](), 0
+    for token, group in itertools.groupby(log.events if log.generated else (), lambda event: event.token):
+        events = list(group)
+        made = dict.fromkeys(at for event in events for at in event.writes if at in slots)
+        end = start + len(events)
+        tokens.append((token, start, [at for at in made if start <= slots[at].born < end <= slots[at].died]))
+        start = end
+    for (before, _, old), (token, start, new) in itertools.pairwise(tokens):
+        if not before or token <= before + 1 or len(old) != len(new):
+            continue
+        growing = [(at, sizes[at], sizes[later]) for at, later in zip(old, new, strict=True)]
+        growing = [each for each in growing if each[1] < each[2]]
+        held, moves = [at for at, _, _ in growing], list[Move]()
+        count = min(token - before, _MOST_SKIPPED_TOKENS)
+        for done in range(1, count):
+            for place, (_, first, last) in enumerate(growing):
+                moves += (len(sizes), _TAKE), (held[place], _GIVE)
+                held[place] = len(sizes)
+                sizes.append(first + (last - first) * done // count)
+        yield start, moves + [(at, _GIVE) for at in held]
 
 
 def _between(events: int, slots: dict[int, Allocation], passing: list[int]) -> Iterator[Move]:

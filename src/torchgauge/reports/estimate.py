@@ -24,7 +24,9 @@ def document(record: EstimateRecord, view: View) -> Document:
     priced = [result for result in record.results if result.status == "ok"]
     blocks: list[Block] = [_times(record.results, name)]
     if priced:
-        blocks += [each(priced, name) for each in (_generation, _costs, _memory, _roles, _checks)]
+        blocks += [
+            each(priced, name) for each in (_generation, _throughput, _costs, _memory, _roles, _checks)
+        ]
     if len(priced) > 1:
         titles = [_title(result, name) for result in priced]
         roles = [role for role in ROLES if any(role in each.memory for each in priced)]
@@ -157,13 +159,24 @@ def _times(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
             ("Optimizer", "s", each.optimizer_s or None),
             ("Kernels", "s", each.device_s),
             ("Launches", "count", each.launches),
+        ]
+
+    return table("Time", map(row, results))
+
+
+def _throughput(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
+    rows: list[Fields] = [
+        [
+            *_case(each, name),
             ("Items", "per_s", each.items_per_s),
             ("Work", "flops", each.flops or None),
             ("Utilisation", "share", each.utilization or None),
             ("Attention", "text", ", ".join(each.attention) or None),
         ]
-
-    return table("Time", map(row, results))
+        for each in results
+        if each.items_per_s or each.flops
+    ]
+    return table("Throughput", rows)
 
 
 def _memory(results: list[Estimate], name: Callable[[Estimate], str]) -> Table:
