@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchgauge.explain.captures import Rehearsal, Turn
+from torchgauge.measure.course import Course, course_of
 from torchgauge.measure.measurements import Measured, Pilot
 from torchgauge.measure.rounds import Timed
 from torchgauge.measure.scheduler import Scheduler
@@ -30,6 +31,7 @@ else:
 
 _BUDGET_S, _ROUNDS, _SLOW_STEP_ROUNDS, _SLOW_STEP_S = 1.0, 5, 3, 1.0
 _TURN_S, _SHORTEST_BLOCK_S = 0.003, 0.001
+_REHEARSED_STEPS = 3
 _MOST_TURNS, _MOST_STEPS_A_TURN, _MOST_EVENTS = 20, 20, 30_000
 
 
@@ -60,6 +62,7 @@ class _Profiled:
     detail: Detail
     alone: bool
     read: Callable[[Recording], None]
+    course: Course | None
     rehearsals: dict[int, Rehearsal] = field(default_factory=dict)
 
     def plays(self, number: int) -> bool:
@@ -71,7 +74,10 @@ class _Profiled:
 
     def warm(self, runner: "Runner[session.Session]", number: int) -> None:
         assert self.pilot
-        warm_up(runner.remote, self.pilot, self.options)
+        if self.course:
+            self.course.warm_up(runner.remote)
+        else:
+            warm_up(runner.remote, self.pilot, self.options)
 
     def begin(self, runner: "Runner[session.Session]", number: int) -> None:
         # Only the first capture fills the tables. The others serve the explanation, and cost less plain.
@@ -84,7 +90,10 @@ class _Profiled:
 
     def turn(self, runner: "Runner[session.Session]", size: int, cpu: int | None) -> None:
         assert self.pilot
-        self._recording.turns.append(runner.remote.turn(size, lead_in(self.pilot.wall_s), cpu))
+        if self.course:
+            self.course.catch_up(runner)
+        untimed = self.course.lead_in if self.course else lead_in(self.pilot.wall_s)
+        self._recording.turns.append(runner.remote.turn(size, untimed, cpu))
 
     def end(self, runner: "Runner[session.Session]", number: int, last: bool) -> None:
         try:
@@ -111,8 +120,12 @@ class _Steps:
         if wanted.budget_s is None:
             turns = min(turns, _MOST_TURNS, affordable / size)
         steps = wanted.steps or size * max(round(turns), 4 if slowest_s < _SLOW_STEP_S else 2)
+        course = self._players[0].course
+        if course and course.period > 1:
+            return course.cut([course.period] * max(math.ceil(steps / course.period), 2), 1)
         count = math.ceil(steps / size)
-        return [steps // count + (turn < steps % count) for turn in range(count)]
+        sizes = [steps // count + (turn < steps % count) for turn in range(count)]
+        return course.cut(sizes, 1) if course else sizes
 
 
 class ProfileRounds:
@@ -139,18 +152,28 @@ class ProfileRounds:
             return
         self.together = fit(stage, [*pilots.values()] * 2) and not options.alternate
         detail, alone = self._wanted.detail, len(pilots) == 1
+        slowest_s = max(each.wall_s for each in pilots.values())
+        course = course_of([*pilots.values()], options, slowest_s, _REHEARSED_STEPS)
         profiled = [
             _Profiled(
                 stage, at, cases[at], self.profiled[at], pilot, options, detail, alone,
-                partial(self._read, at, cases[at]),
+                partial(self._read, at, cases[at]), course,
             )
             for at, pilot in pilots.items()
         ]  # fmt: skip
         timed = [
-            Timed(stage, at, cases[at], options, 1, round(_SHORTEST_BLOCK_S / each.wall_s))
+            Timed(
+                stage,
+                at,
+                cases[at],
+                options,
+                1,
+                1 if course else round(_SHORTEST_BLOCK_S / each.wall_s),
+                course,
+            )
             for at, each in pilots.items()
         ]
-        pace = _Steps(self._wanted, max(each.wall_s for each in pilots.values()), profiled)
+        pace = _Steps(self._wanted, slowest_s, profiled)
         scheduler = Scheduler(stage, [*profiled, *timed], pace, alternate=not self.together)
         for case in cases:
             case.load = scheduler.load

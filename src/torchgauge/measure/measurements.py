@@ -7,6 +7,7 @@ from torchgauge.records.base import Failure, Labels
 from torchgauge.records.bench import Agreement
 from torchgauge.records.findings import Finding
 from torchgauge.records.fingerprint import Fingerprint
+from torchgauge.workloads.scripts.facts import Reach, ScriptFacts
 
 
 class TimedBlock(msgspec.Struct):
@@ -52,6 +53,7 @@ class StepFacts(msgspec.Struct, kw_only=True):
     compile_cache_hits: int = 0
     graph_breaks: list[str] = []
     fallbacks: list[str] = []
+    script: ScriptFacts | None = None
 
 
 class Pilot(msgspec.Struct, kw_only=True):
@@ -74,6 +76,7 @@ class Pilot(msgspec.Struct, kw_only=True):
     precisions: list[str] = []
     differentiates: bool = False
     trains: bool = False
+    reach: Reach | None = None
 
 
 class Checked(msgspec.Struct):

@@ -3,7 +3,7 @@
 import math
 from statistics import fmean, stdev
 
-from torchgauge.measure import findings, stats
+from torchgauge.measure import course, findings, stats
 from torchgauge.measure.measurements import Measured
 from torchgauge.records.base import Labels
 from torchgauge.records.bench import CaseResult, Interval
@@ -18,6 +18,7 @@ def point_results(
     results = [CaseResult(workload=workload, point=point, variant=each, status="ok") for each in variants]
     for result, case in zip(results, cases, strict=True):
         _summarise(result, case, options)
+        result.findings += course.about_script(case, cases[0])
     baseline = results[0]
     if baseline.status == "ok":
         baseline.verdict, baseline.speedup = "baseline", Interval(1.0, 1.0, 1.0)

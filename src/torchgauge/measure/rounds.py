@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchgauge.measure import stats
+from torchgauge.measure.course import Course, course_of
 from torchgauge.measure.measurements import Measured, Pilot
 from torchgauge.measure.results import speedup_of
 from torchgauge.measure.scheduler import Player, Scheduler
@@ -31,11 +32,19 @@ class Timed:
     """A variant whose blocks are timed. A turn of size n is n times `calls`, and at least `fewest`."""
 
     def __init__(
-        self, stage: Stage, index: int, case: Measured, options: Options, calls: int, fewest: int = 1
+        self,
+        stage: Stage,
+        index: int,
+        case: Measured,
+        options: Options,
+        calls: int,
+        fewest: int = 1,
+        course: Course | None = None,
     ) -> None:
         assert case.pilot
         self.outcome, self._known = case, case.pilot
         self.pilot: Pilot | None = case.pilot
+        self.course = course
         self._stage, self._index, self._options, self.calls, self._fewest = (
             stage,
             index,
@@ -53,14 +62,20 @@ class Timed:
     def warm(self, runner: "Runner[Timer]", number: int) -> None:
         if not number and self._stage.restarts:
             self.outcome.first_snapshot = runner.remote.snapshot(self._stage.folder)
-        warm_up(runner.remote, self._known, self._options)
+        if self.course:
+            self.course.warm_up(runner.remote)
+        else:
+            warm_up(runner.remote, self._known, self._options)
 
     def begin(self, runner: "Runner[Timer]", number: int) -> None:
         self.outcome.rounds.append([])
 
     def turn(self, runner: "Runner[Timer]", size: int, cpu: int | None) -> None:
         calls = max(size * self.calls, self._fewest)
-        self.outcome.rounds[-1].append(runner.remote.block(calls, lead_in(self._known.wall_s), cpu))
+        if self.course:
+            self.course.catch_up(runner)
+        untimed = self.course.lead_in if self.course else lead_in(self._known.wall_s)
+        self.outcome.rounds[-1].append(runner.remote.block(calls, untimed, cpu))
 
     def end(self, runner: "Runner[Timer]", number: int, last: bool) -> None:
         if last:
@@ -121,6 +136,7 @@ class _Budget:
         self._turn_s = sum(
             (p.calls + lead_in(k.wall_s)) * k.wall_s for p, k in zip(players, pilots, strict=True)
         )
+        self._course = players[0].course
         self.rounds = options.rounds or (_ROUNDS if self._slowest_s < 5 else _SLOW_STEP_ROUNDS)
 
     def turns(self, starting_s: float, started: int) -> list[int]:
@@ -129,7 +145,8 @@ class _Budget:
             self.rounds = min(self.rounds, max(affordable, _FEWEST_ROUNDS, started))
         # Unless told otherwise, time for at least a quarter as long as it took to get ready.
         seconds = max(self._budget_s / self.rounds, 0.0 if self._options.budget_s else starting_s / 4)
-        return [1] * max(round(seconds / self._turn_s), 3 if self._slowest_s < 0.5 else 1)
+        turns = [1] * max(round(seconds / self._turn_s), 3 if self._slowest_s < 0.5 else 1)
+        return self._course.cut(turns, self._course.calls) if self._course else turns
 
 
 def _in_doubt(cases: list[Measured], options: Options) -> bool:
@@ -163,9 +180,11 @@ def time_rounds(
             case.dropped = case.dropped or (case.running and hopeless(cases[0], case))
 
     def run(alternate: bool) -> None:
+        course = course_of([*pilots.values()], options, block_s)
+        calls = {at: max(1, math.ceil(block_s / each.wall_s - 0.2)) for at, each in pilots.items()}
         timed = [
-            Timed(stage, at, cases[at], options, max(1, math.ceil(block_s / each.wall_s - 0.2)))
-            for at, each in pilots.items()
+            Timed(stage, at, cases[at], options, course.calls if course else calls[at], course=course)
+            for at in pilots
         ]
         (chance or random).shuffle(timed)
         device = next((name for each in pilots.values() for name in each.facts.devices), options.device)

@@ -24,6 +24,7 @@ from torchgauge.records.base import Label
 from torchgauge.workers import machine
 from torchgauge.workloads import Step
 from torchgauge.workloads.cases import cleans_up, open_step, seed_everything
+from torchgauge.workloads.scripts.running import ScriptRun
 from torchgauge.workloads.sources import Case
 
 Around = Callable[[], AbstractContextManager[Any]]
@@ -165,6 +166,7 @@ class Timer:
             compile_cache_hits=activity.cache_hits,
             graph_breaks=activity.graph_breaks,
             fallbacks=activity.fallbacks,
+            script=step.run.facts() if isinstance(step.run, ScriptRun) else None,
         )
 
     def _time(self, calls: int) -> tuple[float, int, float]:

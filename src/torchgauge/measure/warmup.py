@@ -4,9 +4,11 @@ import math
 from statistics import median
 from typing import Protocol
 
+from torchgauge.measure import course
 from torchgauge.measure.measurements import Pilot, TimedBlock, kernel_share
 from torchgauge.measure.stage import Stage, ending
 from torchgauge.records.options import Options
+from torchgauge.workers.handle import OutOfSteps
 
 BLOCK_S = 0.01
 _PILOT_S = 0.5
@@ -15,6 +17,7 @@ _SLOW_STEP_S = 0.5
 # TorchScript optimises over its first 20 calls, and wrong gradients have appeared from the third on.
 _CHECKED_CALLS = (2, 3, 10, 25, 100)
 _ALWAYS_CALLS, _WANTED_CALLS, _WANTED_WITHIN_S = 3, 25, 2.0
+_CLOSING_CALLS = 2
 
 
 class Blocks(Protocol):
@@ -22,6 +25,15 @@ class Blocks(Protocol):
 
 
 def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
+    try:
+        return _pilot(stage, variant, options, math.inf)
+    except OutOfSteps as ending:
+        if ending.steps < course.FEWEST_STEPS:
+            raise
+        return _pilot(stage, variant, options, ending.steps - _CLOSING_CALLS)
+
+
+def _pilot(stage: Stage, variant: int, options: Options, most: float) -> Pilot:
     began = stage.clock()
     with ending(runner := stage.open(variant, untouched=True)) as timer:
         snapshots = [timer.snapshot(stage.folder)]
@@ -35,7 +47,7 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
                 series.append(TimedBlock(1, last.seconds, last.seconds, compiles=last.compiles))
             else:
                 room = min((call - calls - 1 for call in _CHECKED_CALLS if call > calls), default=math.inf)
-                series.append(timer.block(int(min(_next_size(series[-1]), room))))
+                series.append(timer.block(int(min(_next_size(series[-1]), room, most - calls))))
             calls += series[-1].calls
             spent_s += series[-1].calls * series[-1].wall_s
             if calls < _ALWAYS_CALLS:
@@ -43,12 +55,13 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
             enough = spent_s >= least_s and (calls >= _WANTED_CALLS or spent_s >= _WANTED_WITHIN_S)
             # A slow step gets a few more calls than the limit in seconds would allow.
             out_of_time = spent_s >= max(least_s, options.max_warmup_s) and calls > _ALWAYS_CALLS
-            if (enough and levelled(series)) or out_of_time:
+            if (enough and levelled(series)) or out_of_time or calls >= most:
                 break
         if snapshots[-1].call < calls:
             snapshots.append(timer.snapshot(stage.folder))
         facts, precisions = timer.facts(), timer.precisions()
         differentiates, has_optimizer = timer.training()
+        reach = facts.script and course.scout(timer, facts.script, snapshots[-1].call, start_s, options)
         spared_s = stage.learn_from(runner)
 
     recent = series[-_window(series) :]
@@ -58,7 +71,7 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
         start_s=start_s,
         first_call_s=snapshots[0].seconds + spared_s * bool(facts.graphs),
         step_s=step_s,
-        wall_s=median(block.wall_s for block in recent),
+        wall_s=(reach and reach.mean_s) or median(block.wall_s for block in recent),
         warmup_calls=max(_settling_calls(series, step_s) if is_level else 0, _fewest_calls(step_s)),
         page_faults=median(block.page_faults / block.calls for block in recent),
         kernel_share=kernel_share(recent),
@@ -67,6 +80,7 @@ def pilot(stage: Stage, variant: int, options: Options) -> Pilot:
         precisions=precisions,
         differentiates=differentiates,
         trains=differentiates or has_optimizer,
+        reach=reach,
     )
 
 

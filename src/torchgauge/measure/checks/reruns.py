@@ -1,5 +1,6 @@
 """Running a point's variants again in checking processes, once for each set of conditions."""
 
+import math
 from contextlib import suppress
 from functools import partial
 
@@ -19,10 +20,12 @@ class Reruns:
         self._failed: set[tuple[int, Conditions]] = set()
         # One variant's parameters mean something only beside the other's, so all are watched or none.
         self.trains = any(each.pilot and each.pilot.trains for each in cases)
+        reaches = (each.pilot.reach.steps for each in cases if each.pilot and each.pilot.reach)
+        self._most_calls = min(reaches, default=math.inf)
 
     def get(self, variant: int, calls: list[int], conditions: Conditions = SEEDED) -> list[Snapshot] | None:
         """The variant on those calls, or None if it cannot be run that way."""
-        key = variant, conditions
+        key, calls = (variant, conditions), [call for call in calls if call <= self._most_calls]
         for run in self._runs.setdefault(key, []):
             if [each.call for each in run[: len(calls)]] == calls:
                 return run[: len(calls)]
