@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchgauge.api.profiling import profiling as profiling
     from torchgauge.api.report import report as report
     from torchgauge.api.trace import trace as trace
+    from torchgauge.api.tune import tune as tune
     from torchgauge.errors import InputError as InputError
     from torchgauge.modes import compile as compile
     from torchgauge.modes import eager as eager
@@ -50,6 +51,7 @@ _EXPORTS = {
     "profiling": "api.profiling",
     "report": "api.report",
     "trace": "api.trace",
+    "tune": "api.tune",
     "workload": "workloads",
 }
 __all__ = list(_EXPORTS)

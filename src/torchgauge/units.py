@@ -1,6 +1,9 @@
 """Quantities as people read them, to three significant digits."""
 
 import math
+import re
+
+from torchgauge.errors import InputError
 
 _SMALL_TIMES = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 _BINARY = ((2.0**40, "TiB"), (2.0**30, "GiB"), (2.0**20, "MiB"), (2.0**10, "KiB"), (1.0, "B"))
@@ -24,6 +27,20 @@ def microseconds(value: float) -> str:
 
 def size(value: float) -> str:
     return f"{value:.0f} B" if abs(value) < 1024 else _scaled(value, _BINARY)
+
+
+def parse_size(given: object, name: str) -> int:
+    """Bytes, from a number or from text such as `24GiB` or `1.5 GB`. `name` is the option's."""
+    found = re.fullmatch(
+        r"\s*(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)b?|b)?\s*", str(given).lower()
+    )
+    value = 0.0
+    if found and "__" not in found[1]:
+        base = 1024 if found[3] else 1000
+        value = float(found[1].replace("_", "")) * base ** " kmgt".index(found[2] or " ")
+    if not 1 <= value < 2**63:
+        raise InputError(f"{name} takes a number of bytes, or a size such as 24GiB or 500MB, not {given!r}")
+    return int(value)
 
 
 def metric(value: float, unit: str) -> str:

@@ -6,7 +6,7 @@ import pytest
 import torchgauge as tg
 from torchgauge.measure.points import measure_point
 from torchgauge.records.options import Options
-from torchgauge.records.transforms import Autocasting, Checkpointing, Compiling, Transform
+from torchgauge.records.transforms import Autocasting, Checkpointing, Compiling, Place, Transform
 from torchgauge.workloads.sources import resolve
 
 BRIEF = Options(rounds=2, budget_s=0.01, warmup_s=0.0, max_warmup_s=0.05)
@@ -54,7 +54,12 @@ def test_transforms_make_variants_of_a_step_that_has_none(launcher, write_worklo
             return lambda: (net.zero_grad(), net(x).float().square().mean().backward())
     """)
     (plain,) = launcher.plan(resolve(path)).cases
-    changes = [(), (Checkpointing(of="Block"),), (Autocasting(),), (Compiling(backend="eager"),)]
+    changes = [
+        (),
+        (Checkpointing(places=(Place("Sequential", parts=("*",)),)),),
+        (Autocasting(),),
+        (Compiling(backend="eager"),),
+    ]
     assert msgspec.json.decode(msgspec.json.encode(changes), type=list[tuple[Transform, ...]]) == changes
     cases = [msgspec.structs.replace(plain, transforms=each) for each in changes]
     baseline, checkpointed, halved, compiled = measure_point(launcher, cases, BRIEF)
@@ -62,7 +67,24 @@ def test_transforms_make_variants_of_a_step_that_has_none(launcher, write_worklo
     assert (
         checkpointed.peak_bytes < 0.5 * baseline.peak_bytes and halved.peak_bytes < 0.7 * baseline.peak_bytes
     )
-    with pytest.raises(tg.InputError, match="did you mean Block"):
-        measure_point(
-            launcher, [msgspec.structs.replace(plain, transforms=(Checkpointing(of="Blok"),))], BRIEF
-        )
+
+
+def test_float16_trains_alike_with_a_scaled_loss_and_clipping(launcher, write_workload):
+    path = write_workload("""
+        @tg.workload
+        def work():
+            net, x = torch.nn.Linear(64, 64), torch.randn(32, 64)
+            optimizer = torch.optim.SGD(net.parameters(), 1e3)
+            def step():
+                optimizer.zero_grad()
+                (1e-5 * net(x).float().square().mean()).backward()
+                torch.nn.utils.clip_grad_norm_(net.parameters(), 1e-4)
+                optimizer.step()
+            return step
+    """)
+    (plain,) = launcher.plan(resolve(path)).cases
+    changes = [(), (Autocasting("float16", scales_loss=True),), (Autocasting("float16"),)]
+    _, scaled, bare = measure_point(
+        launcher, [msgspec.structs.replace(plain, transforms=c) for c in changes], BRIEF
+    )
+    assert (scaled.status, scaled.agreement, bare.status) == ("ok", "confirmed", "mismatch")

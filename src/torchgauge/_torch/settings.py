@@ -35,3 +35,13 @@ def uses_tf32(operator: str, x: torch.Tensor) -> bool:
 
 def keep_autodiff_subgraphs() -> None:
     torch._C._debug_set_autodiff_subgraph_inlining(False)  # type: ignore[attr-defined]
+
+
+def half_dtypes(device: str) -> list[str]:
+    """The 16-bit types in which this kind of device multiplies matrices without emulation."""
+    if device == "cuda":
+        return ["bfloat16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["float16"]
+    if device != "cpu":
+        return ["bfloat16", "float16"]
+    checks = {"bfloat16": "_is_mkldnn_bf16_supported", "float16": "_is_mkldnn_fp16_supported"}
+    return [name for name, check in checks.items() if getattr(torch.ops.mkldnn, check, bool)()]

@@ -16,6 +16,7 @@ _COMMANDS = {
     "profile": ("profile", "Say why a variant is slower, by operator and by module."),
     "trace": ("trace", "Say where the time in a profiler trace goes, and what is wrong."),
     "diff": ("diff", "Say what changed between two traces, or two saved results."),
+    "tune": ("tune", "Find the fastest correct way to run a step, within a memory limit."),
     "estimate": ("estimate", "Estimate a step's time and memory, here or on a GPU that you lack."),
     "report": ("report", "Show a saved result again, or turn it into HTML, Markdown or CSV."),
     "calibrate": ("devices", "Measure this machine for `estimate`."),

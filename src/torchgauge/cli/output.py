@@ -70,7 +70,9 @@ class Outputs:
         # The stack runs last to first, and goes on after a failure: one full disk loses nothing else.
         with ExitStack() as tasks:
             if "-" not in self.paths.values():
-                tasks.callback(lambda: console().print(terminal.render(to_document(record, view))))
+                tasks.callback(
+                    lambda: console().print(terminal.render(to_document(record, view)), crop=False)
+                )
             for name, path in reversed(self.paths.items()):
                 tasks.callback(_write, record, name, path, view)
 

@@ -21,6 +21,7 @@ _KINDS = {
     "trace": ("trace", "TraceRecord"),
     "diff": ("diff", "DiffRecord"),
     "estimate": ("estimate", "EstimateRecord"),
+    "tune": ("tune", "TuneRecord"),
     "devices": ("device", "DevicesRecord"),
     "calibrate": ("device", "CalibrationRecord"),
 }

@@ -34,6 +34,7 @@ class Topic(StrEnum):
     PRICING = "An estimate's time"
     MEMORY = "An estimate's memory"
     DEVICES = "Devices"
+    TUNING = "Tuning"
     SCRIPTS = "Scripts and revisions"
 
 
@@ -441,4 +442,30 @@ class Code(StrEnum):
     GATE_PASSED = ("gate_passed", Topic.SCRIPTS, "bench profile",
         "With `--refs` and `--fail-above`: no later revision is surely slower by more than that.",
         "Nothing.")
+
+    OVER_LIMIT = ("over_limit", Topic.TUNING, "tune",
+        "No candidate fits in `--memory`. The result is the one with the least peak.",
+        "Use a smaller batch with accumulation, a leaner optimizer, or several GPUs.")
+    OUT_OF_TIME = ("out_of_time", Topic.TUNING, "tune",
+        "Some candidates could not be judged within `--time`.",
+        "Raise it. Compiled code is kept on disk, so a second run gets further.")
+    TUNING_INTERRUPTED = ("tuning_interrupted", Topic.TUNING, "tune",
+        "The search was interrupted. Its best so far has been checked, but not measured again.",
+        "Paste the lines, and compare with `bench`.")
+    ONLY_ESTIMATED = ("only_estimated", Topic.TUNING, "tune",
+        "The GPU is not here, so candidates were ranked by estimates. Neither speed nor answers were "
+        "checked.",
+        "Tune on that GPU before you rely on the result.")
+    PRECISION_LOWERED = ("precision_lowered", Topic.TUNING, "tune",
+        "The result computes in a lower precision. The finding says how far the outputs moved.",
+        "Watch a longer run, or leave such changes out with `--exact`.")
+    NOT_PLANNED = ("not_planned", Topic.TUNING, "tune",
+        "The step could not be captured, so checkpoints could not be planned. Every block was tried instead.",
+        "`torchgauge estimate` says why.")
+    BASELINE_CHECKPOINTED = ("baseline_checkpointed", Topic.TUNING, "tune",
+        "The step runs out of memory, so candidates were held against it with every block checkpointed.",
+        "Nothing.")
+    STATISTICS_RECOMPUTED = ("statistics_recomputed", Topic.TUNING, "tune",
+        "Batch norm inside a checkpoint updates its running statistics twice in each step.",
+        "Training is the same. To keep evaluation so too, lower the momentum of those layers.")
     # fmt: on

@@ -20,6 +20,7 @@ _MODULES = {
     "trace": "trace",
     "diff": "diff",
     "estimate": "estimate",
+    "tune": "tune",
     "devices": "devices",
     "calibrate": "devices",
 }

@@ -77,6 +77,14 @@ class Text:
 
 
 @dataclass
+class Listing:
+    """Lines of Python to copy. No format wraps or cuts them."""
+
+    title: str
+    text: str
+
+
+@dataclass
 class Table:
     """`limit` cuts the rows where there is no scrolling. `indents` makes the first column a tree.
 
@@ -189,7 +197,7 @@ class Bars(Chart):
     layers: list[tuple[str, list[float]]]
 
 
-Block = Heading | Text | Table | Findings | Chart
+Block = Heading | Text | Listing | Table | Findings | Chart
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torchgauge.reports.document import (
     Document,
     Findings,
     Heading,
+    Listing,
     Marked,
     Table,
     Text,
@@ -71,6 +72,9 @@ def _block(block: Block) -> Iterator[str]:
         yield f"#### {_text(block.text)}"
     elif isinstance(block, Text):
         yield _line(block.text)
+    elif isinstance(block, Listing):
+        yield _line(block.title)
+        yield "\n".join(_fenced(list(map(printable, block.text.splitlines())), "python"))
     elif isinstance(block, Table):
         yield from _table(block)
     elif isinstance(block, Findings):
@@ -109,10 +113,14 @@ def _findings(block: Findings) -> Iterator[str]:
         advice = f"<br>{_text(finding.advice)}" if finding.advice else ""
         lines = [f"- **{finding.severity}:** {_text(words)}{advice}"]
         if frames := [clip(line, _LONGEST_CELL) for line in traceback_lines(finding)[-_TRACEBACK_LINES:]]:
-            fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", "".join(frames))))
-            lines += [f"  {line}" for line in (f"{fence}text", *frames, fence)]
+            lines += [f"  {line}" for line in _fenced(frames, "text")]
         size += sum(map(len, lines))
         yield from lines
+
+
+def _fenced(lines: list[str], language: str) -> list[str]:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", "".join(lines))))
+    return [f"{fence}{language}", *lines, fence]
 
 
 def _line(text: str) -> str:

@@ -12,7 +12,7 @@ from rich.table import Table as RichTable
 from rich.text import Text as RichText
 
 from torchgauge.reports.cells import cell_text, key_columns, printable, traceback_lines
-from torchgauge.reports.document import Document, Findings, Heading, Marked, Table, Text
+from torchgauge.reports.document import Document, Findings, Heading, Listing, Marked, Table, Text
 
 _TONES = {"good": "green", "bad": "red", "warn": "yellow", "muted": "dim"}
 _SEVERITIES = {"info": "cyan", "warning": "yellow", "error": "bold red"}
@@ -32,6 +32,8 @@ def render(document: Document) -> RenderableType:
             parts += ["", _text(block.text, "bold underline")]
         elif isinstance(block, Text):
             parts += ["", _text(block.text)]
+        elif isinstance(block, Listing):
+            parts += ["", _text(block.title, "bold"), "", _Unwrapped(block.text)]
         elif isinstance(block, Table) and block.rows:
             parts += ["", _FittedTable(block)]
         elif isinstance(block, Findings) and block.items:
@@ -42,7 +44,7 @@ def render(document: Document) -> RenderableType:
 def plain(document: Document, width: int = 120) -> str:
     """What a terminal would show, without colours."""
     out = io.StringIO()
-    Console(file=out, width=width, color_system=None, force_jupyter=False).print(render(document))
+    Console(file=out, width=width, color_system=None, force_jupyter=False).print(render(document), crop=False)
     return out.getvalue().removesuffix("\n")
 
 
@@ -63,6 +65,17 @@ class _Trimmed:
             if line:
                 yield from (*line[:-1], line[-1]._replace(text=line[-1].text.rstrip()))
             yield Segment.line()
+
+
+class _Unwrapped:
+    """Lines that the terminal folds by itself, so that a copy of them is whole."""
+
+    def __init__(self, text: str) -> None:
+        self.lines = list(map(printable, text.splitlines()))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in self.lines:
+            yield from (Segment(line), Segment.line())
 
 
 class _FittedTable:

@@ -1,5 +1,6 @@
 """From a source to its cases, and from a case to its step."""
 
+import dataclasses
 import inspect
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -60,9 +61,10 @@ def seed_everything(seed: int) -> None:
 def open_step(case: Case, device: torch.device) -> Iterator[Step]:
     """Run a case's setup, seeded, and hold open whatever contexts it yields from."""
     seed_everything(case.seed)
+    transforming.install(case.transforms)
     with _open_script(case) if case.source.script else _open_workload(case, device) as step:
         if case.transforms:
-            transforming.apply(case.transforms, device)
+            step = dataclasses.replace(step, run=transforming.apply(case.transforms, device, step.run))
         yield step
 
 

@@ -39,7 +39,13 @@ def document(record: BenchRecord, view: View) -> Document:
     cold = ", cold caches" if record.options.cold else ""
     context = f"{where}{cold}. Speed-up is baseline time over variant time, with a 95% interval."
     summary = sentences(record, points, names)
-    return Document(f"bench {record.target}", summary, blocks, context, failed=bool(trouble(record)))
+    return Document(
+        f"bench {record.target}",
+        summary,
+        blocks,
+        context,
+        failed=not record.passed() or bool(trouble(record)),
+    )
 
 
 def _table(title: str, cases: list[CaseResult], axes: list[str]) -> Table:

@@ -3,6 +3,7 @@
 from torchgauge import units
 from torchgauge.measure import sweeps
 from torchgauge.records.bench import BenchRecord, CaseResult, Crossover
+from torchgauge.records.findings import Code
 from torchgauge.reports.bench.cases import (
     MOST_POINTS,
     Point,
@@ -18,7 +19,8 @@ from torchgauge.reports.cells import cell_text, interval_text
 
 def sentences(record: BenchRecord, points: list[Point], names: PointNames) -> list[str]:
     """What went wrong, who wins, and where that changes."""
-    margin, found = record.options.margin_percent / 100, [trouble(record)]
+    gate = [each.message for each in record.findings if each.code in (Code.REGRESSED, Code.GATE_PASSED)]
+    margin, found = record.options.margin_percent / 100, [*gate, trouble(record)]
     if len(points) <= MOST_POINTS:
         found += [_conclusion(names.short(point[0]), point, margin) for point in points]
     elif any(point[1:] for point in points):

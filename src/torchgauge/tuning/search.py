@@ -1,0 +1,162 @@
+"""The search: add what earns its place, fit the memory, and take out what has stopped earning it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from torchgauge.records import transforms as kinds
+from torchgauge.records.bench import Interval
+from torchgauge.records.transforms import Transform
+from torchgauge.tuning.judging import Candidate, Judge
+from torchgauge.tuning.moves import Moves
+from torchgauge.workloads import recipes
+
+# To be kept, a change must seem to give this much, and surely give something.
+LEAST_GAIN = 1.025
+# Compiled code may do these by itself, or may make them pay where they did not.
+_COMPILER_CHANGES = (kinds.ChannelsLast, kinds.AttentionBackend, kinds.InferenceMode)
+_PAYS_ONCE_COMPILED = (kinds.Autocasting, kinds.Tf32, kinds.ChannelsLast)
+
+
+def earns(gain: Interval) -> bool:
+    return gain.value > LEAST_GAIN and gain.low > 1
+
+
+class Search:
+    """Climbs from the baseline. `best` has always been approved, so it can be used after an interrupt.
+
+    `gains` has what each of its changes gave.
+    """
+
+    def __init__(
+        self, judge: Judge, baseline: Candidate, limit: int | None, report: Callable[[str], None]
+    ) -> None:
+        self.judge, self.baseline, self.best, self.limit, self.report = (
+            judge,
+            baseline,
+            baseline,
+            limit,
+            report,
+        )
+        self.candidates = {baseline.transforms: baseline}
+        self.gains: dict[Transform, float] = {}
+        baseline.screened = 1.0
+
+    def candidate(self, add: Iterable[Transform] = (), drop: type | None = None) -> Candidate:
+        """The best so far, with these changes in place of any of their type."""
+        added = {type(each): each for each in add}
+        kept = [each for each in self.best.transforms if type(each) not in (*added, drop)]
+        transforms = recipes.ordered([*kept, *added.values()])
+        return self.candidates.setdefault(transforms, Candidate(transforms))
+
+    def switches(self, moves: Moves) -> None:
+        self._climb(moves.switches, moves)
+        if self._uses(kinds.Tf32) and self._uses(kinds.Autocasting):
+            self.prune(kinds.Tf32)
+
+    def compilers(self, moves: Moves) -> None:
+        for change in moves.compilers:
+            self._climb([change], moves)
+        # Graphs can pay where compiling alone does not, since they remove the host's work.
+        ran = [each for each in moves.compilers if not self._has_fault(each)]
+        chosen = next((each for each in self.best.transforms if isinstance(each, kinds.Compiling)), None)
+        for mode in moves.modes:
+            whole = [each for each in ran if not any(place.parts for place in each.places)]
+            bases = whole[:1] or [chosen] if mode == "reduce-overhead" else [chosen]
+            self._climb([replace(each, mode=mode) for each in bases if each], moves)
+        if not self._uses(kinds.Compiling):
+            return
+        for kind in filter(self._uses, _COMPILER_CHANGES):
+            self.prune(kind)
+        again = [each for each in moves.switches if isinstance(each, _PAYS_ONCE_COMPILED)]
+        self._climb(
+            [each for each in again if not self._uses(type(each)) and not self._has_fault(each)], moves
+        )
+
+    def prune(self, kind: type) -> None:
+        """Take a change out, unless the step is then slower or no longer fits."""
+        change, without = (
+            next(c for c in self.best.transforms if isinstance(c, kind)),
+            self.candidate(drop=kind),
+        )
+        gain = self.race([without]).get(without)
+        if gain and earns(lost := Interval(1 / gain.value, 1 / gain.high, 1 / gain.low)):
+            self.gains[change] = lost.value
+        elif gain and self._allowed(without):
+            self.adopt(without, f"as fast without {recipes.phrase(change)}")
+
+    def race(self, rivals: Sequence[Candidate]) -> dict[Candidate, Interval]:
+        rivals = [each for each in dict.fromkeys(rivals) if not each.fault and each is not self.best]
+        if self.judge.spare_s() <= 0:
+            for each in rivals:
+                if each.screened is None:
+                    each.refuse("out_of_time", "the time ran out")
+            return {}
+        if rivals:
+            news = (
+                recipes.phrase(c) for each in rivals for c in each.transforms if c not in self.best.transforms
+            )
+            self.report(f"trying {', '.join(news) or 'fewer changes'}")
+        gains = self.judge.race(self.best, rivals) if rivals else {}
+        for rival, gain in gains.items():
+            if rival is not self.baseline:
+                rival.screened = gain.value * (self.best.screened or 1.0)
+                rival.fate = (
+                    "slower" if gain.high < 1 / LEAST_GAIN else "improved_on" if earns(gain) else "no_gain"
+                )
+                rival.reason = f"{gain.value:.2f} times the speed of {self._leader}"
+        return gains
+
+    def adopt(self, candidate: Candidate, why: str = "") -> None:
+        self.best.fate = "improved_on"
+        self.best.reason = why or self.best.reason
+        self.best = candidate
+
+    def fits(self, candidate: Candidate) -> bool:
+        return self.limit is None or (self.judge.peak(candidate) or math.inf) <= self.limit
+
+    @property
+    def _leader(self) -> str:
+        return "the baseline" if self.best is self.baseline else " + ".join(self.best.changes)
+
+    def _climb(self, changes: Sequence[Transform], moves: Moves) -> None:
+        """Race the changes singly, keep the best that is allowed, and race the other winners on top of it."""
+        while changes:
+            rivals = {self.candidate([each]): each for each in changes}
+            gains = self.race(list(rivals))
+            if not self.fits(self.best) and any(isinstance(each, kinds.Compiling) for each in changes):
+                winners = [each for each in gains if self.fits(each) or earns(gains[each])]
+            else:
+                winners = [each for each in gains if earns(gains[each])]
+            winners.sort(key=lambda each: -gains[each].value)
+            if first := next(filter(self._allowed, winners), None):
+                self.gains[rivals[first]] = gains[first].value
+                self.adopt(first)
+            refused = [change for each, change in rivals.items() if each.fault in ("mismatch", "failed")]
+            left = [rivals[each] for each in winners if not each.fault]
+            changes = [
+                *(each for each in left if first and type(each) is not type(rivals[first])),
+                *(moves.fallbacks[each] for each in refused if each in moves.fallbacks),
+            ]
+
+    def _allowed(self, candidate: Candidate) -> bool:
+        if candidate is self.baseline:
+            return self.fits(candidate)
+        if not self.fits(candidate):
+            peak, least = self.judge.peak(candidate), self.judge.peak(self.best)
+            # While nothing fits, a change may stay if it makes that no worse.
+            if peak is None or (least is not None and peak > 1.01 * least) or self.fits(self.best):
+                candidate.refuse(
+                    "over_limit", "its peak is over the limit" if peak else "its peak is not known"
+                )
+                return False
+        self.report(f"checking {', '.join(candidate.changes)}")
+        return self.judge.approve(candidate)
+
+    def _uses(self, kind: type) -> bool:
+        return any(isinstance(each, kind) for each in self.best.transforms)
+
+    def _has_fault(self, change: Transform) -> bool:
+        tried = [each for each in self.candidates.values() if change in each.transforms]
+        return all(each.fault for each in tried)

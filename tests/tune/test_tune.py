@@ -1,0 +1,177 @@
+"""`tune` on real steps. Gains are planted as sleeps, so that no result depends on the machine's speed."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import torchgauge as tg
+
+DEEP = """
+    from torch import nn
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.attention = nn.LayerNorm(32), nn.MultiheadAttention(32, 2, batch_first=True)
+            self.mlp = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 32))
+
+        def forward(self, x):
+            x = x + self.attention(*[self.norm(x)] * 3, need_weights=False)[0]
+            return x + self.mlp(x)
+
+    @tg.workload
+    def work(device):
+        deep = nn.Sequential(*(Block() for _ in range(4))).to(device)
+        updater, x = torch.optim.SGD(deep.parameters(), 0.1), torch.randn({rows}, 64, 32, device=device)
+        # paste
+        def step():
+            loss = deep(x).square().mean()
+            loss.backward(), updater.step(), updater.zero_grad()
+            return loss.detach()
+        return step
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_compiler(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+
+
+def fates(result):
+    return {" + ".join(each.changes): each.fate for each in result.tried}
+
+
+def codes(result):
+    return [each.code for each in result.findings]
+
+
+def pasted(path, code):
+    text = path.read_text()
+    indent = text[: text.index("# paste")].rpartition("\n")[2]
+    path.write_text(
+        text.replace(f"{indent}# paste\n", textwrap.indent(code, indent).replace("import torch\n", "\n"))
+    )
+    return path
+
+
+def test_a_fast_wrong_change_is_refused_and_a_right_one_can_be_pasted(write_workload):
+    path = write_workload("""
+        import time
+        from torchgauge._torch import settings
+        settings.half_dtypes = lambda device: ["float16"]
+
+        class Net(torch.nn.Conv2d):
+            def forward(self, x):
+                planar, full = self.weight.is_contiguous(), not torch.is_autocast_enabled("cpu")
+                time.sleep(0.02 * full + 0.04 * planar * full)
+                return super().forward(x)
+
+        @tg.workload
+        def work():
+            seer, x = Net(16, 16, 3), 1e5 * torch.randn(8, 16, 160, 160)
+            # paste
+            return torch.inference_mode()(lambda: seer(x))
+    """)
+    (result,) = tg.tune(path, threads=1, time=900).results
+    assert fates(result)["autocast to float16"] == "mismatch"
+    assert result.best.changes == ["channels last"]
+    assert result.best.code == "import torch\n\nseer.to(memory_format=torch.channels_last)\n"
+
+
+def test_a_plan_fits_half_the_peak_and_recomputes_less_than_everything(write_workload):
+    path = write_workload(DEEP.format(rows=8))
+    brief = {"rounds": 2, "budget": 0.01, "warmup": 0, "threads": 1}
+    limit = tg.bench(path, **brief).results[0].peak_bytes // 2
+    record = tg.tune(path, threads=1, memory=limit, time=900)
+    (result,) = record.results
+    assert record.passed() and result.best.peak_bytes <= limit
+    peaks = [each.peak_bytes for each in result.curve]
+    assert peaks[0] > 1.9 * limit and peaks[-1] < 0.8 * result.best.peak_bytes and len(peaks) >= 4
+    (again,) = tg.bench(pasted(path, result.best.code), **brief).results
+    assert again.peak_bytes == pytest.approx(result.best.peak_bytes, rel=0.01)
+
+
+def test_an_absent_gpu_is_ranked_by_estimates_and_told_what_holds_its_memory(write_workload, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    record = tg.tune(write_workload(DEEP.format(rows=8192)), device="a100-sxm-80", memory="100MB", time=900)
+    (result,) = record.results
+    assert result.best.fits is False and not record.passed()
+    assert result.best.peak_bytes < result.peak_bytes / 3
+    assert {"only_estimated", "over_limit"} <= set(codes(result))
+    assert "held by" in result.findings[0].message and "Nothing fits in 95.4 MiB" in str(record)
+
+
+def test_a_step_that_runs_out_of_memory_starts_from_checkpoints(write_workload):
+    # An estimate's capture, which has no memory to run out of, is told apart by its dispatch mode.
+    short = """
+            if "forward" not in vars(self) and not torch._C._len_torch_dispatch_stack():
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            x = x + self.attention("""
+    path = write_workload(DEEP.format(rows=2).replace("\n            x = x + self.attention(", short))
+    (result,) = tg.tune(path, threads=1, time=900).results
+    assert fates(result)[""] == "out_of_memory" and "baseline_checkpointed" in codes(result)
+    assert any(each.startswith("checkpoint") for each in result.best.changes)
+
+
+def test_a_script_gets_loader_workers(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+        import time, torch
+
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self):
+                return 10**5
+            def __getitem__(self, at):
+                time.sleep(0.01)
+                return torch.randn(8, generator=torch.Generator().manual_seed(at))
+
+        net = torch.nn.Linear(8, 8)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for x in torch.utils.data.DataLoader(Slow(), 4):
+            net(x).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+    """)
+    )
+    (result,) = tg.tune(script=script, threads=1, time=900).results
+    assert "loader workers" in result.best.changes[0] and "num_workers=" in result.best.code
+
+
+def test_a_baseline_that_fails_is_the_result(write_workload, cli):
+    done = cli("tune", write_workload("@tg.workload\ndef work():\n    return lambda: 1 / 0"))
+    assert done.returncode == 1 and "ZeroDivisionError" in done.stdout and "Traceback" not in done.stderr
+
+
+def test_ctrl_c_saves_and_prints_the_best_so_far(write_workload, tmp_path):
+    path = write_workload("""
+        import time
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                time.sleep(0.001 if torch.is_inference_mode_enabled() else 0.03)
+                return super().forward(x)
+
+        @tg.workload
+        def work():
+            net, x = Net(8, 8), torch.randn(8, 8)
+            return lambda: net(x)
+    """)
+    command = [
+        sys.executable,
+        "-m",
+        "torchgauge",
+        "tune",
+        path,
+        "--threads=1",
+        "--json",
+        tmp_path / "best.json",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as running:
+        assert any("trying compile" in line for line in running.stderr)
+        running.send_signal(signal.SIGINT)
+        printed, _ = running.communicate()
+    assert running.returncode == 130 and "net.forward = torch.inference_mode()(net.forward)" in printed
+    record = tg.load(tmp_path / "best.json")
+    assert not record.complete and record.results[0].best.changes == ["inference mode"]
