@@ -19,7 +19,7 @@ class _Budget(NamedTuple):
     events: int
 
 
-_CHEAP, _PATIENT = _Budget(34, 16_000), _Budget(1026, 400_000)
+_CHEAP, _SUSPICIOUS, _PATIENT = _Budget(34, 12_000), _Budget(66, 60_000), _Budget(1026, 400_000)
 _FEW_KINDS, _MOST_AVERAGED, _NOTABLE_BYTES = 4, 16, 2**16
 
 
@@ -33,6 +33,7 @@ class Turn:
         stepped: The optimizers that stepped.
         held_bytes: What is alive after it, in `held_count` storages.
         counted: Whether it changed a counter of its own.
+        accumulated: Whether it made gradients and changed no weight.
     """
 
     events: int
@@ -43,10 +44,12 @@ class Turn:
     held_bytes: int
     held_count: int
     counted: bool
+    accumulated: bool
 
     @classmethod
     def of(cls, ran: list[tuple[Phase, Call]], stepped: set[int], held: list[int], counted: bool) -> Self:
         work = [(phase, call) for phase, call in ran if call.tag != "view"]
+        phases = {phase for phase, _ in work}
         return cls(
             len(ran),
             hash(tuple(call.name for _, call in work)),
@@ -56,6 +59,7 @@ class Turn:
             sum(held),
             len(held),
             counted,
+            "backward" in phases and "optimizer" not in phases,
         )
 
 
@@ -103,7 +107,11 @@ class Turns:
             return True
         differing = not self.guessed and len(set(self._kinds(shapes=True))) > 1
         growing = turns[-1].held_bytes - turns[-2].held_bytes >= _NOTABLE_BYTES
-        if (counted or differing or growing or self.idle()) and self._within(_CHEAP):
+        if (counted or differing or growing) and self._within(_CHEAP):
+            return True
+        if (self.idle() or (counted and all(turn.accumulated for turn in turns))) and self._within(
+            _SUSPICIOUS
+        ):
             return True
         # Work that came late has to come a second time, to show its period.
         kinds = self._kinds(shapes=False)
