@@ -135,8 +135,14 @@ def test_index_select_and_repeat_interleave_pick_items():
     batch = Ragged(items)
     assert_close(list(batch.index_select(0, torch.tensor([2, 0]))), [items[2], items[0]])
     assert_close(list(batch.repeat_interleave(2, 0)), [item for item in items for _ in range(2)])
+    counts = torch.tensor([0, 2, 1])
+    assert_close(list(batch.repeat_interleave(counts, 0)), [items[1], items[1], items[2]])
     with pytest.raises(IndexError):
         batch.index_select(0, torch.tensor([3]))
+
+
+def test_a_batch_of_scalars_prints_its_values():
+    assert repr(Ragged([[1, 2], [4]]).sum(1)) == "Ragged([2], dtype=torch.int64, values: [3, 4])"
 
 
 def test_torch_load_takes_a_batch_by_default():
@@ -145,17 +151,6 @@ def test_torch_load_takes_a_batch_by_default():
     file.seek(0)
     flat, nested = torch.load(file, weights_only=True)
     assert_close([list(flat), *map(list, nested)], [items, items, items[:1]])
-
-
-def test_a_compiled_model_runs_a_batch_eagerly(matches_loop):
-    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
-    compiled = torch.compile(layer, backend="aot_eager")
-    for lengths in [(3, 5), (2, 6, 4)]:
-        matches_loop(
-            lambda x: (compiled if isinstance(x, Ragged) else layer)(x),
-            sequences(*lengths),
-            parameters=list(layer.parameters()),
-        )
 
 
 def test_masks_and_lengths_of_the_usual_kinds():

@@ -250,7 +250,7 @@ def test_embedding_and_products_of_batches(matches_loop, sizes):
 @pytest.mark.parametrize("shape", [(64,), (3, 64)])
 @pytest.mark.skipif(not products.has_onednn_linear(), reason="needs a torch with oneDNN")
 def test_large_float32_products_by_onednn(shape, monkeypatch):
-    monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
     linear = nn.Linear(64, 96).float()
     items = [torch.randn(size, *shape).float().requires_grad_() for size in (1000, 37, 600)]
 
@@ -279,6 +279,17 @@ def test_a_batch_too_large_for_the_allocator_to_reuse_runs_a_call_per_item(match
         with torch.no_grad():
             matches_loop(model, items, grad=False)
     assert not slow
+
+
+def test_large_images_of_three_channels_and_wide_kernels(matches_loop):
+    items = [torch.randn(3, 60, side) for side in (70, 80)]
+    layers = [
+        nn.Conv2d(3, 3, 1),
+        nn.BatchNorm2d(3).eval(),
+        nn.Conv2d(3, 3, 3, padding=1),
+        nn.MaxPool2d(3, 1, 1),
+    ]
+    check(matches_loop, nn.Sequential(*layers, nn.Conv2d(3, 8, 1), nn.Conv2d(8, 2, 7)), items)
 
 
 def test_second_derivatives_pass_through_buckets():
@@ -330,7 +341,9 @@ def test_instance_norm_moves_its_running_statistics_once():
     st.floats(1e-12, 1e-4),
 )
 def test_no_bucket_holds_more_than_twice_its_real_elements(sizes, cell_s):
-    groups = planning.plan(list(zip(*sizes, strict=True)), len(sizes), cell_s, copy_s=cell_s / 4)
+    groups = planning.plan(
+        torch.device("cpu"), list(zip(*sizes, strict=True)), len(sizes), cell_s, cell_s / 4
+    ).groups
     assert sorted(item for group in groups for item in group) == list(range(len(sizes)))
     for group in groups:
         heights, widths = zip(*(sizes[item] for item in group), strict=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torchgauge.ragged import Ragged, RaggedError, fallbacks, ragged_slices
+from torchgauge.ragged import Ragged, RaggedError, fallbacks, ragged_slices, storage
 
 D = 4
 # The second has as many items as features, so that no size tells a weight from a batch.
@@ -72,6 +72,10 @@ F.scaled_dot_product_attention(x, x, x), F.scaled_dot_product_attention(x, x, x,
 F.mse_loss(x, x.sin(), reduction="none"), F.cross_entropy(x.mT, x.argmax(-1), reduction="none")
 torch.distributions.Categorical(logits=x).entropy(), torch.distributions.Normal(x, 1).log_prob(x.sin())
 x[:, : (x[..., 0] > -9).sum(1) - 1].mT.contiguous(), x[:, : (x[..., 0] > -9).sum(1) - 1].flip(1)
+x[:, [-1, 0]], x.diff(dim=1, prepend=x[:, :1] * 2, append=x), (x > 0).cumsum(1), (x * 9).int().cumsum(1, dtype=torch.int8), (x * 9).long().argmin(1)
+F.pad(x, (0, 0, 2, 1), value=3.0), torch.cat([x.new_empty(0), x], 1), torch.cat([x[:, :1], x.sin().float(), x], 1), x[torch.arange(len(x)), x[..., 0].argmin(1) - 1]
+x * torch.arange(2, x.size(1) + 2)[None, :, None].float().cos(), x + v.gather(0, torch.arange(x.size(1)) % D)[:, None], x[..., -3:], x[..., 3:1], x[..., 1:9]
+F.scaled_dot_product_attention(x, x, x, torch.ones((x.size(1), x.size(1))).tril().bool()), F.scaled_dot_product_attention(x, x, x, x[:, None, :, 0] > 0)
 F.dropout(x, 0.5, training=False), x.contiguous(), x.clone(), x.detach(), x.double()
 """.strip().splitlines()
 
@@ -185,6 +189,15 @@ def test_sequences(matches_loop, source):
 def test_images(matches_loop, source):
     for sides in SIDES.values():
         check(matches_loop, source, [torch.randn(D, *side) for side in sides])
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("source", ON_IMAGES)
+def test_images_that_are_stored_plane_by_plane(matches_loop, monkeypatch, source):
+    monkeypatch.setattr(storage, "PLANE", 1)
+    items = [torch.randn(D, *side) for side in SIDES["ragged"]]
+    assert storage.is_planar(Ragged(items).to_packed()[0])
+    check(matches_loop, source, items)
 
 
 @pytest.mark.parametrize("source", IN_PLACE)

@@ -20,6 +20,10 @@ def sequences():
     [
         "len(x[0])",
         "len(x[-1])",
+        "len(x[:1][0])",
+        "x[-1:].size(1)",
+        "x[0:1].shape[1]",
+        "len(next(iter(x)))",
         "x[0].shape[0]",
         "x[0].size()[-2]",
         "x[0].size(0)",
@@ -100,6 +104,11 @@ def test_looking_at_items_is_no_model():
         assert x[0].shape == items[0].shape
         return [len(x[i]) for i in range(len(x))], len(x.unbind()[0]), x.sum(1).shape
 
+    def one_at_a_time(x, model=lambda part: part.sum(1) / len(part[0])):
+        pieces = [model(x[i : i + 1]) for i in range(len(x))] + [model(x[:1])]
+        return [(x.sum() * len(item)).dim() for item in x], len(pieces), next(iter(x)).dim(), x.sin().dim()
+
+    assert one_at_a_time(batch) == ([0, 0, 0], 4, 2, 3)
     assert first_length(batch) == 5
     assert describe(batch) == ([5, 3, 9], 5, (3, 4))
 

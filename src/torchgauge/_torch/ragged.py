@@ -1,5 +1,6 @@
 """What `Ragged` needs to know about operators and autograd, and torch does not tell in public."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,3 +78,45 @@ def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     """`F.linear` by oneDNN on ordinary CPU tensors, without autograd."""
     with torch.no_grad():
         return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
+def state_of_dispatch_mode() -> dict[str, Any] | None:
+    """A place for what must not outlive the innermost dispatch mode, if one is on: its fake tensors."""
+    modes = torch._C._len_torch_dispatch_stack()
+    return vars(torch._C._get_dispatch_stack_at(modes - 1)) if modes else None
+
+
+def attention_priority() -> list[int]:
+    """The values of `SDPBackend`, in the order in which torch tries them."""
+    return list(torch._C._get_sdp_priority_order())
+
+
+def flash_on_rows(
+    operands: Sequence[torch.Tensor],
+    offsets: Sequence[torch.Tensor],
+    longest: Sequence[int],
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    """The kernel behind `torch.nn.attention.varlen`, on (rows, heads, width), with autograd.
+
+    That wrapper has no dropout and does not ask `sdpa_kernel`. On an H100 it may also pass the call to cuDNN,
+    whose plan for each new shape is what packing is to avoid.
+    """
+    kernel = torch.ops.aten._flash_attention_forward.default
+    return kernel(*operands, *offsets, *longest, dropout, causal, False, scale=scale)[0]
+
+
+def efficient_on_rows(
+    operands: Sequence[torch.Tensor],
+    offsets: Sequence[torch.Tensor],
+    longest: Sequence[int],
+    causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    """The memory-efficient kernel on (rows, heads, width), with autograd, as `torch.nested` calls it."""
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+    kernel = torch.ops.aten._efficient_attention_forward.default
+    batched = [x.unsqueeze(0) for x in operands]
+    return kernel(*batched, None, *offsets, *longest, 0.0, int(causal), tracked, scale=scale)[0].squeeze(0)

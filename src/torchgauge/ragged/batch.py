@@ -1,14 +1,17 @@
 """The `Ragged` type. Its operations are in `ops`, which registers them with `dispatch`."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchgauge._torch.ragged import hollow_tensor, inside_custom_function, write_count
+from torchgauge._torch.tracing import never_traced, only_inlined
 
 from . import convert, dispatch, first_item
 from .copies import SharedInLoop, missed_write
@@ -31,8 +34,8 @@ class Ragged(_Tensor):
 
     Dimension 0 is the batch, and `model(Ragged(items)).unbind()[i]` equals `model(items[i][None])[0]`, values
     and gradients. Operations across the batch (a full reduction, a mean loss, batch norm in training) pool
-    the real elements. The items are copied, and gradients flow back to them. A list of lists, or of `Ragged`
-    batches, gives two levels.
+    the real elements. The items are copied, and gradients flow back to them. Items may also be arrays, or
+    lists of numbers such as token ids. A list of lists of tensors, or of `Ragged` batches, gives two levels.
 
     >>> batch = Ragged([torch.ones(2, 4), torch.ones(3, 4)])
     >>> torch.nn.Linear(4, 8)(batch).shape
@@ -40,19 +43,38 @@ class Ragged(_Tensor):
     """
 
     # This is a tensor, if a hollow one, as torch takes any other sequence in `table[batch]` for a tuple.
-    _data: Storage
-    # Where the batch dimension is now. None for what varies by item but has none, like `arange(length)`.
-    _batch: int | None
     # The batch that this is a view of.
     _root: "Ragged | None" = None
     # Copies that share memory with this batch in the loop. While a twin lives, writes are refused outright.
     _links: tuple[SharedInLoop, ...] = ()
     _twins: "tuple[weakref.ref[Tensor], ...]" = ()
-    # How the items lie in memory in the loop; None if they are contiguous.
-    _placement: Strides | None = None
+    # Of `x[:1]` inside a model: the call that cut it, and the dimensions of `x`.
+    _sampled: tuple[int, tuple[Dim, ...]] | None = None
 
-    def __new__(cls, items: "Iterable[Tensor] | Iterable[Iterable[Tensor]]") -> "Ragged":
+    # `compiling` gives these their meaning. A batch that a graph made has only `_made`, at first.
+    _made: Any
+    _given: Any
+    _described: Any
+    _traced: Any
+
+    @functools.cached_property
+    def _data(self) -> Storage:
+        return self._made.storage()
+
+    @functools.cached_property
+    def _batch(self) -> int | None:
+        """Where the batch dimension is now. None for what varies by item but has none, like positions."""
+        return self._made.batch
+
+    @functools.cached_property
+    def _placement(self) -> Strides | None:
+        """How the items lie in memory in the loop; None if they are contiguous."""
+        return self._made.placement()
+
+    def __new__(cls, items: "Iterable[Tensor] | Iterable[Iterable[Any]]") -> "Ragged":
         parts = convert.listed(items)
+        if convert.holds_numbers(parts):
+            return wrap(wrap(convert.from_numbers(parts), 0)._packed(), 0)
         if isinstance(parts[0], Ragged | list | tuple):
             return dispatch.call(Ragged, (parts,), {})  # `nesting` handles this, with a subclass.
         convert.check_items(parts)
@@ -63,23 +85,11 @@ class Ragged(_Tensor):
             raise
 
     @classmethod
+    @only_inlined
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            torch.compiler.is_dynamo_compiling()
-        ):  # Plans and sizes are Python's work, which no graph can hold.
-            return torch.compiler.disable(Ragged.__torch_function__)(func, types, args, kwargs)
-        if inside_custom_function():
-            _refuse_lost_gradients(func, (*args, *(kwargs or {}).values()))
-        kwargs = kwargs or {}
-        if first_item.reader.get() is not None:
-            first_item.check_reader(dispatch.name_of(func), args)
-        outdated = SharedInLoop.count and _any_outdated((*args, *kwargs.values()))
-        result = dispatch.call(func, args, kwargs)
-        if outdated and not _only_views(result, args):
-            raise missed_write(dispatch.name_of(func))
-        if follower := dispatch.followers.get(func):
-            follower(result, args, kwargs)
-        return result
+        if is_dynamo_compiling() and (result := cls._traced(func, args, kwargs or {})) is not NotImplemented:
+            return result
+        return _eagerly(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -163,7 +173,8 @@ class Ragged(_Tensor):
         if self._batch is not None:
             # Code that folded the batch into another dimension wrote `batch * k` there, with k per item.
             sizes[self._batch] = transform(sizes[self._batch], self._data.n.__mul__)
-        return Shape(map(public, sizes))
+        shape = Shape(map(public, sizes))
+        return shape if self._sampled is None else first_item.shape_of_sample(self, shape)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -203,7 +214,8 @@ class Ragged(_Tensor):
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.unbind())
+        ragged = [dim - 1 for dim in self.ragged_dims] if self._is_plain() else []
+        return first_item.iterated(self.unbind(), ragged)
 
     def __repr__(self) -> str:
         notes = [f"[{', '.join(map(str, self.shape))}]", f"dtype={self.dtype}"]
@@ -213,12 +225,19 @@ class Ragged(_Tensor):
             notes.append(f"device='{self.device}'")
         if self.requires_grad:
             notes.append("requires_grad=True")
+        if self._is_plain() and self.numel() == self._data.n and not self.ragged_dims:
+            return f"Ragged({', '.join(notes)}, values: {self._scalars()})"
         shown = min(self._data.n, 4)
         sizes = [[k[i] if isinstance(k, tuple) else k for k in self._data.dims] for i in range(shown)]
         if self._batch is not None and self._data.dims[self._batch] == 1:
             sizes = [size[: self._batch] + size[self._batch + 1 :] for size in sizes]
         listing = ", ".join(map(str, sizes)) + ", ..." * (self._data.n > shown)
         return f"Ragged({', '.join(notes)}, items: {listing})"
+
+    def _scalars(self) -> str:
+        """The one number of each item, as torch prints a tensor."""
+        text = str(self._packed().values.detach().flatten())
+        return " ".join(text[text.find("[") : text.find("]") + 1].split()) or "..."
 
     def __format__(self, spec: str) -> str:
         return format(repr(self), spec)
@@ -317,9 +336,10 @@ class Ragged(_Tensor):
     def _is_uniform(self, dims: Iterable[int]) -> bool:
         """Whether these dimensions exist, are not the batch, and have one size for all items."""
         sizes = self._data.dims
-        return all(
-            0 <= dim < len(sizes) and dim != self._batch and isinstance(sizes[dim], int) for dim in dims
-        )
+        for dim in dims:
+            if not 0 <= dim < len(sizes) or dim == self._batch or isinstance(sizes[dim], tuple):
+                return False
+        return True
 
     def _is_plain(self) -> bool:
         """Whether the batch is dimension 0, and nothing has been folded into it."""
@@ -410,10 +430,26 @@ class Ragged(_Tensor):
             link.note_write(root)
 
 
+@never_traced
+def _eagerly(func: dispatch.TorchOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if inside_custom_function():
+        _refuse_lost_gradients(func, (*args, *kwargs.values()))
+    if first_item.reader.get() is not None:
+        first_item.check_reader(dispatch.name_of(func), args)
+    outdated = SharedInLoop.count and _any_outdated((*args, *kwargs.values()))
+    result = dispatch.call(func, args, kwargs)
+    if outdated and not _only_views(result, args):
+        raise missed_write(dispatch.name_of(func))
+    if follower := dispatch.followers.get(func):
+        follower(result, args, kwargs)
+    return result
+
+
 def wrap(data: Storage, batch: int | None) -> Ragged:
     result: Ragged = hollow_tensor(Ragged)
     result._data = data
     result._batch = batch
+    result._placement = None
     return result
 
 

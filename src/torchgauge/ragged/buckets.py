@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from .batch import Ragged, from_dense, wrap
-from .planning import MOST_PADDING, Bins, rounded
+from .planning import Buckets, is_accelerator
 from .sizes import Dim, each
 from .storage import Loose, Packed, inverse, tail_of
+from .uploads import upload
 
 # Copying an item by itself costs about 5 microseconds on any device. Items of few rows move by row index
 # instead, which on the way back takes one more pass over them.
-_INDEXED_ROWS = {"cpu": 256}
-_INDEXED_ELEMENTS = {"cpu": 16_384}
+_INDEXED_ROWS = 256
+_INDEXED_ELEMENTS = 16_384
 _INDEXED_ROWS_ELSEWHERE = 16_384
 
 
@@ -31,15 +32,18 @@ class _RowMap(NamedTuple):
 class Tiling:
     """Where each packed row lies in the padded buckets. `spread` and `collect` are each other's adjoints."""
 
-    def __init__(self, sizes: tuple[Dim, ...], groups: Bins, extents: tuple[tuple[int, ...], ...]) -> None:
+    def __init__(
+        self, sizes: tuple[Dim, ...], buckets: Buckets, extents: tuple[tuple[int, ...], ...]
+    ) -> None:
+        self.groups = groups = buckets.groups
+        self.slots = buckets.slots or tuple(map(len, groups))
         n = sum(map(len, groups))
-        self.groups = groups
         self.extents = extents
         self.shapes = list(zip(*(each(size, n) for size in sizes), strict=True)) if sizes else [()] * n
         self.offsets = [0, *itertools.accumulate(map(math.prod, self.shapes))]
         self._exact = [
-            all(self.shapes[item] == extent for item in group)
-            for group, extent in zip(groups, extents, strict=True)
+            len(group) == slots and all(self.shapes[item] == extent for item in group)
+            for group, slots, extent in zip(groups, self.slots, extents, strict=True)
         ]
         self._biases: dict[tuple[torch.device, torch.dtype], list[Tensor | None]] = {}
         self._indices: dict[torch.device, _RowMap] = {}
@@ -54,7 +58,7 @@ class Tiling:
         if indexed:
             values = values.contiguous()
         for bucket, (group, extent) in enumerate(zip(self.groups, self.extents, strict=True)):
-            shape = (len(group), *extent, *tail)
+            shape = (self.slots[bucket], *extent, *tail)
             exact = self._exact[bucket]
             if exact and len(group) == 1:
                 yield self._item(values, group[0]).unsqueeze(0)
@@ -75,7 +79,7 @@ class Tiling:
         tail = blocks[0].shape[1 + len(self.extents[0]) :]
         device = blocks[0].device
         elements = self.offsets[-1] * math.prod(tail) / len(self.shapes)
-        if self._has_few_rows(device) and elements <= _INDEXED_ELEMENTS.get(device.type, math.inf):
+        if self._has_few_rows(device) and (elements <= _INDEXED_ELEMENTS or is_accelerator(device)):
             blocks[:] = [block.flatten(0, len(self.extents[0])) for block in blocks]
             joined = torch.cat(blocks) if len(blocks) > 1 else blocks[0].contiguous()
             blocks.clear()
@@ -87,15 +91,18 @@ class Tiling:
         return values
 
     def bias(self, bucket: int, like: Tensor) -> Tensor | None:
-        """For rows of one dimension, (items, 1, 1, extent): 0 if real, else -inf. None if all are real."""
+        """For rows of one dimension, (slots, 1, 1, extent): -inf for an item's padding, and else 0."""
         key = (like.device, like.dtype)
         biases = self._biases.get(key)
         if biases is None:
-            with torch.inference_mode(False):  # Autograd may have to save these for a later call.
-                biases = [
-                    None if exact else torch.from_numpy(np.where(mask, 0, -np.inf)[:, None, None]).to(*key)
-                    for mask, exact in zip(self._masks, self._exact, strict=True)
-                ]
+            biases = []
+            for mask, group in zip(self._masks, self.groups, strict=True):
+                hidden = ~mask
+                hidden[len(group) :] = False  # A spare slot with nothing to attend to would give NaN.
+                with torch.inference_mode(False):  # Autograd may have to save this for a later call.
+                    biases.append(
+                        upload(np.where(hidden, -np.inf, 0)[:, None, None], *key) if hidden.any() else None
+                    )
             if type(like) is Tensor:
                 self._biases[key] = biases
         return biases[bucket]
@@ -110,17 +117,19 @@ class Tiling:
 
     def _has_few_rows(self, device: torch.device) -> bool:
         rows = self.offsets[-1] / len(self.shapes)
-        return 0 < rows <= _INDEXED_ROWS.get(device.type, _INDEXED_ROWS_ELSEWHERE)
+        return 0 < rows <= (_INDEXED_ROWS_ELSEWHERE if is_accelerator(device) else _INDEXED_ROWS)
 
     @functools.cached_property
     def _masks(self) -> list[np.ndarray]:
         masks = []
-        for group, extent in zip(self.groups, self.extents, strict=True):
-            sizes = np.array([self.shapes[item] for item in group])
-            mask = np.ones(len(group), dtype=bool)
+        for group, slots, extent in zip(self.groups, self.slots, self.extents, strict=True):
+            sizes = np.array(
+                [self.shapes[item] for item in group] + [[0] * len(extent)] * (slots - len(group))
+            )
+            mask = np.arange(slots) < len(group)
             for axis, length in enumerate(extent):
                 inside = np.arange(length) < sizes[:, axis, None]
-                mask = mask[..., None] & inside.reshape(len(group), *[1] * axis, length)
+                mask = mask[..., None] & inside.reshape(slots, *[1] * axis, length)
             masks.append(mask)
         return masks
 
@@ -135,9 +144,11 @@ class Tiling:
         source = rows[np.cumsum(real) - 1]  # Padding repeats the last real row before it.
         back = np.empty(len(rows), dtype=np.int64)
         back[rows] = np.flatnonzero(real)
-        sources = torch.from_numpy(source).to(device).split_with_sizes([mask.size for mask in self._masks])
-        holes = [torch.from_numpy(np.flatnonzero(~mask)).to(device) for mask in self._masks]
-        index = _RowMap(sources, holes, torch.from_numpy(back).to(device))
+        holes = [np.flatnonzero(~mask) for mask in self._masks]
+        counts = [len(back), *(mask.size for mask in self._masks), *map(len, holes)]
+        with torch.inference_mode(False):  # Autograd may have to save these for a later call.
+            parts = upload(np.concatenate([back, source, *holes]), device).split_with_sizes(counts)
+        index = _RowMap(parts[1 : 1 + len(holes)], parts[1 + len(holes) :], parts[0])
         if type(index.back) is Tensor:  # A fake tensor must not outlive its mode.
             self._indices[device] = index
         return index
@@ -147,17 +158,11 @@ _tiling = functools.lru_cache(maxsize=256)(Tiling)
 
 
 @functools.lru_cache(maxsize=256)
-def tiling(sizes: tuple[Dim, ...], groups: Bins, step: int) -> Tiling:
-    """Buckets just large enough for rows of these sizes, or where memory allows, a multiple of `step`."""
-
-    def extent(size: Dim, group: Sequence[int]) -> int:
-        if isinstance(size, int):
-            return size
-        own = [size[item] for item in group]
-        ample = rounded(max(own), step)
-        return ample if ample * len(own) <= MOST_PADDING * sum(own) else max(own)
-
-    return _tiling(sizes, groups, tuple(tuple(extent(size, group) for size in sizes) for group in groups))
+def tiling(sizes: tuple[Dim, ...], buckets: Buckets) -> Tiling:
+    """The places of rows of these sizes."""
+    return _tiling(
+        sizes, buckets, tuple(tuple(buckets.side(size, group) for size in sizes) for group in buckets.groups)
+    )
 
 
 class _Spread(torch.autograd.Function):
@@ -197,10 +202,9 @@ def _collect(tiles: Tiling, blocks: list[Tensor]) -> Tensor:
 def by_bucket(
     op: Callable[..., Tensor | tuple[Tensor, ...]],
     operands: Sequence[Ragged],
-    groups: Bins,
+    buckets: Buckets,
     results: Sequence[dict[int, Dim]],
     fill: float | None = 0,
-    step: int = 1,
 ) -> list[Ragged]:
     """Call `op(bucket, *padded operands)` for each group, and keep the real part of what it returns.
 
@@ -211,34 +215,34 @@ def by_bucket(
     n = operands[0]._data.n
     if not any(operand.ragged_dims for operand in operands):
         return [from_dense(out, 0, n) for out in _several(op(None, *(x.to_dense() for x in operands)))]
-    if len(groups) == n:
+    if buckets.is_loop:
         slices = zip(*(operand._data.slices() for operand in operands), strict=True)
         outputs = [_several(op(None, *parts)) for parts in slices]
         return [wrap(Loose(column), 0) for column in zip(*outputs, strict=True)]
-    padded = zip(*(_padded(operand, groups, fill, step) for operand in operands), strict=True)
+    padded = zip(*(_padded(operand, buckets, fill) for operand in operands), strict=True)
     outputs = [_several(op(bucket, *blocks)) for bucket, blocks in enumerate(padded)]
     columns = list(map(list, zip(*outputs, strict=True)))
     del outputs  # So that each column is freed once it is joined.
-    return [_real_part(column, groups, sizes, n) for column, sizes in zip(columns, results, strict=True)]
+    return [_real_part(column, buckets, sizes, n) for column, sizes in zip(columns, results, strict=True)]
 
 
 def _several(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _padded(x: Ragged, groups: Bins, fill: float | None, step: int) -> Iterable[Tensor]:
+def _padded(x: Ragged, buckets: Buckets, fill: float | None) -> Iterable[Tensor]:
     data = x._data
     rows = (0, *(dim for dim in x._rows() if dim))
-    blocks = _spread(tiling(tuple(data.dims[dim] for dim in rows[1:]), groups, step), data.pack(rows), fill)
+    blocks = _spread(tiling(tuple(data.dims[dim] for dim in rows[1:]), buckets), data.pack(rows), fill)
     back = inverse((*rows, *tail_of(x.dim(), rows)))
     return blocks if back == sorted(back) else (block.permute(back) for block in blocks)
 
 
-def _real_part(blocks: list[Tensor], groups: Bins, sizes: dict[int, Dim], n: int) -> Ragged:
+def _real_part(blocks: list[Tensor], buckets: Buckets, sizes: dict[int, Dim], n: int) -> Ragged:
     rows = (0, *sizes)
     order = [*rows, *tail_of(blocks[0].dim(), rows)]
     dims = (1, *(sizes.get(dim, blocks[0].shape[dim]) for dim in range(1, len(order))))
     if order != sorted(order):
         blocks[:] = [block.permute(order) for block in blocks]
     extents = tuple(tuple(block.shape[1 : len(rows)]) for block in blocks)
-    return wrap(Packed(_collect(_tiling(tuple(sizes.values()), groups, extents), blocks), n, dims, rows), 0)
+    return wrap(Packed(_collect(_tiling(tuple(sizes.values()), buckets, extents), blocks), n, dims, rows), 0)

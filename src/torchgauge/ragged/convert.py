@@ -1,10 +1,12 @@
 """Between stored items and other forms of a batch: lists, padding, offsets and `torch.nested`."""
 
 import itertools
+import numbers
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from .errors import RaggedError
 from .pieces import unbind
 from .sizes import Dim, Shape, dim_of, each, private, product
 from .storage import Loose, Packed, Rows, Storage, tail_of
+from .uploads import upload
 
 _KIND = operator.attrgetter("ndim", "dtype", "device")
 
@@ -23,6 +26,43 @@ def listed(items: Iterable[Any]) -> list[Any]:
     if not items:
         raise RaggedError("Ragged needs at least one item, but the list is empty")
     return items
+
+
+def _first_leaf(items: Iterable[Any]) -> Any:
+    """The first thing inside some nested lists that is no list; None if there is none."""
+    for item in items:
+        leaf = _first_leaf(item) if isinstance(item, list | tuple) else item
+        if leaf is not None:
+            return leaf
+    return None
+
+
+def holds_numbers(items: Sequence[Any]) -> bool:
+    """Whether the items are arrays or lists of numbers, as a tokenizer gives them."""
+    if isinstance(items[0], list | tuple):
+        return isinstance(_first_leaf(items), numbers.Number | np.bool_)
+    return isinstance(items[0], np.ndarray)
+
+
+def from_numbers(items: Sequence[Any]) -> Storage:
+    """Arrays or lists of numbers, with the dtype that `torch.tensor` would give them all together."""
+    for index, item in enumerate(items):
+        if not isinstance(item, list | tuple | np.ndarray):
+            raise RaggedError(
+                f"item {index} is a {type(item).__name__}, but item 0 is a {type(items[0]).__name__}"
+            )
+    try:
+        if any(isinstance(item, np.ndarray) for item in items):
+            tensors = [torch.tensor(item.copy() if isinstance(item, np.ndarray) else item) for item in items]
+        else:
+            values = torch.tensor(list(itertools.chain.from_iterable(items)))
+            return Packed(values, len(items), (1, dim_of(map(len, items)), *values.shape[1:]), (0, 1))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RaggedError(
+            f"each item must be an array or a list of numbers, or of equally long lists of them: {error}"
+        ) from error
+    check_items(tensors)
+    return Loose(tensors, bare=True)
 
 
 def check_items(items: Sequence[Any], noun: str = "item") -> None:
@@ -57,7 +97,7 @@ def to_packed(data: Storage) -> tuple[Tensor, Tensor]:
     rows = _row_dims(data.dims)
     values = data.pack(rows)
     counts = each(product(data.dims[dim] for dim in rows), data.n)
-    return values, torch.tensor([0, *itertools.accumulate(counts)], device=values.device)
+    return values, upload([0, *itertools.accumulate(counts)], values.device)
 
 
 def from_packed(values: Tensor, offsets: Tensor | Sequence[int], shape: Shape | None) -> Packed:
@@ -82,9 +122,9 @@ def from_packed(values: Tensor, offsets: Tensor | Sequence[int], shape: Shape | 
     return data
 
 
-def _integers(numbers: Tensor | Sequence[int], what: str) -> list[int]:
+def _integers(given: Tensor | Sequence[int], what: str) -> list[int]:
     try:
-        return list(map(operator.index, numbers.tolist() if isinstance(numbers, Tensor) else numbers))
+        return list(map(operator.index, given.tolist() if isinstance(given, Tensor) else given))
     except TypeError:
         raise RaggedError(f"{what} must be a flat sequence of integers") from None
 
@@ -96,7 +136,7 @@ def to_padded(data: Storage, fill: float, mask_dims: Sequence[int] | None) -> tu
     values = data.pack(rows)
     mask = torch.ones([data.n] + [1] * (rank - 1), dtype=torch.bool, device=values.device)
     for dim in rows[1:]:
-        lengths = torch.tensor(each(data.dims[dim], data.n), device=values.device)
+        lengths = upload(each(data.dims[dim], data.n), values.device)
         positions = torch.arange(sizes[dim], device=values.device)
         mask = mask & (positions.view([-1] + [1] * (rank - 1 - dim)) < lengths.view([-1] + [1] * (rank - 1)))
     padded = values.new_full(sizes, fill)

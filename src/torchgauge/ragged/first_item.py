@@ -4,6 +4,7 @@ Reading it does no harm, and is how one looks at an item. So what raises is to g
 in a function that was given one and has read such a size.
 """
 
+import dis
 import inspect
 import math
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,10 @@ def _frames() -> Iterator[FrameType]:
 
 def _is_library(frame: FrameType) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(("torch.", f"{__package__}."))
+
+
+def _caller() -> FrameType:
+    return next(frame for frame in _frames() if not _is_library(frame))
 
 
 def _is_batch(value: Any) -> bool:
@@ -67,6 +72,44 @@ def _model_call() -> FrameType | None:
 def watched(item: Tensor, ragged: Sequence[int]) -> Tensor:
     """The first item, which inside a model notes when the size of a `ragged` dimension is read."""
     return FirstItem.of(item, ragged) if ragged and _model_call() else item
+
+
+def note_sample(sample: Any, batch: Any) -> None:
+    """`x[:1]` is a batch of its own. But to the call that cut it, its item still stands for all of them."""
+    if batch.ragged_dims and _model_call():
+        sample._sampled = (id(_caller()), batch._data.dims)
+
+
+def sizes_meant(x: Any) -> Sequence[Any]:
+    """The dimensions of a batch, or if the caller has just cut it as `x[:1]`, those of `x`."""
+    frame, dims = x._sampled or (None, ())
+    return dims if frame is not None and frame == id(_caller()) else x._data.dims
+
+
+def shape_of_sample(x: Any, shape: Sequence[int]) -> Any:
+    """The shape of `x[:1]`, which notes when a model reads a size that another item would not have."""
+    ragged = [dim for dim, size in enumerate(sizes_meant(x)) if isinstance(size, tuple)]
+    asker = next(
+        frame
+        for frame in _frames()
+        if frame.f_code.co_name not in ("shape_of_sample", "shape", "size", "method")
+    )
+    return _WatchedShape.of(shape, ragged) if ragged and not _is_library(asker) else shape
+
+
+def iterated(items: Sequence[Any], ragged: Sequence[int]) -> Iterator[Any]:
+    """For `next(iter(x))`, which is `x[0]`. A loop over all items is no such thing."""
+    if not ragged or "next" not in _caller().f_code.co_names:
+        return iter(items)
+
+    def one_by_one() -> Iterator[Any]:
+        asker = _caller()
+        called = dis.opname[asker.f_code.co_code[asker.f_lasti]] not in ("FOR_ITER", "UNPACK_SEQUENCE")
+        yield watched(items[0], ragged) if called else items[0]
+        reader.set(None)
+        yield from items[1:]
+
+    return one_by_one()
 
 
 def check_reader(name: str, args: Sequence[Any]) -> None:

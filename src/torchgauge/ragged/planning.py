@@ -18,14 +18,41 @@ Bins = tuple[tuple[int, ...], ...]
 _Sides = tuple[int, ...]
 
 MOST_PADDING = 2.0
-"""No bucket holds more than this many times its real elements."""
+"""No bucket that is planned by cost holds more than this many times its real elements."""
+
+LAUNCH_S = 2.2e-5
+"""The host's time per kernel: the median of 57 eager steps in which an H100 waited for its host."""
 
 # Orders of magnitude, which is all that a plan needs: arithmetic per second on one core and on an
 # accelerator, and elements copied per second.
-_FLOPS = {"cpu": 1e11}
-_COPIES = {"cpu": 4e9}
-_FLOPS_ELSEWHERE, _COPIES_ELSEWHERE = 2e13, 2e11
+_FLOPS, _COPIES = 1e11, 4e9
+_FLOPS_ELSEWHERE, _COPIES_ELSEWHERE = 2e14, 5e11
 _CALL_S = 4e-5
+# A bucket on an accelerator is gathered, filled and run. An item of the loop is only run.
+_LAUNCHES_PER_BUCKET = 3
+_LOWEST_RUNGS = (16, 32, 64)
+
+
+class Buckets(NamedTuple):
+    """Which items run together, and how they are padded."""
+
+    groups: Bins
+    step: int = 1  # Sides are a multiple of this where memory allows. On the ladder it is the lowest rung.
+    slots: tuple[int, ...] | None = None  # On the ladder, the places in each bucket, spare ones included.
+
+    @property
+    def is_loop(self) -> bool:
+        return self.slots is None and len(self.groups) == sum(map(len, self.groups))
+
+    def side(self, size: Dim, group: Sequence[int]) -> int:
+        """What one dimension of a group is padded to."""
+        if isinstance(size, int):
+            return size
+        own = [size[item] for item in group]
+        if self.slots is not None:
+            return max(rung(max(own)), self.step)
+        ample = rounded(max(own), self.step)
+        return ample if ample * len(own) <= MOST_PADDING * sum(own) else max(own)
 
 
 class _Peers(NamedTuple):
@@ -42,14 +69,57 @@ def rounded(size: int, step: int) -> int:
     return size if 2 * size <= step else -(-size // step) * step
 
 
+def rung(size: int) -> int:
+    """The next power of two."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def loop(n: int) -> Buckets:
+    return Buckets(tuple((item,) for item in range(n)))
+
+
 def seconds(device: torch.device, flops: float = 0, copied: float = 0) -> float:
     """Roughly how long some arithmetic, and copying some elements, take."""
-    threads = torch.get_num_threads() if device.type == "cpu" else 1
-    computing = flops / _FLOPS.get(device.type, _FLOPS_ELSEWHERE)
-    return (computing + copied / _COPIES.get(device.type, _COPIES_ELSEWHERE)) / threads
+    if is_accelerator(device):
+        return flops / _FLOPS_ELSEWHERE + copied / _COPIES_ELSEWHERE
+    return (flops / _FLOPS + copied / _COPIES) / torch.get_num_threads()
+
+
+def ladder(sizes: Sequence[Dim], n: int, cell_s: float) -> Buckets:
+    """Buckets for an operator that pays for each new shape, as cuDNN's do.
+
+    Sides are powers of two, and decide the number of places, so all batches share a few shapes.
+    """
+    return _ladder(tuple(sizes), n, rung(int(_LAUNCHES_PER_BUCKET * LAUNCH_S / max(cell_s, 1e-13))))
+
+
+@functools.lru_cache(maxsize=256)
+def _ladder(sizes: tuple[Dim, ...], n: int, cells: int) -> Buckets:
+    """A bucket gets about as many `cells` as the device does while the host launches the next."""
+
+    def box(sides: Iterable[int]) -> int:
+        return math.prod(
+            size if isinstance(size, int) else side for size, side in zip(sizes, sides, strict=False)
+        )
+
+    free = [side for side in _LOWEST_RUNGS if rung(n) * box(itertools.repeat(side)) <= cells]
+    lowest = max(free, default=_LOWEST_RUNGS[0])
+    rungs = ([max(rung(own), lowest) for own in each(size, n)] for size in sizes)
+    groups, slots = [], []
+    for sides, items in equal_groups(zip(*rungs, strict=True)).items():
+        places = min(rung(cells // max(box(sides), 1)), rung(n))
+        for start in range(0, len(items), places):
+            groups.append(tuple(items[start : start + places]))
+            slots.append(places)
+    return Buckets(tuple(groups), lowest, tuple(slots))
 
 
 def plan(
+    device: torch.device,
     sizes: Sequence[Dim],
     n: int,
     cell_s: float,
@@ -57,22 +127,27 @@ def plan(
     setup_s: float = 0,
     margin: int = 0,
     step: int = 1,
-) -> Bins:
+) -> Buckets:
     """Group `n` items for an operator that takes `cell_s` per cell of the box that `sizes` span.
 
-    Each call also costs `setup_s`, and moving a cell into a bucket and back costs `copy_s`. `margin` is added
-    to every size, to stand for work that grows with one size rather than with their product. Buckets are
-    priced as if their sides were `rounded` to a multiple of `step`.
+    On a CPU each call also costs `setup_s`. Moving a cell into a bucket and back costs `copy_s`. `margin` is
+    added to every size, to stand for work that grows with one size rather than with their product. Buckets
+    are priced as if their sides were `rounded` to a multiple of `step`.
     """
     cell_s = max(cell_s, 1e-13)
+    call_s, calls = (LAUNCH_S, _LAUNCHES_PER_BUCKET) if is_accelerator(device) else (_CALL_S + setup_s, 1)
     # Rounded, so that layers of similar cost share a plan.
-    call = 2.0 ** round(math.log2((_CALL_S + setup_s) / cell_s))
-    return _plan(tuple(sizes), n, call, round(copy_s / cell_s, 1), margin, step)
+    alone = 2.0 ** round(math.log2(call_s / cell_s))
+    return Buckets(
+        _plan(tuple(sizes), n, alone, alone * calls, round(copy_s / cell_s, 1), margin, step), step
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(sizes: tuple[Dim, ...], n: int, call: float, copy: float, margin: int, step: int) -> Bins:
-    """Costs are in cells."""
+def _plan(
+    sizes: tuple[Dim, ...], n: int, alone: float, call: float, copy: float, margin: int, step: int
+) -> Bins:
+    """Costs are in cells: `alone` for a call on one item, and `call` for one on a bucket."""
     kinds = _kinds(sizes, n, margin, step)
     buckets = [[kind] for kind in kinds if 0 in kind.sizes]  # Empty items are never padded.
     pending = [[kind for kind in kinds if 0 not in kind.sizes]]
@@ -85,8 +160,8 @@ def _plan(sizes: tuple[Dim, ...], n: int, call: float, copy: float, margin: int,
             buckets.append(bucket)
     padded = sum(_running_costs(bucket)[-1] for bucket in buckets)
     real = sum(kind.number * math.prod(kind.prices) for kind in kinds)
-    if n * call + real <= len(buckets) * call + padded * (1 + copy):
-        return tuple((item,) for item in range(n))
+    if n * alone + real <= len(buckets) * call + padded * (1 + copy):
+        return loop(n).groups
     return tuple(tuple([item for kind in bucket for item in kind.items]) for bucket in buckets)
 
 

@@ -19,7 +19,7 @@ _SHORTEST_SIDE = 32
 
 def rows_times(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the faster library."""
-    if not (_mkl_is_slow() and _onednn_pays(rows, weight, bias)):
+    if not (mkl_is_slow() and _onednn_pays(rows, weight, bias)):
         return F.linear(rows, weight, bias)
     flat = rows if rows.dim() == 2 else rows.flatten(0, -2)
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (rows, weight, bias))
@@ -27,8 +27,15 @@ def rows_times(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return out if rows.dim() == 2 else out.unflatten(0, rows.shape[:-1])
 
 
+def autocast_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a product takes a tensor."""
+    kind = device.type
+    casts = dtype.is_floating_point and dtype != torch.float64 and kind != "meta"
+    return torch.get_autocast_dtype(kind) if casts and torch.is_autocast_enabled(kind) else dtype
+
+
 @functools.cache
-def _mkl_is_slow() -> bool:
+def mkl_is_slow() -> bool:
     name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return "AMD" in name and wide and torch.backends.mkl.is_available() and has_onednn_linear()

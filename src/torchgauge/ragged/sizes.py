@@ -90,10 +90,11 @@ class RaggedSize:
     all items agree is a plain number, so `h > 0` is `True`.
     """
 
-    __slots__ = ("values",)
+    __slots__ = ("is_dim", "values")
 
-    def __init__(self, values: Iterable[Any]) -> None:
+    def __init__(self, values: Iterable[Any], is_dim: bool = False) -> None:
         self.values = tuple(values)
+        self.is_dim = is_dim  # Whether this is a batch's own size, and so known to be integers.
 
     def tolist(self) -> list[Any]:
         """The value for each item."""
@@ -164,17 +165,18 @@ class RaggedSize:
 
 def size_of(values: Iterable[Any]) -> Any:
     """A plain number if all items agree, else a `RaggedSize`."""
-    return public(dim_of(values))
+    size = dim_of(values)
+    return RaggedSize(size) if isinstance(size, tuple) else size
 
 
 def public(dim: Dim) -> Any:
-    return RaggedSize(dim) if isinstance(dim, tuple) else dim
+    return RaggedSize(dim, True) if isinstance(dim, tuple) else dim
 
 
 def private(size: Any) -> Dim:
     """The `Dim` for a size that a caller gave."""
     if isinstance(size, RaggedSize):
-        return tuple(map(operator.index, size.values))
+        return size.values if size.is_dim else tuple(map(operator.index, size.values))
     return operator.index(size)
 
 

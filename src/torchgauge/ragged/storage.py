@@ -18,6 +18,12 @@ from .sizes import Dim, dim_of, dims_of, each, product, total
 
 Rows = tuple[int, ...]
 
+FEW_CHANNELS = 8
+"""Rows of fewer channels do not fill a CPU's vector, and kernels take several times as long on them."""
+
+PLANE = 512
+"""From this many pixels an image, few channels are stored and run plane by plane, as in the loop."""
+
 
 @functools.cache
 def tail_of(rank: int, rows: Rows) -> tuple[int, ...]:
@@ -34,11 +40,19 @@ def memory_of(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
 
 
+def is_planar(values: Tensor) -> bool:
+    """Whether rows by channels lie channel by channel."""
+    return values.dim() == 2 and values.stride(0) == 1 < values.stride(1) and values.is_cpu
+
+
 def _pack_slices(slices: Sequence[Tensor], dims: tuple[Dim, ...], rows: Rows) -> Tensor:
     tail = tail_of(len(dims), rows)
     sizes = [slices[0].shape[dim] for dim in tail]
     counts = each(product(dims[dim] for dim in rows), len(slices))
     order = (*rows, *tail)
+    narrow = len(tail) == 1 and 1 < sizes[0] < FEW_CHANNELS and tail[0] < max(rows, default=0)
+    if narrow and slices[0].is_cpu and sum(counts) >= PLANE * len(slices):
+        return torch.cat([part.permute(*tail, *rows).flatten(1) for part in slices], 1).T
     if order != tuple(range(len(dims))):
         slices = [part.permute(order) for part in slices]
     return torch.cat([part.reshape(count, *sizes) for part, count in zip(slices, counts, strict=True)])
@@ -92,6 +106,9 @@ class Packed:
             return self._shaped([self.values[start:end] for start, end in itertools.pairwise(self.offsets)])
         if self.rows == (0, 1) and self.dims[0] == 1:
             return split(self.values.unsqueeze(0), counts, 1)
+        if self.rows == (0, *range(2, len(self.dims))) and self.dims[0] == 1 and is_planar(self.values):
+            shapes = zip(*(each(size, self.n) for size in self.dims), strict=True)
+            return list(map(Tensor.view, split(self.values.T, counts, 1), shapes))
         return self._shaped(split(self.values, counts))
 
     def items(self) -> Sequence[Tensor]:
@@ -103,6 +120,15 @@ class Packed:
         rows = tuple(dim - 1 for dim in self.rows if dim)
         values = self.values if 0 in self.rows else self.values.squeeze(1)
         return Packed(values, self.n, self.dims[1:], rows).slices()
+
+    def item(self, item: int) -> Tensor:
+        """One slice without its first dimension, which must have size 1. It can be written to."""
+        rows = self.values[self.offsets[item] : self.offsets[item + 1]]
+        if self.rows == (0, 1):
+            return rows
+        order = (*self.rows, *tail_of(len(self.dims), self.rows))
+        sizes = [size if type(size) is int else size[item] for size in map(self.dims.__getitem__, order)]
+        return rows.view(sizes).permute(inverse(order))[0]
 
     def subset(self, start: int, stop: int) -> "Packed":
         """A view of some neighbouring items."""
@@ -133,25 +159,31 @@ class Packed:
         """The values with other dimensions as rows: a view where strides allow, else a copy."""
         if rows == self.rows:
             return self.values
-        dims = self.dims
-        old = [dim for dim in self.rows if dims[dim] != 1]
-        new = [dim for dim in rows if dims[dim] != 1]
-        while old and new and old[0] == new[0]:
-            del old[0], new[0]
-        if any(isinstance(dims[dim], tuple) for dim in old):
-            return _pack_slices(self.slices(), dims, rows)
-        # What is left to rearrange has one size for all items, so it can be done for all at once.
-        size: dict[int, int] = {dim: k for dim, k in enumerate(dims) if isinstance(k, int)}
-        before = old + [dim for dim in tail_of(len(dims), self.rows) if dims[dim] != 1]
-        tail = tail_of(len(dims), rows)
-        after = new + [dim for dim in tail if dims[dim] != 1]
-        shared = total(product(dims[dim] for dim in self.rows if dim not in old), self.n)
-        values = self.values
-        if before != after:
-            values = values.view(shared, *(size[dim] for dim in before))
-            values = values.permute(0, *(1 + before.index(dim) for dim in after))
-        count = total(product(dims[dim] for dim in rows), self.n)
-        return values.reshape(count, *(size[dim] for dim in tail))
+        way = _repacking(self.n, self.dims, self.rows, rows)
+        if way is None:
+            return _pack_slices(self.slices(), self.dims, rows)
+        unfolded, order, shape = way
+        return (self.values.view(unfolded).permute(order) if order else self.values).reshape(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _repacking(n: int, dims: tuple[Dim, ...], was: Rows, rows: Rows) -> tuple[tuple[int, ...], ...] | None:
+    """A shape to view the values as, an order if it changes, and the new shape; None if items must move."""
+    old = [dim for dim in was if dims[dim] != 1]
+    new = [dim for dim in rows if dims[dim] != 1]
+    while old and new and old[0] == new[0]:
+        del old[0], new[0]
+    if any(isinstance(dims[dim], tuple) for dim in old):
+        return None
+    # What is left to rearrange has one size for all items, so it can be done for all at once.
+    size: dict[int, int] = {dim: k for dim, k in enumerate(dims) if isinstance(k, int)}
+    before = old + [dim for dim in tail_of(len(dims), was) if dims[dim] != 1]
+    tail = tail_of(len(dims), rows)
+    after = new + [dim for dim in tail if dims[dim] != 1]
+    shared = total(product(dims[dim] for dim in was if dim not in old), n)
+    order = () if before == after else (0, *(1 + before.index(dim) for dim in after))
+    count = total(product(dims[dim] for dim in rows), n)
+    return (shared, *(size[dim] for dim in before)), order, (count, *(size[dim] for dim in tail))
 
 
 class Loose:

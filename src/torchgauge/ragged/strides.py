@@ -7,16 +7,31 @@ write would reach other elements than it does there.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchgauge._torch.ragged import runs_plainly
 
+from .errors import RaggedError
 from .sizes import Dim, RaggedSize, product
 
 _MOST_STEPS = 8
+_Answer = TypeVar("_Answer")
+
+
+def remembered(function: Callable[..., _Answer]) -> Callable[..., _Answer]:
+    """A cache for questions about a placement. A step that has a slice or a ragged size cannot be hashed."""
+    cached = functools.lru_cache(maxsize=128)(function)
+
+    def ask(*args: Any) -> _Answer:
+        try:
+            return cached(*args)
+        except (TypeError, RaggedError):
+            return function(*args)
+
+    return ask
 
 
 def dense_like(shadow: Tensor, **options: Any) -> Tensor:
@@ -30,8 +45,19 @@ def dense_like(shadow: Tensor, **options: Any) -> Tensor:
     return torch.empty_permuted(shadow.shape, order, **options or {"device": "meta"})
 
 
+def every_other(shadow: Tensor) -> Tensor:
+    """Stands for a view that leaves gaps."""
+    return shadow.new_empty_strided(shadow.shape, [2 * stride for stride in shadow.stride()])
+
+
 _KEEP_EVERY_ELEMENT = {Tensor.permute, Tensor.reshape, Tensor.squeeze, Tensor.unsqueeze, dense_like, None}
 _SLICES = {operator.getitem, Tensor.expand, Tensor.narrow, Tensor.select}
+
+
+class ByItem(tuple[int, ...]):
+    """A ragged size among the arguments of a step. Unlike a `RaggedSize`, it can be the key of a cache."""
+
+    __slots__ = ()
 
 
 class Strides(NamedTuple):
@@ -50,7 +76,7 @@ class Strides(NamedTuple):
             return self
         if len(self.steps) < _MOST_STEPS:
             return self.then(dense_like, ())
-        return placed_like(dense_like(self.shadow(largest(dims))), dims)
+        return _condensed(self, dims)
 
     def shadow(self, item: int) -> Tensor:
         """A tensor without data that has the sizes and strides of one item in the loop."""
@@ -124,6 +150,11 @@ def placed_like(tensor: Tensor, dims: tuple[Dim, ...]) -> Strides | None:
     return None if order == sorted(order) else Strides(dims, tuple(order))
 
 
+@remembered
+def _condensed(placement: Strides, dims: tuple[Dim, ...]) -> Strides | None:
+    return placed_like(dense_like(placement.shadow(largest(dims))), dims)
+
+
 def largest(dims: Sequence[Dim]) -> int:
     """The item with the most elements."""
     ragged = [dim for dim in dims if isinstance(dim, tuple)]
@@ -139,6 +170,8 @@ def _for_item(value: Any, item: int) -> Any:
     kind = type(value)
     if kind is tuple or kind is list:
         return kind([part if type(part) is int else _for_item(part, item) for part in value])
+    if kind is ByItem:
+        return value[item]
     if kind is slice:
         return slice(*_for_item((value.start, value.stop, value.step), item))
     if hasattr(kind, "ragged_dims"):  # The bound of a slice, as in `x[:, :lengths]`.

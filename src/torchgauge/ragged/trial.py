@@ -79,7 +79,7 @@ class BatchTrial:
             )
         failure: Exception | None = None
         ran = False
-        with torch.no_grad(), _seed_restored(self.batch.device):
+        with torch.no_grad(), seed_restored(self.batch.device):
             for cuts in itertools.islice(choices, _MOST_TRIALS):
                 try:
                     places = self._places(cuts)
@@ -226,7 +226,7 @@ def _seed(device: torch.device) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _seed_restored(device: torch.device) -> Iterator[None]:
+def seed_restored(device: torch.device) -> Iterator[None]:
     host, *on_device = _seed(device)
     try:
         yield

@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     losses,
     memory,
     pointwise,
+    positions,
     recurrent,
     reductions,
     reshaping,

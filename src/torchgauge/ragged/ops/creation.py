@@ -93,4 +93,7 @@ def _expand_along(x: Any, sizes: Sequence[Any], batch: Ragged, dim: int) -> Any:
     assert batch._batch is not None
     if private(x.shape[dim]) != 1 or batch._data.dims[batch._batch] != 1:
         return NotImplemented
+    if isinstance(x, Ragged) and isinstance(x._data, Packed):
+        rows = (dim, *x._rows(keep=[dim]))
+        return expand(x._view(Packed(x._data.pack(rows), x._data.n, x._data.dims, rows), dim), sizes)
     return expand(wrap(Loose(per_item(x, batch._data.n)), dim), sizes)

@@ -16,6 +16,8 @@ from ..errors import RaggedError
 from ..fallback import across, item_by_item
 from ..sizes import Dim, RaggedSize
 from ..storage import Loose, Packed, tail_of
+from ..strides import placed_like
+from . import positions
 from .pointwise import has_large_items
 from .views import spellings, unsqueeze, view_each
 
@@ -27,19 +29,73 @@ _FEW_PARTS = 16
 @handles(Tensor.__getitem__)
 def _getitem(func: TorchOp, x: Any, index: Any) -> Any:
     if not isinstance(x, Ragged):
-        return NotImplemented
+        return _cut_to_size(x, index)
+    data = x._data
+    if type(index) is int and isinstance(data, Packed) and x._is_plain() and -data.n <= index < data.n:
+        part = data.item(index % data.n)
+        if index not in (0, -1):
+            return part
+        sizes = first_item.sizes_meant(x)[1:]
+        return first_item.watched(part, [dim for dim, size in enumerate(sizes) if isinstance(size, tuple)])
+    if (
+        type(index) is tuple
+        and len(index) == 2
+        and index[0] is Ellipsis
+        and (out := _of_last(x, index[1])) is not None
+    ):
+        return out
     entries = _entries(x, index)
     at = _batch_entry(x, entries)
     if at is not None and _pairs_items(x, entries, at):
+        if at == 0 and entries[0].dim() == 1 and all(map(_is_whole, entries[2:])):
+            out = positions.at_own_positions(x, entries[1])
+            if out is not NotImplemented:
+                return out
         return _paired(func, x, entries, at)
     if at is not None and (own := _own_rows(x, entries, at)) is not None:
         entries[at] = own
     elif at is not None:
         return _pick(x, entries, at)
     if not all(map(_is_basic, entries)):
-        return item_by_item(func, x, tuple(entries))
+        (dim, entry), *others = (pair for pair in enumerate(entries) if not _is_whole(pair[1]))
+        listed = not others and is_ordinary(entry) and entry.dtype == torch.long
+        out = positions.at_positions(x, dim, entry) if listed else NotImplemented
+        return item_by_item(func, x, tuple(entries)) if out is NotImplemented else out
     batch = None if at is None else sum(not _is_integer(entry) for entry in entries[:at])
     return _basic(x, entries, batch)
+
+
+def _of_last(x: Ragged, entry: Any) -> Ragged | None:
+    """`x[..., a:b]` where that dimension is no row: twice for each rotary embedding, so kept short."""
+    data = x._data
+    last = len(data.dims) - 1
+    if (
+        type(entry) is not slice
+        or not isinstance(data, Packed)
+        or last in data.rows
+        or last in (x._batch, -1)
+    ):
+        return None
+    if entry.step is not None or not {type(entry.start), type(entry.stop)} <= {int, type(None)}:
+        return None
+    values = data.values[..., entry]
+    start, length = entry.indices(data.values.shape[-1])[0], values.shape[-1]
+    part = Packed(values, data.n, (*data.dims[:-1], length), data.rows)
+    return x._view(part, x._batch, Tensor.narrow, last, start, length)
+
+
+def _cut_to_size(table: Tensor, index: Any) -> Any:
+    """`table[:, :x.size(1)]`: a view for each item."""
+    entries = index if isinstance(index, tuple) else (index,)
+    if not all(_is_basic(entry) or entry is Ellipsis for entry in entries):
+        return NotImplemented
+    if any(isinstance(leaf, Tensor) for leaf in leaves(entries)):
+        return NotImplemented
+    n = count_items(Tensor.__getitem__, entries)
+    parts = [table[own] for own in per_item(entries, n)]
+    out = wrap(Loose(parts), None)
+    out._placement = placed_like(parts[0], out._data.dims)
+    return out
 
 
 @handles(Tensor.__setitem__)
@@ -190,7 +246,7 @@ def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any
             own = per_item(own, data.n)[item]
         if entry not in (0, -1) or writable:
             return part[own]
-        along = iter(data.dims)
+        along = iter(first_item.sizes_meant(x))
         sizes = [1 if one is None else next(along) for one in own]
         kept = [(one, size) for one, size in zip(own, sizes, strict=True) if not _is_integer(one)]
         return first_item.watched(part[own], [dim for dim, pair in enumerate(kept) if _stays_ragged(*pair)])
@@ -205,6 +261,8 @@ def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any
         raise RaggedError("the index selects no item, and a Ragged cannot be empty")
     if isinstance(chosen, range) and chosen.step == 1:
         subset = x._view_of_items(data.subset(chosen.start, chosen.stop), chosen)
+        if len(chosen) == 1 and (entry.start, entry.stop) in ((None, 1), (0, 1), (-1, None)):
+            first_item.note_sample(subset, x)
     else:
 
         def take(writable: bool) -> list[Tensor]:
@@ -243,6 +301,24 @@ def _index_select(func: TorchOp, x: Any, dim: int, index: Any) -> Any:
     if x._is_dense() or x._data.dims[x._batch] != 1:
         return NotImplemented
     return _along(x, dim, torch.arange(x._data.n, device="cpu").index_select(0, index.cpu()))
+
+
+@handles(*spellings("repeat_interleave"))
+def _repeat_interleave(
+    func: TorchOp, x: Any, repeats: Any, dim: Any = None, *, output_size: Any = None
+) -> Any:
+    """With a count per item, every copy is an item of its own. One count for all folds into the batch."""
+    if not isinstance(x, Ragged) or dim is None or normalized(dim, x.dim()) != x._batch:
+        return NotImplemented
+    if isinstance(repeats, Ragged) and repeats._is_dense():
+        repeats = repeats.to_dense()
+    if x._is_dense() or x._data.dims[x._batch] != 1 or not is_ordinary(repeats) or repeats.numel() == 1:
+        return NotImplemented
+    return _along(
+        x,
+        dim,
+        torch.arange(x._data.n, device="cpu").repeat_interleave(repeats.cpu(), output_size=output_size),
+    )
 
 
 @handles(*spellings("narrow"))
@@ -311,6 +387,10 @@ def _split(func: TorchOp, x: Any, how: Any, dim: int = 0) -> Any:
 
 @handles(torch.cat, torch.concat, torch.concatenate)
 def _cat(func: TorchOp, tensors: Sequence[Any], dim: int = 0) -> Any:
+    kept = [x for x in tensors if isinstance(x, Ragged) or x.shape != (0,)]
+    # torch skips an empty vector, which is how a cache of keys starts.
+    if len(kept) < len(tensors) and kept and all(x.dtype == kept[0].dtype for x in tensors):
+        tensors = kept
     lead = tensors[0]
     if not all(isinstance(x, Ragged) and (x._batch, x.dim()) == (lead._batch, lead.dim()) for x in tensors):
         return NotImplemented
@@ -322,8 +402,12 @@ def _cat(func: TorchOp, tensors: Sequence[Any], dim: int = 0) -> Any:
         joined = wrap(Loose([part.to(dtype) for x in tensors for part in x._data.slices()]), dim)
         return wrap(joined._packed(), dim)
     others = [(x._data.n, x._data.dims[:dim], x._data.dims[dim + 1 :]) for x in tensors]
-    if others.count(others[0]) != len(others) or not all(x._is_uniform([dim]) for x in tensors):
+    if others.count(others[0]) != len(others):
         return NotImplemented
+    if len(tensors) == 1:
+        return lead._holding([tensor.clone() for tensor in lead._data.tensors])
+    if not all(x._is_uniform([dim]) for x in tensors):
+        return positions.joined(tensors, dim)
     if any(isinstance(x._data, Loose) for x in tensors) and has_large_items(lead):
         columns = zip(*(x._data.slices() for x in tensors), strict=True)
         return wrap(Loose([torch.cat(parts, dim) for parts in columns]), lead._batch)

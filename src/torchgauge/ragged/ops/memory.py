@@ -1,6 +1,5 @@
 """`contiguous`, and the order in memory that each fast path's result would have in the loop."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,12 @@ from torch import Tensor
 
 from ..batch import Ragged
 from ..dispatch import TorchOp, follows, handles, named
-from ..errors import RaggedError
 from ..sizes import Dim
-from ..strides import Strides, largest
+from ..strides import Strides, largest, remembered
 from .pointwise import CONVERSIONS, POINTWISE
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_remembered = functools.lru_cache(maxsize=32)(Strides.contiguous_items)
+_remembered = remembered(Strides.contiguous_items)
 _ON_IMAGES = """
     adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d avg_pool3d
     batch_norm cat concat concatenate conv2d conv3d conv_transpose2d conv_transpose3d group_norm interpolate
@@ -35,11 +33,7 @@ def _contiguous_items(x: Ragged, memory_format: torch.memory_format) -> dict[int
     """Whether the largest item is contiguous in the loop, and then, whether the likely exceptions are."""
     if x._placement is None and memory_format == torch.contiguous_format:
         return {0: True}
-    placement = x._placement or Strides(x._data.dims)
-    try:
-        return _remembered(placement, x._data.dims, memory_format)
-    except (TypeError, RaggedError):  # A step has a slice or a ragged size, which cannot be hashed.
-        return placement.contiguous_items(x._data.dims, memory_format)
+    return _remembered(x._placement or Strides(x._data.dims), x._data.dims, memory_format)
 
 
 @handles(Tensor.is_contiguous)
@@ -100,11 +94,16 @@ def _keep_channels_last(result: Any, args: Sequence[Any], kwargs: dict[str, Any]
                 out._placement = _in_format(out._data.dims, _CHANNELS_LAST[out.dim()])
 
 
+@remembered
+def _lies_channels_last(placement: Strides, dims: tuple[Dim, ...]) -> bool:
+    return _is_channels_last(placement.shadow(largest(dims)))
+
+
 def _is_channels_last(x: Any) -> bool:
     if isinstance(x, Ragged):
         if x._placement is None or x.dim() not in _CHANNELS_LAST:
             return False
-        x = x._placement.shadow(largest(x._data.dims))
+        return _lies_channels_last(x._placement, x._data.dims)
     if not isinstance(x, Tensor) or x.dim() not in _CHANNELS_LAST:
         return False
     channels, *sides = x.stride()[1:]

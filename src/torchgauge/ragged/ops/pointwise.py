@@ -14,7 +14,8 @@ from ..dispatch import TorchOp, handles, named
 from ..fallback import across, run_each
 from ..sizes import Dim, RaggedSize, each, product
 from ..storage import Loose, Packed, Rows
-from ..strides import Strides, largest
+from ..strides import Strides, every_other, largest
+from ..uploads import upload
 from .views import unsqueeze
 
 LARGE_ITEM = 32_768
@@ -77,6 +78,8 @@ def pointwise(func: TorchOp, /, *args: Any, **kwargs: Any) -> Any:
             return across(func, args, kwargs)
         written._check_writable(func)
     lead = args[0] if args else None
+    if not isinstance(lead, Ragged) and len(args) > 1:
+        lead = args[1]  # As in `weight * x`.
     if not isinstance(lead, Ragged) or not isinstance(data := lead._data, Packed):
         return _broadcast(func, args, kwargs, written)
     if written is None and data.values.nbytes >= _UNREUSED_BYTES and prefers_items(lead):
@@ -109,11 +112,18 @@ def _aligned_values(lead: Ragged, data: Packed, operands: Sequence[Any]) -> list
             pass
         elif isinstance(operand, Ragged):
             other = operand._data
-            if not isinstance(other, Packed) or operand._batch != lead._batch:
+            if (
+                not isinstance(other, Packed)
+                or other.n != data.n
+                or operand._batch not in (lead._batch, None)
+            ):
                 return None
-            if other.rows != data.rows or other.dims != data.dims or other.n != data.n:
+            if other.rows == data.rows and other.dims == data.dims:
+                operand = other.values
+            elif _broadcasts_in_rows(other.dims, data.dims, data.rows):
+                operand = other.pack(data.rows)
+            else:
                 return None
-            operand = other.values
         elif is_ordinary(operand) and operand.dim():
             first = len(data.dims) - operand.dim()
             if first <= max((*data.rows, lead._batch or 0)) or operand.shape != data.dims[first:]:
@@ -124,10 +134,19 @@ def _aligned_values(lead: Ragged, data: Packed, operands: Sequence[Any]) -> list
     return values
 
 
+def _broadcasts_in_rows(own: tuple[Dim, ...], dims: tuple[Dim, ...], rows: Rows) -> bool:
+    """Whether an operand has the same rows, and in the other dimensions the same size or 1."""
+    if len(own) != len(dims):
+        return False
+    return all(not (size != dims[dim] and (size != 1 or dim in rows)) for dim, size in enumerate(own))
+
+
 def _broadcast(func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any], written: Ragged | None) -> Any:
     operands = [*args, *kwargs.values()]
     rank = max(operand.dim() if isinstance(operand, Tensor) else 0 for operand in operands)
     batches = [operand for operand in operands if isinstance(operand, Ragged) and operand._batch is not None]
+    if not batches and written is None:
+        return _without_batch(func, operands, list(kwargs), rank)
     if not batches or (written is not None and (written.dim() != rank or written._batch is None)):
         return NotImplemented
     places = {x._batch + rank - x.dim() for x in batches if x._batch is not None}
@@ -151,10 +170,25 @@ def _broadcast(func: TorchOp, args: Sequence[Any], kwargs: dict[str, Any], writt
     return out if written is None else written
 
 
-def _beside(operand: Any, x: Ragged, batch: int, rank: int) -> Ragged | Tensor | None:
-    """An operand at the result's rank, cut by item if it runs along the batch; None if it cannot be."""
+def _without_batch(func: TorchOp, operands: list[Any], names: list[str], rank: int) -> Any:
+    """For what differs by item and has no batch dimension, as positions and the angles made of them."""
+    if not any(isinstance(operand, Ragged) for operand in operands):
+        return NotImplemented
+    count_items(func, operands)
+    raised = [_at_rank(x, rank) if isinstance(x, Tensor) and x.dim() else x for x in operands]
+    out = _on_rows(func, raised, names, None)
+    return NotImplemented if out is None else out
+
+
+def _at_rank(operand: Any, rank: int) -> Any:
     while operand.dim() < rank:
         operand = operand[None] if is_ordinary(operand) else unsqueeze(Tensor.unsqueeze, operand, 0)
+    return operand
+
+
+def _beside(operand: Any, x: Ragged, batch: int, rank: int) -> Ragged | Tensor | None:
+    """An operand at the result's rank, cut by item if it runs along the batch; None if it cannot be."""
+    operand = _at_rank(operand, rank)
     assert x._batch is not None
     if isinstance(operand, Ragged) and operand._batch is not None:
         return operand if operand._data.dims[batch] == x._data.dims[x._batch] else None
@@ -210,7 +244,7 @@ def _rows_of(operand: Any, lead: Ragged, rows: Rows) -> Any:
     if _sizes(operand._data.dims, rows) == sizes:
         return values
     counts = each(product(sizes), lead._data.n)
-    return values.repeat_interleave(torch.tensor(counts, device=values.device), 0, output_size=sum(counts))
+    return values.repeat_interleave(upload(counts, values.device), 0, output_size=sum(counts))
 
 
 @handles(torch.where, Tensor.where)
@@ -221,6 +255,8 @@ def _where(func: TorchOp, first: Any, *args: Any, **kwargs: Any) -> Any:
 @handles(*CONVERSIONS)
 def _convert(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The same function of each stored tensor; another batch among the arguments only lends its type."""
+    if not kwargs and isinstance(x, Ragged) and len(args) == 1 and func is Tensor.to and args[0] is x.dtype:
+        return x
     if any(isinstance(value, RaggedSize) for value in (*args, *kwargs.values())):
         return NotImplemented
     args = tuple(_specimen(arg) for arg in args)
@@ -237,14 +273,10 @@ def _convert(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
         shadow = (x._placement or Strides(x._data.dims)).shadow(largest(x._data.dims))
         return x if shadow.to(memory_format=memory_format) is shadow else x.clone(memory_format=memory_format)
     if dispatch.name_of(func) in ("real", "imag"):
-        return x._view(x._data.holding(tensors), x._batch, _every_other)
+        return x._view(x._data.holding(tensors), x._batch, every_other)
     if dispatch.name_of(func) in ("detach", "conj"):
         return x._view(x._data.holding(tensors), x._batch)
     return x._holding(tensors)
-
-
-def _every_other(shadow: Tensor) -> Tensor:
-    return shadow.new_empty_strided(shadow.shape, [2 * stride for stride in shadow.stride()])
 
 
 def _specimen(value: Any) -> Any:

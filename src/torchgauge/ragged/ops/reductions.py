@@ -15,9 +15,10 @@ from ..batch import Ragged, from_rows, is_ordinary
 from ..buckets import by_bucket
 from ..dispatch import TorchOp, handles, name_of
 from ..fallback import across
-from ..planning import Bins, plan, seconds
+from ..planning import Buckets, plan, seconds
 from ..sizes import each, has_empty, product
 from ..storage import tail_of
+from ..uploads import upload
 from .pointwise import pointwise
 from .rowwise import along_even_dim, is_shared
 from .views import spellings
@@ -106,23 +107,35 @@ def _pooled(x: Ragged, dims: Sequence[int], reduce: _Reduce) -> Any:
     return _each(out, lambda part: part.reshape(kept) if part.dim() == values.dim() else part)  # type: ignore[arg-type]
 
 
-def _groups(x: Ragged, passes: int) -> Bins:
+def _groups(x: Ragged, passes: int) -> Buckets:
     """Buckets for an operation that goes over the elements this many times."""
     data = x._data
     width = math.prod(size for size in data.dims if isinstance(size, int))
     once = seconds(x.device, copied=width)
-    return plan([data.dims[dim] for dim in x.ragged_dims], data.n, passes * once, 2 * once)
+    return plan(x.device, [data.dims[dim] for dim in x.ragged_dims], data.n, passes * once, 2 * once)
 
 
 def _padded(x: Ragged, dims: Sequence[int], keepdim: bool, reduce: _Reduce, name: str) -> Any:
     """Over ragged dimensions of each item."""
-    if name not in _NEUTRAL or not x._is_plain():
+    if (
+        name in ("argmax", "argmin")
+        and x._is_plain()
+        and x.dtype != torch.bool
+        and not has_empty(x._data.dims)
+    ):
+        # Of equal values the first is taken, so padding loses even a tie.
+        highest = math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).max
+        lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+        fill = lowest if name == "argmax" else highest
+    elif name in _NEUTRAL and x._is_plain():
+        fill = _NEUTRAL[name]
+    else:
         return NotImplemented
     if name in ("amax", "amin") and not x.dtype.is_floating_point:
         return NotImplemented
     left = list(range(x.dim())) if keepdim else tail_of(x.dim(), tuple(dims))
     sizes = {left.index(dim): x._data.dims[dim] for dim in x.ragged_dims if dim not in dims}
-    return by_bucket(lambda _, block: reduce(block, dims), [x], _groups(x, 1), [sizes], _NEUTRAL[name])[0]
+    return by_bucket(lambda _, block: reduce(block, dims), [x], _groups(x, 1), [sizes], fill)[0]
 
 
 def mean(x: Ragged, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | None = None) -> Any:
@@ -133,7 +146,7 @@ def mean(x: Ragged, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | Non
     wide = torch.promote_types(dtype, torch.float32)  # A sum can overflow where the mean does not.
     sums = _padded(x, dims, keepdim, lambda block, at: block.sum(at, keepdim, dtype=wide), "sum")
     counts = each(product(x._data.dims[dim] for dim in dims), x._data.n)
-    divisor = torch.tensor(counts, dtype=wide, device=x.device).view(-1, *[1] * (sums.dim() - 1))
+    divisor = upload(counts, x.device, wide).view(-1, *[1] * (sums.dim() - 1))
     return (sums / divisor).to(dtype)
 
 

@@ -21,39 +21,44 @@ from ..errors import RaggedError
 from ..fallback import across
 from ..sizes import Dim, RaggedSize, dim_of, each, has_empty, private, product, public, total, transform
 from ..storage import Packed, Rows, memory_of, tail_of
-from ..strides import largest, sizes_of
+from ..strides import ByItem, Strides, largest, remembered, sizes_of
 from .views import spellings, view_each
 
 
 @handles(Tensor.view, *spellings("reshape"))
 def reshape(func: TorchOp, x: Any, *sizes: Any, shape: Any = None, size: Any = None) -> Any:
     sizes = tuple(shape or size or sizes_given(sizes))
-    if not isinstance(x, Ragged) or not all(isinstance(one, int | RaggedSize) for one in sizes):
+    if not isinstance(x, Ragged) or not all(isinstance(one, (int, RaggedSize)) for one in sizes):
         return NotImplemented
     data = x._data
-    copies = 1 if x._batch is None else data.n
-    dims = _resolved(func, x, [private(one) for one in sizes], copies)
-    batch = None
-    if x._batch is not None:
-        batch = (
-            None if dims is None else _batch_place(data.dims[: x._batch], data.dims[x._batch], dims, copies)
-        )
-        if dims is None or batch is None:
-            if x._is_dense() or dims is not None:
-                return across(Tensor.reshape, (x, sizes), {})
-        else:
-            dims[batch] = transform(dims[batch], lambda whole: whole // copies)
+    wanted = tuple([one if type(one) is int else private(one) for one in sizes])
+    dims, batch = _target(func, data.n, data.dims, x._batch, wanted)
+    if x._batch is not None and batch is None and (x._is_dense() or dims is not None):
+        return across(Tensor.reshape, (x, sizes), {})
     if dims is None:
         raise RaggedError(f"{name_of(func)}: the shape {list(sizes)} does not fit every item of {x.shape}")
-    return _reshaped(func, x, tuple(dims), batch)
+    return _reshaped(func, x, dims, batch)
 
 
-def _resolved(func: TorchOp, x: Ragged, dims: list[Dim], copies: int) -> list[Dim] | None:
+@functools.lru_cache(maxsize=256)
+def _target(
+    func: TorchOp, n: int, was: tuple[Dim, ...], batch: int | None, sizes: tuple[Dim, ...]
+) -> tuple[tuple[Dim, ...] | None, int | None]:
+    """The new dimensions, if the sizes fit, and the place of the batch, if it has one among them."""
+    dims = _resolved(func, n, was, list(sizes), 1 if batch is None else n)
+    if dims is None:
+        return None, None
+    place = None if batch is None else _batch_place(was[:batch], was[batch], dims, n)
+    if place is not None:
+        dims[place] = transform(dims[place], lambda whole: whole // n)
+    return tuple(dims), place
+
+
+def _resolved(func: TorchOp, n: int, was: tuple[Dim, ...], dims: list[Dim], copies: int) -> list[Dim] | None:
     """The sizes with -1 worked out; None if they do not fit."""
-    n = x._data.n
     if any(isinstance(dim, tuple) and len(dim) != n for dim in dims):
         raise RaggedError(f"{name_of(func)} got the sizes of a batch with another number of items than {n}")
-    elements = product([*x._data.dims, copies])
+    elements = product([*was, copies])
     if dims.count(-1) == 1:
         known = product(dim for dim in dims if dim != -1)
         pairs = list(zip(each(elements, n), each(known, n), strict=True))
@@ -80,16 +85,17 @@ def _batch_place(before: Sequence[Dim], extent: Dim, dims: Sequence[Dim], n: int
 
 def _reshaped(func: TorchOp, x: Ragged, dims: tuple[Dim, ...], batch: int | None) -> Ragged:
     data = x._data
-    sizes = tuple(map(public, dims))
     if isinstance(data, Packed) and (matched := _rows_after(data.n, data.dims, data.rows, dims, batch)):
-        old_rows, rows = matched
-        tail: list[Any] = [dims[dim] for dim in tail_of(len(dims), rows)]
+        old_rows, rows, tail = matched
         values = data.pack(old_rows)
-        values = values.reshape(len(values), *tail)
-        out = x._view(Packed(values, data.n, dims, rows), batch, x._placement and Tensor.reshape, sizes)
+        values = values.reshape(values.shape[0], *tail)
+        out = x._view(Packed(values, data.n, dims, rows), batch)
+        if x._placement is not None:
+            sizes = tuple([ByItem(size) if isinstance(size, tuple) else size for size in dims])
+            out._placement = x._placement.then(Tensor.reshape, (sizes,))
         copies = [not x._shares_memory(values)]
     else:
-        out = view_each(x, Tensor.reshape, batch, sizes)
+        out = view_each(x, Tensor.reshape, batch, tuple(map(public, dims)))
         sources = set(map(memory_of, data.tensors))
         copies = [tensor.numel() > 0 and memory_of(tensor) not in sources for tensor in out._data.tensors]
     viewed = _viewed_items(func, x, dims)
@@ -109,15 +115,18 @@ def _viewed_items(func: TorchOp, x: Ragged, dims: tuple[Dim, ...]) -> dict[int, 
     """Whether the loop reshapes the largest item without a copy, and then, the likely exceptions."""
     if x._placement is None or func is Tensor.view:
         return {0: True}
-    item = largest(x._data.dims)
-    old, new = (
-        set(itertools.accumulate(sizes_of(sizes, item), operator.mul)) for sizes in (x._data.dims, dims)
-    )
+    return _viewed(x._placement, x._data.dims, dims)
+
+
+@remembered
+def _viewed(placement: Strides, was: tuple[Dim, ...], dims: tuple[Dim, ...]) -> dict[int, bool]:
+    item = largest(was)
+    old, new = (set(itertools.accumulate(sizes_of(sizes, item), operator.mul)) for sizes in (was, dims))
     if old <= new | {1}:  # No dimensions are merged.
         return {item: True}
     return {
-        item: _is_viewable(x._placement.shadow(item), sizes_of(dims, item))
-        for item in x._placement.telling_items(x._data.dims)
+        item: _is_viewable(placement.shadow(item), sizes_of(dims, item))
+        for item in placement.telling_items(was)
     }
 
 
@@ -130,8 +139,8 @@ def _is_viewable(shadow: Tensor, sizes: tuple[int, ...]) -> bool:
 @functools.lru_cache(maxsize=256)
 def _rows_after(
     n: int, was: tuple[Dim, ...], rows: Rows, dims: tuple[Dim, ...], batch: int | None
-) -> tuple[Rows, Rows] | None:
-    """Row dimensions of the old and of the new shape that flatten to the same rows."""
+) -> tuple[Rows, Rows, tuple[Any, ...]] | None:
+    """Row dimensions of the old and the new shape that flatten to the same rows, and the other new sizes."""
     if has_empty(was) and total(product(was), n) == 0:
         return None
     old = [dim for dim, size in enumerate(was) if size != 1]
@@ -151,7 +160,9 @@ def _rows_after(
         return None
     runs.sort()
     leading = [batch] if batch is not None and dims[batch] == 1 else []
-    return tuple(dim for run in runs for dim in run[1]), (*leading, *(dim for run in runs for dim in run[2]))
+    after_all = (*leading, *(dim for run in runs for dim in run[2]))
+    tail = tuple(dims[dim] for dim in tail_of(len(dims), after_all))
+    return tuple(dim for run in runs for dim in run[1]), after_all, tail
 
 
 @handles(Tensor.view_as, Tensor.reshape_as)

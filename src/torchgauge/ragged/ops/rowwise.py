@@ -13,16 +13,20 @@ from ..dispatch import TorchOp, handles
 from ..fallback import across
 from ..products import rows_times
 from ..sizes import RaggedSize, product, total
-from ..storage import Loose, Packed, tail_of
+from ..storage import Loose, Packed, is_planar, tail_of
+from . import positions
 from .pointwise import prefers_items
 from .views import spellings
 
 _PER_ITEM = (Ragged, RaggedSize)
+_PLAIN = frozenset([torch.nn.Parameter, Tensor, bool, int, float, type(None)])
 
 
 def is_shared(*values: Any) -> bool:
     """Whether these arguments are the same for all items."""
     for value in values:
+        if type(value) in _PLAIN:
+            continue
         if isinstance(value, _PER_ITEM) or (isinstance(value, NESTS) and not is_shared(*parts_of(value))):
             return False
     return True
@@ -68,6 +72,8 @@ def _mm(func: TorchOp, x: Any, mat2: Any) -> Any:
 def _addmm(func: TorchOp, bias: Any, mat1: Any, mat2: Any, **scales: Any) -> Any:
     if not is_shared(bias, mat2, scales) or bias.dim() > 1 or mat1.dim() != 2:
         return NotImplemented
+    if not scales and mat2.dim() == 2:
+        return on_last_dims(mat1, 1, lambda values: rows_times(values, mat2.T, bias))
     return on_last_dims(
         mat1,
         1,
@@ -117,6 +123,8 @@ def _per_channel(x: Ragged, op: Callable[[Tensor], Tensor], pooled: bool) -> Any
     if total(product(x._data.dims[dim] for dim in rows), x._data.n) == 1:
         rows = (0, *range(2, x.dim()))
     values = x._data.pack(rows)
+    if is_planar(values):
+        return from_rows(op(values.T[None]).squeeze(0).T, x, rows)
     if values.dim() == 2:
         return from_rows(op(values), x, rows)
     channels = 1 + tail_of(x.dim(), rows).index(1)
@@ -181,7 +189,14 @@ def _along(default: int | None) -> TorchOp:
     return handler
 
 
-handles(*spellings("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"))(_along(None))
+@handles(*spellings("cumsum"))
+def _cumsum(func: TorchOp, x: Any, dim: int, *, dtype: Any = None) -> Any:
+    if type(dim) is int and x.dim() and normalized(dim, x.dim()) in x.ragged_dims:
+        return positions.running_count(x, normalized(dim, x.dim()), dtype)
+    return _along(None)(func, x, dim, dtype=dtype)
+
+
+handles(*spellings("cumprod", "logcumsumexp", "cummax", "cummin"))(_along(None))
 handles(F.glu, *spellings("sort", "argsort"))(_along(-1))
 handles(F.normalize)(_along(1))
 

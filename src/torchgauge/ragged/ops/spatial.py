@@ -1,4 +1,4 @@
-"""Convolution, pooling and resampling, on buckets of items of similar size.
+"""Convolution, pooling and resampling, on buckets of items of similar size, or on a GPU on tiles.
 
 Each operator pads its own buckets afresh from the packed rows, so nothing computed from padding ever
 reaches the next one.
@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import planning, storage, tiles
 from ..arguments import count_items, leaves, per_item
 from ..batch import Ragged, from_dense, from_rows, wrap
 from ..buckets import by_bucket
@@ -19,10 +20,12 @@ from ..dispatch import TorchOp, handles, name_of, named
 from ..fallback import across
 from ..pieces import split
 from ..planning import equal_groups, plan, seconds
-from ..products import rows_times
-from ..sizes import Dim, RaggedSize, each, has_empty, transform
-from ..storage import Loose
-from .pointwise import prefers_items
+from ..products import autocast_dtype, rows_times
+from ..sizes import Dim, RaggedSize, each, has_empty, product, total, transform
+from ..storage import FEW_CHANNELS, Loose, is_planar
+from ..tiles import WindowAxis
+from . import positions
+from .pointwise import has_large_items, prefers_items
 from .reductions import mean
 from .rowwise import is_shared
 
@@ -30,6 +33,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Stacking items of equal size saves calls and costs a copy, which pays up to this many elements each.
 _STACKED_ELEMENTS = {"cpu": 8_192}
 _STACKED_ELEMENTS_ELSEWHERE = 1 << 20
+_WIDE_KERNEL = 49
 _MANY_PIXELS = 512  # Enough for one item's product with a weight to run at full speed.
 
 
@@ -62,6 +66,35 @@ def _windows(size: int, kernel: int, stride: int, padding: int, dilation: int, c
     return count - (ceil and (count - 1) * stride >= size + padding)
 
 
+def _axes(x: Ragged, *settings: Any) -> tuple[WindowAxis, ...]:
+    """From a kernel, a stride, a padding and a dilation."""
+    return tuple(map(WindowAxis, *(_per_axis(setting, x.dim() - 2) for setting in settings)))
+
+
+def _is_narrow(x: Ragged, outputs: int) -> bool:
+    """Whether these are large images of few channels, on which no call beats the loop's own."""
+    channels = x._data.dims[1]
+    few = channels < FEW_CHANNELS and outputs < FEW_CHANNELS and not planning.is_accelerator(x.device)
+    return bool(few and x.ragged_dims and x.numel() >= storage.PLANE * channels * x._data.n)
+
+
+def _as_in_loop(x: Ragged, op: Callable[[Tensor], Tensor]) -> Ragged:
+    return wrap(Loose([op(part.contiguous()) for part in x._data.slices()]), 0)
+
+
+def _tiled(
+    x: Ragged,
+    op: Callable[[Tensor, list[int]], Tensor],
+    axes: tuple[WindowAxis, ...],
+    sizes: Sequence[Dim],
+    cell_s: float,
+    fill: float = 0,
+) -> Ragged | None:
+    """The result by tiles, where those are the way."""
+    sides = planning.is_accelerator(x.device) and x.ragged_dims and tiles.sides_for(axes, x._data.dims[1])
+    return tiles.by_tile(op, x, axes, sides, sizes, cell_s, fill) if sides else None
+
+
 def _windowed(
     x: Ragged,
     op: Callable[[Tensor], Tensor],
@@ -72,20 +105,26 @@ def _windowed(
     setup_s: float = 0,
     fill: float = 0,
 ) -> Ragged:
-    """Run `op` by bucket. `cell_s` is its time per output position, and `channels` those of the output."""
-    data = x._data
-    inputs_per_output = x.numel() / sum(
-        map(math.prod, zip(*(each(size, data.n) for size in sizes), strict=True))
-    )
-    copy_s = seconds(x.device, copied=1.5 * (inputs_per_output + channels))
+    """Run `op` by bucket. `cell_s` is its time per output position, and `channels` those of the output.
+
+    `setup_s` is what a convolution spends before each call. On a GPU that is a plan for each new shape.
+    """
+    data, device = x._data, x.device
+    positions = total(product(sizes), data.n)
+    if setup_s and planning.is_accelerator(device):
+        inputs = data.dims[2:]
+        buckets = planning.ladder(inputs, data.n, cell_s * positions / total(product(inputs), data.n))
+    else:
+        copy_s = seconds(device, copied=1.5 * (x.numel() / positions + channels))
+        buckets = plan(device, sizes, data.n, cell_s, copy_s, setup_s)
     x = x._by_rows((0, *range(2, x.dim())))
-    groups = plan(sizes, data.n, cell_s, copy_s, setup_s)
-    return by_bucket(lambda _, block: op(block), [x], groups, [dict(enumerate(sizes, 2))], fill)[0]
+    return by_bucket(lambda _, block: op(block), [x], buckets, [dict(enumerate(sizes, 2))], fill)[0]
 
 
 def _as_stored(weight: Tensor, x: Ragged) -> Tensor:
-    """The weight in the order that torch would otherwise convert it to for every bucket."""
+    """The weight in the dtype and the order that torch would otherwise convert it to for every bucket."""
     if x.ragged_dims and weight.dim() in _CHANNELS_LAST:
+        weight = weight.to(autocast_dtype(weight.device, weight.dtype))
         return weight.contiguous(memory_format=_CHANNELS_LAST[weight.dim()])
     return weight
 
@@ -97,7 +136,11 @@ def _of_pixels(x: Ragged, weight: Tensor, bias: Tensor | None) -> Ragged:
         parts = [rows_times(part.movedim(1, -1), weight, bias) for part in x._data.slices()]
         return wrap(Loose([part.movedim(-1, 1) for part in parts]), 0)
     rows = (0, *range(2, x.dim()))
-    return from_rows(rows_times(x._data.pack(rows), weight, bias), x, rows)
+    values = x._data.pack(rows)
+    if outputs < FEW_CHANNELS and is_planar(values):
+        planes = weight @ values.T if bias is None else torch.addmm(bias[:, None], weight, values.T)
+        return from_rows(planes.T, x, rows)
+    return from_rows(rows_times(values, weight, bias), x, rows)
 
 
 @handles(F.conv1d, F.conv2d, F.conv3d)
@@ -117,6 +160,10 @@ def _convolution(
     if not x.ragged_dims:
         return from_dense(func(x.to_dense(), weight, bias, stride, padding, dilation, groups), 0, x._data.n)
     kernel = weight.shape[2:]
+    # With channels last, oneDNN is also slower on wide kernels, where a copy of the input hardly counts.
+    wide = x.is_cpu and groups == 1 and kernel.numel() >= _WIDE_KERNEL and weight.shape[1] >= FEW_CHANNELS
+    if (wide and has_large_items(x)) or (_is_narrow(x, len(weight)) and kernel.numel() > 1):
+        return _as_in_loop(x, lambda part: func(part, weight, bias, stride, padding, dilation, groups))
     if padding == "same":
         sizes = list(x._data.dims[2:])
     else:
@@ -127,12 +174,23 @@ def _convolution(
     if pointwise and groups == 1 and weight.shape[1] == x.shape[1]:
         return _of_pixels(x, weight.flatten(1), bias)
     weight = _as_stored(weight, x)
+    cell_s = seconds(x.device, flops=1.2 * weight.numel(), copied=len(weight))
+    axes = _axes(x, kernel, stride, 0 if isinstance(padding, str) else padding, dilation)
+    if padding == "same":
+        if len(axes) != rank or any(axis.stride != 1 for axis in axes):
+            return NotImplemented
+        axes = tuple(axis._replace(padding=axis.border // 2) for axis in axes)
+    out = _tiled(
+        x, lambda block, step: func(block, weight, bias, step, 0, dilation, groups), axes, sizes, cell_s
+    )
+    if out is not None:
+        return out
     return _windowed(
         x,
         lambda block: func(block, weight, bias, stride, padding, dilation, groups),
         sizes,
         channels=len(weight),
-        cell_s=seconds(x.device, flops=1.2 * weight.numel(), copied=len(weight)),
+        cell_s=cell_s,
         setup_s=seconds(x.device, copied=2 * weight.numel())
         + 4e-5,  # The kernel reorders the weight each call.
     )
@@ -175,11 +233,22 @@ def _transposed_convolution(
 
 
 def _pooled(
-    x: Ragged, op: Callable[[Tensor], Tensor], sizes: Sequence[Dim], kernel: Any, fill: float
+    x: Ragged, op: Callable[..., Tensor], sizes: Sequence[Dim], settings: Sequence[Any], fill: float
 ) -> Ragged:
-    channels = x.shape[1]
-    cell_s = seconds(x.device, copied=channels * math.prod(_per_axis(kernel, len(sizes))))
-    return _windowed(x, op, sizes, channels=channels, cell_s=cell_s, fill=fill)
+    """`op` takes a tensor, a stride and a padding. `settings` are the kernel, those two, and the dilation."""
+    channels = x._data.dims[1]
+    if _is_narrow(x, channels):
+        return _as_in_loop(x, lambda part: op(part, *settings[1:3]))
+    axes = _axes(x, *settings)
+    cell_s = seconds(x.device, copied=channels * math.prod(axis.kernel for axis in axes))
+    # Pooling makes no plans, so a few items are best left to the loop. So is a padding that torch refuses.
+    if x._data.n > tiles.LAUNCHES and all(2 * axis.padding <= axis.kernel for axis in axes):
+        out = _tiled(x, lambda block, step: op(block, step, 0), axes, sizes, cell_s, fill)
+        if out is not None:
+            return out
+    return _windowed(
+        x, lambda block: op(block, *settings[1:3]), sizes, channels=channels, cell_s=cell_s, fill=fill
+    )
 
 
 @handles(F.max_pool1d, F.max_pool2d, F.max_pool3d)
@@ -199,7 +268,13 @@ def _max_pool(
     sizes = _window_counts(x, *settings, ceil=ceil_mode) if is_shared(settings) else None
     if sizes is None or not x.dtype.is_floating_point:
         return _by_equal_size(func, x, *settings, ceil_mode)
-    return _pooled(x, lambda block: func(block, *settings, ceil_mode), sizes, kernel_size, -math.inf)
+    return _pooled(
+        x,
+        lambda block, *moves: func(block, kernel_size, *moves, dilation, ceil_mode),
+        sizes,
+        settings,
+        -math.inf,
+    )
 
 
 @handles(F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
@@ -222,7 +297,9 @@ def _avg_pool(
     # Where the divisor depends on the distance to the edge, the edge must be the item's own.
     if sizes is None or ceil_mode or (not count_include_pad and any(_per_axis(padding, 1))):
         return _by_equal_size(func, x, *settings, *rest, **kwargs)
-    return _pooled(x, lambda block: func(block, *settings, *rest, **kwargs), sizes, kernel_size, 0)
+    return _pooled(
+        x, lambda block, *moves: func(block, kernel_size, *moves, *rest, **kwargs), sizes, (*settings, 1), 0
+    )
 
 
 @handles(F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
@@ -239,7 +316,8 @@ def _adaptive_avg_pool(func: TorchOp, x: Any, output_size: Any) -> Any:
 def _pad(func: TorchOp, x: Any, pad: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Ragged) or len(pad) // 2 >= x.dim():
         return NotImplemented
-    return _by_equal_size(func, x, pad, *args, **kwargs)
+    out = positions.padded(x, pad, *args, **kwargs)
+    return _by_equal_size(func, x, pad, *args, **kwargs) if out is NotImplemented else out
 
 
 @handles(F.instance_norm)
@@ -269,6 +347,8 @@ def _instance_norm(
 @handles(*named("group_norm interpolate local_response_norm pixel_shuffle pixel_unshuffle unfold", F))
 def _on_images(func: TorchOp, x: Any, *args: Any, **kwargs: Any) -> Any:
     lowest = 4 if name_of(func) in ("pixel_shuffle", "pixel_unshuffle", "unfold") else 2
+    if func is F.interpolate and isinstance(x, Ragged) and is_planar(x._data.tensors[0]):
+        x = x._holding([part.contiguous() for part in x._data.tensors])  # It is faster with channels last.
     return _by_equal_size(func, x, *args, **kwargs) if x.dim() >= lowest else NotImplemented
 
 

@@ -1,5 +1,6 @@
 """Views that move, add, drop or broadcast dimensions. On packed values most of them only change labels."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..dispatch import TorchOp, handles, name_of
 from ..errors import RaggedError
 from ..fallback import across
 from ..sizes import Dim, private
-from ..storage import Loose, Packed, tail_of
+from ..storage import Loose, Packed, Rows, tail_of
 
 
 def spellings(*names: str) -> list[TorchOp]:
@@ -46,17 +47,23 @@ def _permuted(x: Ragged, order: tuple[int, ...]) -> Ragged:
     data = x._data
     if not isinstance(data, Packed):
         return view_each(x, Tensor.permute, batch, order)
-    tail = tail_of(len(order), data.rows)
-    values = data.values.permute(0, *[1 + tail.index(dim) for dim in order if dim in tail])
+    rows, of_values = _moves(order, data.rows)
+    # Even if nothing moves this is a new tensor, since `requires_grad_` of a view must not reach its base.
+    values = data.values.permute(of_values)
     sizes = tuple([data.dims[dim] for dim in order])
-    return x._view(
-        Packed(values, data.n, sizes, tuple(map(order.index, data.rows))), batch, Tensor.permute, order
-    )
+    return x._view(Packed(values, data.n, sizes, rows), batch, Tensor.permute, order)
+
+
+@functools.cache
+def _moves(order: tuple[int, ...], rows: Rows) -> tuple[Rows, tuple[int, ...]]:
+    """Where a permutation takes the row dimensions, and what it is for the packed values."""
+    tail = tail_of(len(order), rows)
+    return tuple(map(order.index, rows)), (0, *[1 + tail.index(dim) for dim in order if dim in tail])
 
 
 @handles(*spellings("transpose", "swapaxes", "swapdims"))
 def _transpose(func: TorchOp, x: Ragged, dim0: int, dim1: int) -> Ragged:
-    order = list(range(x.dim()))
+    order = list(range(len(x._data.dims)))
     first, second = normalized(dim0, len(order)), normalized(dim1, len(order))
     order[first], order[second] = second, first
     return _permuted(x, tuple(order))
