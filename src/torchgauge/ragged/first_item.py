@@ -89,11 +89,8 @@ def sizes_meant(x: Any) -> Sequence[Any]:
 def shape_of_sample(x: Any, shape: Sequence[int]) -> Any:
     """The shape of `x[:1]`, which notes when a model reads a size that another item would not have."""
     ragged = [dim for dim, size in enumerate(sizes_meant(x)) if isinstance(size, tuple)]
-    asker = next(
-        frame
-        for frame in _frames()
-        if frame.f_code.co_name not in ("shape_of_sample", "shape", "size", "method")
-    )
+    frames = (frame for frame in _frames() if frame.f_globals is not globals())
+    asker = next(frame for frame in frames if frame.f_code.co_name not in ("shape", "size", "method"))
     return _WatchedShape.of(shape, ragged) if ragged and not _is_library(asker) else shape
 
 
