@@ -56,7 +56,7 @@ class CollectiveCost(msgspec.Struct):
     bytes: int
     ranks: int
     nodes: int
-    calls: int
+    calls: int | float
     total_s: float
     exposed_s: float
     bus_bytes_per_s: float

@@ -83,7 +83,7 @@ def links_with(
 
 
 def bus_factor(operation: str, ranks: int) -> float:
-    """What nccl-tests multiplies a buffer's bytes a second by, so that the result compares with a link's rate.
+    """What nccl-tests multiplies a buffer's bytes a second by, to compare them with a link's rate.
 
     The buffer is the whole one: the output of an `all_gather`, and the input of a `reduce_scatter`.
     """
