@@ -4,14 +4,14 @@ Every figure is out of sample: the coefficients that price a run were fitted wit
 whole run on its GPU, or without any measurement of its GPU.
 """
 
-import argparse
 import statistics
 
 from estimate_spans import save_span
-from fit_gpus import HOST, Fit
+from fit_gpus import Fit, options_parser
+from fit_hosts import HOST
 from msgspec.structs import replace
 
-from torchgauge.estimates.steps import PricedStep
+from torchgauge.estimates.steps import PricedStep, works_of
 from torchgauge.estimates.timing import limits
 
 FOLDS = 6
@@ -23,9 +23,10 @@ GROUPS = {
 
 
 def predict(fit, coefficients, chosen):
-    devices = {key: replace(device, coefficients=coefficients[key]) for key, device in fit.devices.items()}
     return {
-        at: PricedStep(log, devices[row["gpu"]]).timeline().total_s
+        at: PricedStep(log, replace(fit.devices[row["gpu"]], coefficients=coefficients(row["gpu"])))
+        .timeline()
+        .total_s
         for at, (row, log) in enumerate(fit.runs)
         if chosen(row)
     }
@@ -36,7 +37,7 @@ def by_model(fit):
     folds = {name: at % FOLDS for at, name in enumerate(sorted({row["model"] for row, _ in fit.runs}))}
     predicted = {}
     for fold in range(FOLDS):
-        found = fit.coefficients(keep_run=lambda row, fold=fold: folds[row["model"]] != fold)
+        found = fit.fitted(lambda model, fold=fold: folds.get(model) != fold)
         predicted |= predict(fit, found, lambda row, fold=fold: folds[row["model"]] == fold)
     return predicted
 
@@ -46,9 +47,7 @@ def by_gpu(fit, keep_operators):
     for gpu in sorted({row["gpu"] for row, _ in fit.runs}):
         if keep_operators and not any(each.device == gpu for _, each in fit.operators):
             continue
-        found = fit.coefficients(
-            lambda row, gpu=gpu: row["gpu"] != gpu, lambda key, gpu=gpu: keep_operators or key != gpu
-        )
+        found = fit.fitted(keep_gpu=lambda key, whole, gpu=gpu: key != gpu or (keep_operators and not whole))
         predicted |= predict(fit, found, lambda row, gpu=gpu: row["gpu"] == gpu)
     return predicted
 
@@ -57,9 +56,9 @@ def roofline(fit):
     predicted = {}
     for at, (row, log) in enumerate(fit.runs):
         device = replace(fit.devices[row["gpu"]], coefficients=dict.fromkeys(HOST, 0.0))
-        step = PricedStep(log, device)
         floors = [
-            limits(work, device, call.tf32).seconds for call, work in zip(log.calls, step.works, strict=True)
+            limits(work, device, call.tf32).seconds
+            for call, work in zip(log.calls, works_of(log), strict=True)
         ]
         predicted[at] = sum(floors[event.call] for event in log.events)
     return predicted
@@ -79,10 +78,7 @@ def show(fit, title, predicted):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--reuse", action="store_true", help="keep cached captures even if the code has changed"
-    )
+    parser = options_parser(__doc__)
     parser.add_argument("--save", action="store_true", help="make these errors the intervals of estimates")
     parser.add_argument(
         "--only", choices=["gpu.models", "gpu.operators", "gpu.none"], help="run one experiment"

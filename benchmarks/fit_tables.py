@@ -4,11 +4,11 @@ import random
 from collections import defaultdict
 
 from estimate_published import table
+from fit_recorded import kernel_terms
 
 from torchgauge.estimates.fitting import Observation
-from torchgauge.estimates.timing import terms_of
 from torchgauge.operators.formulas import work_of
-from torchgauge.records.device import Device
+from torchgauge.records.device import Device, visible_bytes
 from torchgauge.records.oplog import Call, TensorSpec
 
 # Cells that the table leaves empty, from the vendors' published figures as we recall them. Devices list these
@@ -24,16 +24,35 @@ ASSUMED = {
     "mi250-gcd": {"l2_mb": 8},
     "mi300x": {"sm_count": 304, "l2_mb": 256},
 }
+# The table gives the Server Edition the bandwidth of the workstation card.
+CORRECTED = {"rtx-pro-6000": {"mem_bw_gbs": 1597}}
+# GPUs that the table lacks. Every figure is as we recall the vendor's, so devices list them all as assumed.
+ADDED_COLUMNS = """gpu name architecture sm_count memory_gb mem_bw_gbs l2_mb
+    fp32_tflops tf32_tflops fp16_tflops bf16_tflops"""
+ADDED = (
+    ("a10g", "NVIDIA A10G", "ampere", 80, 24, 600, 6, 35, 35, 70, 70),
+    ("rtx-a6000", "NVIDIA RTX A6000", "ampere", 84, 48, 768, 6, 38.7, 77.4, 154.8, 154.8),
+    ("rtx-6000-ada", "NVIDIA RTX 6000 Ada Generation", "ada", 142, 48, 960, 96, 91.1, 182.1, 364.2, 364.2),
+    ("h100-nvl", "NVIDIA H100 NVL", "hopper", 132, 94, 3900, 50, 60, 417.5, 835.5, 835.5),
+    ("gh200", "NVIDIA GH200 480GB", "hopper", 132, 96, 4000, 50, 66.9, 494.7, 989.4, 989.4),
+)
+# The total that torch reports, where we know it. Others get `visible_bytes`, two of them with ECC.
+SEEN_BYTES = {"t4": 14.56 * 2**30, "l4": 22.03 * 2**30, "l40s": 44.4 * 2**30, "a40": 44.4 * 2**30,
+              "h100-sxm": 85_017_493_504, "h200-sxm": 150_109_880_320}  # fmt: skip
+WITH_ECC = ("p4", "a10g")
 # The float64 rate of matrix products over the float32 vector rate; graphics parts have 1/64.
-FP64 = {"p4": 1 / 32, "t4": 1 / 32, "p100": 0.5, "v100": 0.5, "a100": 1, "h100": 1, "h200": 1, "b200": 0.5,
-        "mi100": 0.5, "mi210": 2, "mi250": 2, "mi300x": 1}  # fmt: skip
+FP64 = {"p4": 1 / 32, "t4": 1 / 32, "p100": 0.5, "v100": 0.5, "a100": 1, "h100": 1, "h200": 1, "gh200": 1,
+        "b200": 0.5, "mi100": 0.5, "mi210": 2, "mi250": 2, "mi300x": 1}  # fmt: skip
 ROWS_PER_GROUP = 220
 
 
 def gpus():
     devices = {}
-    for row in table("gpu_specs"):
-        key, assumed = row["gpu"], ASSUMED.get(row["gpu"], {})
+    added = [dict(zip(ADDED_COLUMNS.split(), each, strict=True)) for each in ADDED]
+    for row in table("gpu_specs") + added:
+        key = row["gpu"]
+        assumed = dict(list(row.items())[3:]) if row in added else ASSUMED.get(key, {})
+        row |= CORRECTED.get(key, {})
         numbers = {name: float(value) for name, value in (row | assumed).items() if value and name.endswith(
             ("_count", "_gb", "_gbs", "_mb", "_tflops"))}  # fmt: skip
         rates = {
@@ -50,12 +69,15 @@ def gpus():
             rates["fp8"] = rates["fp16"] * 2
         # Graphics Blackwell is another instruction set than the B200, with Ada's kernels.
         graphics = row["architecture"] == "blackwell" and key.startswith("rtx")
+        memory_bytes = round(numbers["memory_gb"] * 2**30)
+        seen = SEEN_BYTES.get(key) or visible_bytes(memory_bytes, ecc=key in WITH_ECC)
         devices[key] = Device(
             key=key,
             name=row["name"],
             backend="gpu",
             architecture=row["architecture"] + "-rtx" * graphics,
-            memory_bytes=round(numbers["memory_gb"] * 2**30),
+            memory_bytes=memory_bytes,
+            usable_share=seen / memory_bytes,
             bytes_per_s=numbers["mem_bw_gbs"] * 1e9,
             flops_per_s={name: float(round(rate * 1e12)) for name, rate in rates.items()},
             units=int(numbers["sm_count"]),
@@ -172,7 +194,11 @@ def operator_observations(devices):
                 for operator, args, column in calls(row, dtype):
                     if not row[column]:
                         continue
-                    terms = terms_of(work_of(Call(f"aten::{operator}", args)), devices[gpu])
+                    terms = kernel_terms(work_of(Call(f"aten::{operator}", args)), devices[gpu], False)
+                    # Where PyTorch runs cuDNN's attention, these tables time other kernels.
+                    for part in (terms.compute, terms.serial):
+                        for term in [each for each in part if ".cudnn" in each]:
+                            part[term.replace(".cudnn", ".serving")] = part.pop(term)
                     terms.serial[f"clock.{clock}"] = 1e-6
                     seconds = float(row[column]) / 1e3
                     # A step's time is in its long kernels, and a short eager call shows only the launch.

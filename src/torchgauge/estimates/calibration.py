@@ -15,9 +15,9 @@ from torch import nn
 
 from torchgauge.estimates import devices
 from torchgauge.estimates.calibration_probes import probe_calls
-from torchgauge.estimates.fitting import Observation, fit_additive, fit_overlapped
+from torchgauge.estimates.fitting import Observation, adjusted, fit_additive
+from torchgauge.estimates.hosts import host_speed_from
 from torchgauge.estimates.replay import sample_calls
-from torchgauge.estimates.terms import coefficient, prefixes
 from torchgauge.estimates.timing import kernel_seconds, terms_of
 from torchgauge.measure import resources
 from torchgauge.operators.formulas import work_of
@@ -28,8 +28,12 @@ from torchgauge.workers import machine
 
 _ARCHITECTURES = {6: "pascal", 7: "volta", 8: "ampere", 9: "hopper", 10: "blackwell", 12: "blackwell-rtx"}
 _CLASSES = [
-    f"{kind}.{width}" for kind in ("matmul", "convolution", "attention") for width in ("fp32", "half")
+    f"{kind}.{width}"
+    for kind in ("matmul", "convolution", "attention", "recurrent")
+    for width in ("fp32", "tf32", "half")
 ]
+# A GPU starts from coefficients fitted to real steps, which count for more than a probe run by itself.
+_TRUST = {"cpu": 1.0, "gpu": 0.4}
 
 
 class Calibration:
@@ -64,22 +68,17 @@ class Calibration:
                 "",
                 [(terms_of(work, device, call.tf32), 1)],
                 seconds,
-                min(1.0, max(0.1, seconds / 1e-3) ** 0.5),
+                min(1.0, max(0.1, seconds / 1e-3) ** 0.5) * _TRUST[device.backend],
             )
             for call, work, seconds in self._timed
         ]
-        if device.backend == "cpu":
-            fitted = fit_additive(observations)
-        else:
-            start = device.coefficients
-            find = fit_overlapped(
-                observations,
-                lambda _, term: coefficient(term, start),
-                lambda _, term: [(each, 0.2) for each in prefixes(term)],
-            )
-            fitted = start | {term: find("", term) for term in start if not term.startswith("host.")}
         host = {name: max(0.0, statistics.median(values)) for name, values in self._host.items()}
-        device = replace(device, coefficients=fitted | host)
+        if device.backend == "cpu":
+            fitted = fit_additive(observations) | host
+        else:
+            # A tight loop is quicker than a model's code, so the probes only give the host's speed.
+            fitted = adjusted(device.coefficients, observations) | {"host.transfer": host["host.transfer"]}
+        device = replace(device, coefficients=fitted, host_speed=host_speed_from(host))
         errors = defaultdict(list)
         for call, work, seconds in self._timed:
             errors[work.kind].append(abs(kernel_seconds(work, device, call.tf32) / seconds - 1))
@@ -107,7 +106,7 @@ class Calibration:
                 cache_bytes=resources.cache_bytes(self._torch_device),
             )
         found = torch.cuda.get_device_properties(self._torch_device)
-        known = next((each for each in devices.built_in().values() if each.name == found.name), None)
+        known = devices.built_in_named(found.name)
         architecture = {(7, 5): "turing", (8, 9): "ada"}.get(
             (found.major, found.minor), _ARCHITECTURES.get(found.major, "")
         )
@@ -116,7 +115,7 @@ class Calibration:
             memory_bytes=found.total_memory, bytes_per_s=0,
             flops_per_s={"bf16": 0.0} if torch.cuda.is_bf16_supported(including_emulation=False) else {},
             units=found.multi_processor_count, cache_bytes=resources.cache_bytes(self._torch_device),
-            coefficients=devices.typical_coefficients(),
+            coefficients=devices.coefficients_at_measured_rates(),
         )  # fmt: skip
 
     def _with_rates(self, device: Device) -> Device:

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.nn import functional
 
 from torchgauge._torch.fast_paths import safe_softmax
 from torchgauge.estimates.capture.session import FakeRun
+from torchgauge.operators.formulas import work_of
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call
 from torchgauge.workloads import Step
@@ -73,8 +75,8 @@ _UNARY: tuple[Callable[..., Any], ...] = (
     lambda x: torch.fft.rfft(x.detach().float()),
 )
 _SPATIAL: tuple[Callable[..., Any], ...] = (
-    lambda x, w: functional.batch_norm(x, w.detach(), w.detach(), w, w, training=True),
-    lambda x, w: functional.batch_norm(x.detach(), *[w.detach()] * 4),
+    lambda x, w: functional.batch_norm(x, *[w.detach().float()] * 2, *[w.float()] * 2, training=True),
+    lambda x, w: functional.batch_norm(x.detach(), *[w.detach().float()] * 4),
     lambda x, w: functional.group_norm(x, 8, w, w),
     lambda x, w: functional.max_pool2d(x, 3, 2, 1),
     lambda x, w: functional.max_pool2d(x, 2),
@@ -87,7 +89,10 @@ _SPATIAL: tuple[Callable[..., Any], ...] = (
 
 
 class _Probes:
-    """`scale` stretches the sizes, so that a faster device is kept as busy as a slow one."""
+    """`scale` stretches the sizes, so that a faster device is kept as busy as a slow one.
+
+    Most probes are in the first of `dtypes`.
+    """
 
     def __init__(self, scale: float, dtypes: list[torch.dtype]) -> None:
         self._chance, self._scale, self._dtypes = random.Random(0), scale, dtypes
@@ -145,20 +150,45 @@ class _Probes:
             (64, 384, 8),
             (8, 64, 99),
         ):
-            self._both_ways(torch.nn.LSTM(width, width)(self._tensor(length, batch, width))[0])
+            self._both_ways(
+                torch.nn.LSTM(width, width, dtype=self._dtypes[0])(self._tensor(length, batch, width))[0]
+            )
+
+    def run_large(self) -> None:
+        """What takes the time in steps on a GPU, and would take too long on a CPU."""
+        dtype = self._dtypes[0]
+        for function in _UNARY:
+            self._both_ways(function(self._tensor(round(self._between(1e3, 1e4)), 768)))
+        for _ in range(12):
+            self._linear(dtype, 2.0 if dtype == torch.float32 else 8.0)
+        for rows, words in ((512, 50257), (2048, 30522), (1024, 128256)):
+            scores = functional.linear(self._tensor(rows, 768), self._tensor(words, 768))
+            self._both_ways(scores.float().log_softmax(1))
+        for length, width in ((256, 64), (1024, 64), (2048, 128)):
+            query, key, value = (self._tensor(4096 // length, 16, length, width) for _ in range(3))
+            mask = self._tensor(length, length).detach()
+            choices: list[dict[str, Any]] = [{"is_causal": True}, {"dropout_p": 0.1}, {"attn_mask": mask}]
+            for options in choices:
+                self._both_ways(functional.scaled_dot_product_attention(query, key, value, **options))
+        for count, width in ((120, 256), (24, 1024), (6, 2048)):
+            weights = [self._tensor(width, width) for _ in range(count)]
+            for weight in weights:
+                weight.grad = torch.empty_like(weight)
+            torch.optim.AdamW(weights, foreach=True).step()
+            torch.optim.AdamW(weights, fused=True).step()
 
     def _between(self, low: float, high: float) -> float:
         return math.exp(self._chance.uniform(math.log(low), math.log(high)))
 
-    def _tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype).requires_grad_()
+    def _tensor(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self._dtypes[0]).requires_grad_()
 
     def _both_ways(self, result: Any) -> None:
         if isinstance(result, torch.Tensor) and result.requires_grad:
             result.backward(torch.empty_like(result))
 
     def _image(
-        self, channels: int, elements: float, last: bool, dtype: torch.dtype = torch.float32
+        self, channels: int, elements: float, last: bool, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """A batch of about `elements`, with the largest sides from a random few that allow it."""
         sides = [
@@ -172,7 +202,7 @@ class _Probes:
             side,
         )
         layout = torch.channels_last if last else torch.contiguous_format
-        return torch.empty(shape, dtype=dtype, memory_format=layout).requires_grad_()
+        return torch.empty(shape, dtype=dtype or self._dtypes[0], memory_format=layout).requires_grad_()
 
     def _linear(self, dtype: torch.dtype, share: float) -> None:
         most = 1.2e9 * self._scale * share
@@ -236,7 +266,7 @@ class _Probes:
 def probe_calls(device: Device) -> list[Call]:
     """The distinct calls of every probe, as `device` would run them."""
     if device.backend == "gpu":
-        halves = [torch.float16, *([torch.bfloat16] if "bf16" in device.flops_per_s else [])]
+        halves = [torch.bfloat16] * ("bf16" in device.flops_per_s) + [torch.float16]
         probes = [_Probes(48.0, [torch.float32]), _Probes(48.0, halves)]
     else:
         scale = min(max(device.units / 2, 0.7), 8.0)
@@ -245,7 +275,19 @@ def probe_calls(device: Device) -> list[Call]:
     def run() -> None:
         for each in probes:
             each.run()
+            if device.backend == "gpu":
+                each.run_large()
 
     with FakeRun(device) as capture:
         log = capture.step(Step(run), warm_up=False)
-    return [call for call in log.calls if call.tag != "view" and call.place == "device"]
+    calls = [call for call in log.calls if call.tag != "view" and call.place == "device"]
+    if device.backend == "cpu":
+        return calls
+    return list(dict.fromkeys(replace(call, tf32=tf32) for call in calls for tf32 in _tf32_choices(call)))
+
+
+def _tf32_choices(call: Call) -> tuple[bool, ...]:
+    """Float32 products are timed both ways, whatever torch's flags are."""
+    work = work_of(call)
+    follows = work and work.dtype == "float32" and work.kind in ("matmul", "convolution", "recurrent")
+    return (False, True) if follows else (False,)

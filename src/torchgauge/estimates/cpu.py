@@ -14,7 +14,7 @@ _PRIVATE_CACHE_BYTES = 2**20
 
 
 def cpu_terms(work: Work, device: Device) -> Terms:
-    terms = Terms(serial={f"call.{work.kind}": 1.0})
+    terms = Terms(serial={f"call.{work.kind}": 1.0}, launches=1)
     _MODELS.get(work.kind, _streaming)(work, device, terms)
     if work.staged_bytes:
         terms.compute["copy.transposed"] = work.staged_bytes / item_bytes(work.dtype)
@@ -54,12 +54,18 @@ def _product(shape: Product, precision: str, terms: Terms, passes: int = 1) -> N
 
 def _matmul(work: Work, device: Device, terms: Terms) -> None:
     assert isinstance(work.geometry, Product)
-    _product(work.geometry, _precision(work), terms)
+    if work.dtype in ("int16", "int32", "int64"):
+        # No BLAS takes integers: a plain loop on one thread does each multiply-add.
+        terms.compute["scalar.flops"] = work.flops
+    else:
+        _product(work.geometry, _precision(work), terms)
 
 
 def _declared(work: Work, device: Device, terms: Terms) -> None:
     terms.serial = {"call.matmul": 1.0}
-    terms.compute[f"matmul.{_precision(work)}.flops"] = work.flops
+    terms.compute[f"matmul.{_precision(work)}.flops"] = (
+        work.elements if work.style == "factorization" else work.flops
+    )
     _traffic(work, 1.0, device, terms)
 
 
@@ -161,7 +167,7 @@ def _streaming(work: Work, device: Device, terms: Terms) -> None:
         terms.compute[name if work.access == "dense" else f"{name}.{work.access}"] = steps
     if work.kind == "pool":
         terms.compute[f"windows.{work.access}"] = work.elements
-    if work.row and work.kind != "sort":
+    if work.row and work.kind != "sort" and (work.kind != "norm" or work.style.startswith("layer")):
         terms.compute[f"rows.{work.kind}"] = steps / work.row
     if work.dtype in ("bfloat16", "float16") and work.kind != "copy":
         terms.compute["halves"] = steps

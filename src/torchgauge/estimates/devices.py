@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchgauge.errors import InputError, unknown
+from torchgauge.estimates.hosts import host_speed_from
 from torchgauge.records.atomic import write_atomically
 from torchgauge.records.device import Device, Machine
 from torchgauge.records.environment import Environment
@@ -179,7 +180,9 @@ def _from_calibration(path: Path, saved: _Calibration) -> Device:
         0 <= cost < math.inf for cost in costs
     ):
         raise ValueError("a rate or a coefficient is missing or out of range")
-    return replace(device, key=path.stem.lower())
+    return replace(
+        device, key=path.stem.lower(), host_speed=device.host_speed or host_speed_from(device.coefficients)
+    )
 
 
 def _from_datasheet(path: Path, sheet: _Datasheet) -> Device:
@@ -254,6 +257,8 @@ def saved_calibration(environment: Environment) -> Device | None:
 
 def staleness(device: Device, environment: Environment) -> str | None:
     """How this machine differs from the one that the calibration was made on."""
+    if _outdated(device):
+        return "an earlier torchgauge made it"
     now, then = machine_of(environment), device.machine
     for field in ("processor", "cores", "torch"):
         if then is not None and getattr(then, field) != getattr(now, field):
@@ -284,3 +289,37 @@ def save(device: Device) -> Path:
         path, msgspec.json.format(msgspec.json.encode(_Calibration(MODEL_VERSION, device))) + b"\n"
     )
     return path
+
+
+def _outdated(device: Device) -> bool:
+    """Whether this is a GPU calibration by version 0.1, whose probes timed launches along with kernels."""
+    return device.backend == "gpu" and "gap" not in device.coefficients
+
+
+def up_to_date(device: Device) -> Device:
+    """The device to price with. An outdated calibration keeps its sizes, rates and host speed."""
+    if not _outdated(device):
+        return device
+    known = built_in_named(device.name)
+    transfer = {"host.transfer": device.coefficients["host.transfer"]}
+    return replace(
+        device,
+        coefficients=(known.coefficients if known else coefficients_at_measured_rates()) | transfer,
+        measured=known.measured if known else [],
+    )
+
+
+def built_in_named(name: str) -> Device | None:
+    """The built-in GPU that the driver calls `name`."""
+    return next((each for each in built_in().values() if each.name == name), None)
+
+
+def coefficients_at_measured_rates() -> dict[str, float]:
+    """A typical GPU's coefficients, for a device whose rates are the best measured and not nominal ones."""
+    typical = typical_coefficients()
+    best = {
+        "tensor": typical["tensor.matmul"],
+        "fp32": typical["fp32.matmul"],
+        "memory": typical["memory.stream"],
+    }
+    return {term: value / best.get(term.partition(".")[0], 1.0) for term, value in typical.items()}

@@ -12,10 +12,11 @@ from torchgauge.records.oplog import Call
 
 Span = tuple[float, float]
 
-# Nothing validates these two, so they are wide by choice.
-_GPU_HOST: Span = (0.5, 2.0)
+# A second Xeon server took up to 2.1 times as long as the built-in host. We assume that a fast one halves it.
+_ANY_HOST: Span = (0.5, 2.3)
+# Nothing validates this, so it is wide by choice.
 _UNPRICED: Span = (0.7, 4.0)
-_TIERS = ("gpu.models", "gpu.operators", "gpu.none")
+_TIERS: tuple[str, ...] = ("gpu.models", "gpu.operators", "gpu.none")
 
 
 @functools.cache
@@ -52,10 +53,15 @@ def interval(step: PricedStep, step_s: float) -> Span:
             return spans["cpu.model"]
         # Less evidence never earns a narrower span, whatever a small sample of errors says.
         tiers = _TIERS[: _TIERS.index(evidence_for(step.log.calls[at], work, step.device)) + 1]
+        if work.style == "generated":
+            tiers = (*tiers, "gpu.generated")
         return min(spans[tier][0] for tier in tiers), max(spans[tier][1] for tier in tiers)
 
     by_call = [span(at) for at in range(len(step.works))]
-    host = _GPU_HOST if gpu else spans["cpu.operators" if step.measured else "cpu.model"]
+    if gpu:
+        host = _ANY_HOST if step.device.host_speed is None else spans["gpu.host"]
+    else:
+        host = spans["cpu.operators" if step.measured else "cpu.model"]
     low = step.timeline(lambda at: by_call[at][0], host[0]).total_s
     high = step.timeline(lambda at: by_call[at][1], host[1]).total_s
     return min(low, step_s), max(high, step_s)

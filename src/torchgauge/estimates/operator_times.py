@@ -69,4 +69,5 @@ class OperatorTimes:
 
 
 def _worth_timing(call: Call) -> bool:
-    return call.place == "device" and work_of(call) != NO_WORK
+    # A kernel that torch.compile would generate does not exist to be run.
+    return call.place == "device" and not call.name.startswith("inductor::") and work_of(call) != NO_WORK

@@ -17,7 +17,9 @@ from msgspec.structs import replace
 
 from torchgauge._torch.cuda_kernels import cudnn_rnn
 from torchgauge._torch.fakes import schema_of
+from torchgauge._torch.spinning import spin
 from torchgauge.estimates.capture.calls import tensors_in
+from torchgauge.estimates.device_timing import queued_seconds
 from torchgauge.estimates.steps import SMALL_CALL_BYTES
 from torchgauge.measure import steadying
 from torchgauge.operators.formulas.calls import total_bytes
@@ -187,18 +189,16 @@ class _Trial:
         self.samples.append(time.perf_counter() - start)
 
     def _on_accelerator(self) -> float:
-        """The kernels' own time: queued behind a long one, they never wait for their launch."""
-        setting = "tf32" if self._tf32 else "ieee"
-        torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = setting  # type: ignore[attr-defined]
-        repeats = 10 if self.samples and self.samples[-1] < 1e-4 else 1
-        start, end = (torch.Event(self._device, enable_timing=True) for _ in range(2))
-        _ballast(self._device).cos_()
-        start.record()
-        for _ in range(repeats):
-            self._run()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / repeats
+        cudnn: Any = torch.backends.cudnn
+        for library in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            library.fp32_precision = "tf32" if self._tf32 else "ieee"
+        hold = spin if self._device.type == "cuda" else lambda _: _ballast(self._device).cos_()
+        return queued_seconds(self._run, hold, self._mark)
+
+    def _mark(self) -> torch.Event:
+        event = torch.Event(self._device, enable_timing=True)
+        event.record()
+        return event
 
 
 @functools.cache

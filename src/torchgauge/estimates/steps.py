@@ -4,9 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from torchgauge.estimates.memory import fresh_bytes, held_bytes
+from torchgauge.estimates.devices import up_to_date
+from torchgauge.estimates.heap import fresh_bytes
+from torchgauge.estimates.hosts import host_counts
+from torchgauge.estimates.memory import held_bytes
 from torchgauge.estimates.passes import EAGER, Pass, after
-from torchgauge.estimates.timing import host_seconds, kernel_seconds
+from torchgauge.estimates.queueing import LaunchQueue
+from torchgauge.estimates.terms import Terms, weigh
+from torchgauge.estimates.timing import host_seconds, seconds_of, terms_of
 from torchgauge.operators.declared import declared_cost, declared_work
 from torchgauge.operators.formulas import by_bytes, work_of
 from torchgauge.operators.work import Work
@@ -48,7 +53,14 @@ class Timeline:
 
 
 class PricedStep:
-    """A log on a device, after `passes`. `measured` holds kernel times by call, which replace the model's."""
+    """A log on a device, after `passes`. `measured` holds kernel times by call, which replace the model's.
+
+    Attributes:
+        kernel_s: By call, how long its kernels take. On a GPU that includes the gap after each.
+        launched: By event, the kernels, copies and fills that it starts.
+        busy_s: By event, how long it holds a GPU's stream.
+        issue_s: By event, the seconds of Python, dispatch and launching on a host of speed 1.
+    """
 
     def __init__(
         self,
@@ -57,93 +69,105 @@ class PricedStep:
         measured: Mapping[int, float] | None = None,
         passes: Sequence[Pass] = EAGER,
     ) -> None:
-        log = after(passes, log)
+        log, device = after(passes, log), up_to_date(device)
         self.log, self.device, self.works = log, device, works_of(log)
         self.measured = measured or {}
-        pairs = list(zip(log.calls, self.works, strict=True))
+        terms = [self._terms(*pair) for pair in zip(log.calls, self.works, strict=True)]
         self.kernel_s = [
-            self.measured[at] if at in self.measured else self._kernel(*pair) for at, pair in enumerate(pairs)
+            self.measured[at] if at in self.measured else seconds_of(each, device)
+            for at, each in enumerate(terms)
         ]
-        self.dispatch_s = [self._dispatch(*pair) for pair in pairs]
-        costs = device.coefficients
-        self.issue_s = [
-            event.entered * costs["host.module"]
-            + event.nodes * costs["host.node"]
-            + self.dispatch_s[event.call]
+        self.call_launches = [each.launches for each in terms]
+        self.launched = [self.call_launches[event.call] for event in log.events]
+        gap = device.coefficients.get("gap", 0.0) * 1e-6
+        self._running_s = [
+            max(seconds - gap * launches, seconds / 4)
+            for seconds, launches in zip(self.kernel_s, self.call_launches, strict=True)
+        ]
+        elapsed = [1.0 if at in self.measured else each.elapsed for at, each in enumerate(terms)]
+        # A CUDA graph leaves no gaps between its kernels.
+        self.busy_s = [
+            (self._running_s if event.issued == "graph" else self.kernel_s)[event.call] * elapsed[event.call]
             for event in log.events
         ]
+        self.issue_s = self._gpu_issue() if device.backend == "gpu" else self._cpu_issue()
         self._fresh = fresh_bytes(log, self.works, device) if device.backend == "cpu" else []
 
     @property
     def device_s(self) -> float:
         """The summed time of the step's kernels, copies and fills."""
-        return math.fsum(self.kernel_s[event.call] * event.weight for event in self.log.events)
+        return math.fsum(self._running_s[event.call] * event.weight for event in self.log.events)
 
     @property
     def launches(self) -> int:
         """How many kernels, copies and fills the device runs."""
-        return round(
-            sum(
-                self.works[event.call].kernels * event.weight
-                for event in self.log.events
-                if self.kernel_s[event.call]
-            )
-        )
+        return round(sum(self.call_launches[event.call] * event.weight for event in self.log.events))
 
     def timeline(
         self, kernel_factor: Callable[[int], float] = lambda _: 1.0, host_factor: float = 1.0
     ) -> Timeline:
-        kernels = [seconds * kernel_factor(at) for at, seconds in enumerate(self.kernel_s)]
+        factors = [kernel_factor(at) for at in range(len(self.works))]
         if self.device.backend == "cpu":
-            return self._inline(kernels, host_factor)
-        return self._queued(kernels, host_factor / (self.device.host_speed or 1.0))
+            return self._inline(factors, host_factor)
+        return self._queued(factors, host_factor / (self.device.host_speed or 1.0))
 
-    def _kernel(self, call: Call, work: Work) -> float:
+    def _terms(self, call: Call, work: Work) -> Terms:
         if call.place == "host":
-            return 0.0
+            return Terms()
         if call.place == "transfer":
-            return min(work.read_bytes, work.written_bytes) * self.device.coefficients["host.transfer"]
-        return kernel_seconds(work, self.device, call.tf32)
+            copied = min(work.read_bytes, work.written_bytes)
+            return Terms(serial={"host.transfer": copied, "fixed.kernel": 3e-6, "gap": 1e-6}, launches=1)
+        return terms_of(work, self.device, call.tf32)
 
-    def _dispatch(self, call: Call, work: Work) -> float:
-        if call.place != "host":
-            return host_seconds(work, self.device)
-        computing = work.flops / _HOST_FLOPS_PER_S + work.bytes / _HOST_BYTES_PER_S
-        return self.device.coefficients["host.view"] * work.tensors + computing
+    def _gpu_issue(self) -> list[float]:
+        computing = [
+            (work.flops / _HOST_FLOPS_PER_S + work.bytes / _HOST_BYTES_PER_S) * (call.place == "host")
+            for call, work in zip(self.log.calls, self.works, strict=True)
+        ]
+        counted = host_counts(self.log, self.works, self.call_launches)
+        return [
+            weigh(counts, self.device.coefficients) + computing[event.call]
+            for event, counts in zip(self.log.events, counted, strict=True)
+        ]
 
-    def _queued(self, kernels: list[float], host_factor: float) -> Timeline:
-        """The host runs ahead of the GPU, so a step takes as long as whichever of them is behind."""
-        costs, result = self.device.coefficients, Timeline([], [])
-        host = device = now = 0.0
-        for event in self.log.events:
-            python = event.entered * costs["host.module"] + event.nodes * costs["host.node"]
-            host += (python + self.dispatch_s[event.call]) * host_factor
-            if kernel := kernels[event.call]:
-                device = max(device, host) + kernel
-            if self.log.calls[event.call].waits:
-                host = max(device, host) + costs["host.wait"] * host_factor
-            added, now = max(host, device) - now, max(host, device)
+    def _cpu_issue(self) -> list[float]:
+        costs = self.device.coefficients
+        return [
+            event.entered * costs["host.module"]
+            + event.nodes * costs["host.node"]
+            + host_seconds(self.works[event.call], self.device)
+            for event in self.log.events
+        ]
+
+    def _queued(self, factors: list[float], host_factor: float) -> Timeline:
+        """One step of many in a row: the host starts it while the GPU may still be busy with the last one."""
+        events = [
+            (issue * host_factor, busy * factors[event.call], launches, self.log.calls[event.call].waits)
+            for event, issue, busy, launches in zip(
+                self.log.events, self.issue_s, self.busy_s, self.launched, strict=True
+            )
+        ]
+        queue, result = LaunchQueue(), Timeline([], [])
+        queue.run(events)
+        for event, added, (_, busy, _, _) in zip(self.log.events, queue.run(events), events, strict=True):
             result.seconds.append(added * event.weight)
-            result.host_s.append(max(0.0, added - kernel) * event.weight)
+            result.host_s.append(max(0.0, added - busy) * event.weight)
         return result
 
-    def _inline(self, kernels: list[float], host_factor: float) -> Timeline:
+    def _inline(self, factors: list[float], host_factor: float) -> Timeline:
         """On a CPU everything adds up, with three costs that an operator timed by itself does not show."""
         costs, result = self.device.coefficients, Timeline([], [])
         chill = 0.0
-        for event, fresh in zip(self.log.events, self._fresh, strict=True):
+        for event, issue, fresh in zip(self.log.events, self.issue_s, self._fresh, strict=True):
             work = self.works[event.call]
-            python = event.entered * costs["host.module"] + event.nodes * costs["host.node"]
-            python += self.dispatch_s[event.call]
             # A large operator evicts the interpreter, and the next few small ones pay to bring it back.
             chill = max(0.7 * chill, min(1.0, work.bytes / _EVICTING_BYTES))
-            python += (
+            cold = (
                 chill * costs["host.cold"] * (event.entered + event.nodes + (work.bytes < SMALL_CALL_BYTES))
             )
-            host = (python + fresh * costs["bytes.fresh"]) * host_factor
-            result.seconds.append(
-                (kernels[event.call] + self._cold_reads(event) * host_factor + host) * event.weight
-            )
+            host = (issue + cold + fresh * costs["bytes.fresh"]) * host_factor
+            kernel = self.kernel_s[event.call] * factors[event.call] + self._cold_reads(event) * host_factor
+            result.seconds.append((kernel + host) * event.weight)
             result.host_s.append(host * event.weight)
         return result
 

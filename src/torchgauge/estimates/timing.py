@@ -46,8 +46,11 @@ def terms_of(work: Work, device: Device, tf32: bool = False) -> Terms:
 
 
 def kernel_seconds(work: Work, device: Device, tf32: bool = False) -> float:
-    """The cost model's time for the call's kernels. On a CPU that includes dispatch."""
-    terms = terms_of(work, device, tf32)
+    """The cost model's time for the call's kernels. That includes dispatch on a CPU, and gaps on a GPU."""
+    return seconds_of(terms_of(work, device, tf32), device)
+
+
+def seconds_of(terms: Terms, device: Device) -> float:
     compute, memory, serial = (
         weigh(part, device.coefficients) for part in (terms.compute, terms.memory, terms.serial)
     )

@@ -19,6 +19,8 @@ def document(record: DevicesRecord | CalibrationRecord, view: View) -> Document:
         f"{units.seconds(record.elapsed_s)}.",
         f"Saved as {record.file}. On another machine, pass a copy of that file to `estimate --device`.",
     ]
+    if speed := record.device.host_speed:
+        summary.append(f"This host's speed is {speed:.2g}, which `estimate --host-speed` takes for any GPU.")
     errors = Table(
         "Fit to its own measurements",
         [Column("Operators"), Column("Median error", "share")],
@@ -33,6 +35,7 @@ def _table(devices: list[Device]) -> Table:
         Column("Device"),
         Column("Name"),
         Column("Memory", "bytes"),
+        Column("Usable", "bytes"),
         Column("Bandwidth", "bytes_per_s"),
     ]
     columns += [Column(name.upper(), "number") for name in _PRECISIONS] + [Column("Evidence")]
@@ -43,7 +46,21 @@ def _table(devices: list[Device]) -> Table:
         ]
         assumed = [f"assumed {', '.join(device.assumed)}"] if device.assumed else []
         evidence = "; ".join(device.evidence + assumed)
-        rows.append([device.key, device.name, device.memory_bytes, device.bytes_per_s, *rates, evidence])
+        rows.append(
+            [
+                device.key,
+                device.name,
+                device.memory_bytes,
+                device.usable_bytes,
+                device.bytes_per_s,
+                *rates,
+                evidence,
+            ]
+        )
     return Table(
-        "", columns, rows, note="Rates are peak TFLOP/s of matrix products; a blank means no support."
+        "",
+        columns,
+        rows,
+        note="Usable memory is what torch sees. "
+        "Rates are peak TFLOP/s of matrix products; a blank means no support.",
     )
