@@ -8,6 +8,7 @@ from torchgauge.estimates.devices import up_to_date
 from torchgauge.estimates.heap import fresh_bytes
 from torchgauge.estimates.hosts import host_counts
 from torchgauge.estimates.memory import held_bytes
+from torchgauge.estimates.parallel.schedule import communicates, schedule
 from torchgauge.estimates.passes import EAGER, Pass, after
 from torchgauge.estimates.queueing import LaunchQueue
 from torchgauge.estimates.terms import Terms, weigh
@@ -147,6 +148,9 @@ class PricedStep:
                 self.log.events, self.issue_s, self.busy_s, self.launched, strict=True
             )
         ]
+        if communicates(self.log):
+            played = schedule(self.log, self.device, events, host_factor)
+            return Timeline(played.seconds, played.host_s)
         queue, result = LaunchQueue(), Timeline([], [])
         queue.run(events)
         for event, added, (_, busy, _, _) in zip(self.log.events, queue.run(events), events, strict=True):
