@@ -8,6 +8,9 @@ import textwrap
 import pytest
 
 import torchgauge as tg
+from torchgauge.tuning.measuring import watching
+from torchgauge.workers.launcher import Launcher
+from torchgauge.workloads.sources import Case, resolve
 
 DEEP = """
     from torch import nn
@@ -57,28 +60,51 @@ def pasted(path, code):
     return path
 
 
-def test_a_fast_wrong_change_is_refused_and_a_right_one_can_be_pasted(write_workload):
+def test_an_overflow_in_float16_is_refused_however_fast(write_workload):
     path = write_workload("""
         import time
         from torchgauge._torch import settings
         settings.half_dtypes = lambda device: ["float16"]
 
-        class Net(torch.nn.Conv2d):
+        class Net(torch.nn.Linear):
             def forward(self, x):
-                planar, full = self.weight.is_contiguous(), not torch.is_autocast_enabled("cpu")
-                time.sleep(0.02 * full + 0.04 * planar * full)
+                if not torch.is_autocast_enabled("cpu"):
+                    time.sleep(0.01 if torch.is_inference_mode_enabled() else 0.03)
                 return super().forward(x)
 
         @tg.workload
         def work():
-            seer, x = Net(16, 16, 3), 1e5 * torch.randn(8, 16, 160, 160)
-            # paste
-            return torch.inference_mode()(lambda: seer(x))
+            seer, x = Net(16, 16), 1e5 * torch.randn(8, 16)
+            return lambda: seer(x)
     """)
     (result,) = tg.tune(path, threads=1, time=900).results
     assert fates(result)["autocast to float16"] == "mismatch"
-    assert result.best.changes == ["channels last"]
-    assert result.best.code == "import torch\n\nseer.to(memory_format=torch.channels_last)\n"
+    assert result.best.code == "import torch\n\nseer.forward = torch.inference_mode()(seer.forward)\n"
+
+
+def test_models_blocks_and_optimizers_are_found_by_watching(write_workload):
+    path = write_workload("""
+        from torch import nn
+
+        @tg.workload
+        def work():
+            stage = lambda: nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU()) for _ in range(2)))
+            painter, critic, unused = nn.Sequential(stage(), stage()), nn.Sequential(nn.Linear(24, 1)), stage()
+            adam, loss = torch.optim.Adam(painter.parameters()), nn.MSELoss()
+            def step():
+                scores = critic(painter(torch.ones(8, 8, 32, 32)))
+                loss(scores, torch.ones_like(scores)).backward(), adam.step()
+                return len(unused)
+            return step
+    """)
+    with Launcher(1) as launcher, launcher.worker() as worker:
+        survey = worker.call(watching.survey, Case(resolve(path), "work", {}, {}), "cpu")
+    painter, critic = survey.models
+    assert (painter.place.variable, painter.image_dims, critic.place.variable) == ("painter", {4}, "critic")
+    assert (painter.at(painter.blocks()).parts, critic.blocks()) == (("0.*", "1.*"), [])
+    assert painter.place.size != critic.place.size and critic.place.returns_floats
+    assert survey.trains and survey.optimizers == {"adam": ["fused", "foreach"]}
+    assert survey.float32_products and "convolution" in survey.shares
 
 
 def test_a_plan_fits_half_the_peak_and_recomputes_less_than_everything(write_workload):

@@ -80,6 +80,7 @@ class Measuring:
         time_s: float,
         kept: ExitStack,
     ) -> None:
+        launcher.preload(watching.survey)
         self._launcher, self._case, self._options, self._kept = launcher, case, options, kept
         self._timeout_s, now = launcher.timeout_s, time.monotonic()
         self._search_ends, self._ends = now + _SEARCH_SHARE * time_s, now + time_s

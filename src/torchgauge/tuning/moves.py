@@ -87,7 +87,9 @@ def _convolutions(survey: Survey, moves: Moves) -> None:
 def _optimizers(survey: Survey, moves: Moves) -> None:
     for kind in ("fused", "foreach"):
         if variables := tuple(name for name, offered in survey.optimizers.items() if kind in offered):
-            if (share := survey.shares.get("optimizer", 1.0)) < _SMALL_SHARE:
+            # Its share grows as other changes shorten the rest.
+            share, inside = survey.shares.get("optimizer", 1.0), 1 - survey.share("outside")
+            if share < _SMALL_SHARE / 2 * inside:
                 moves.left_out[f"{kind} optimizer"] = _little("the optimizer takes", share)
             else:
                 moves.switches.append(kinds.OptimizerKernels(kind, variables))

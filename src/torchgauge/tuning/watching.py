@@ -35,6 +35,7 @@ _MOST_CALLS, _ENOUGH_S = 8, 0.3
 
 
 def survey(case: Case, device_name: str) -> Survey:
+    loaders = _note_loaders()
     timer = open_timer(case, device_name)
     with compiler.eagerly():
         timer.advance(1)
@@ -57,7 +58,6 @@ def survey(case: Case, device_name: str) -> Survey:
 
     kind = devices[0].type if devices else "cpu"
     flags, threads = settings.numeric_settings(), torch.get_num_threads()
-    loaders = [each for each in alive(DataLoader) if not isinstance(each.dataset, IterableDataset)]
     found = Survey(
         device=kind,
         models=structure.models(),
@@ -77,6 +77,19 @@ def survey(case: Case, device_name: str) -> Survey:
     )
     timer.finish()
     return found
+
+
+def _note_loaders() -> list[DataLoader[Any]]:
+    """A list that gets each loader of a map-style dataset. A loop keeps only the iterator alive."""
+    loaders, original = list[DataLoader[Any]](), DataLoader.__iter__
+
+    def noting(loader: DataLoader[Any]) -> Any:
+        if not isinstance(loader.dataset, IterableDataset) and loader not in loaders:
+            loaders.append(loader)
+        return original(loader)
+
+    DataLoader.__iter__ = noting  # type: ignore[method-assign, assignment]
+    return loaders
 
 
 class _Clock:
