@@ -37,19 +37,27 @@ class Losses(list[torch.Tensor]):
 
 
 class Finder:
-    """Calls `ready` once the script has built its models, and `ended` with each step's output.
+    """Calls `running` at the first call of a module, `ready` once the script has built what it trains, and
+    `ended` with each step's output.
 
     An optimizer's step ends a step. With several, the one that completes their round does. With none, it is
     the call of the largest module that no other calls. `named` overrides all that.
     """
 
-    def __init__(self, named: str | None, ready: Callable[[], None], ended: Callable[[Any], None]) -> None:
+    def __init__(
+        self,
+        named: str | None,
+        running: Callable[[], None],
+        ready: Callable[[], None],
+        ended: Callable[[Any], None],
+    ) -> None:
         self.rule, self.backward_passes, self.skipped_update = "", 0, False
         self.elsewhere = False
         """Whether an optimizer stepped in another thread."""
         self.calls: Counter[str] = Counter()
         """The outermost modules that were called while we looked, by class."""
         self._named, self._ready, self._ended = named if named != OPTIMIZER else None, ready, ended
+        self._running: Callable[[], None] | None = running
         self._waits, self._is_ready = named == OPTIMIZER, False
         self._thread: int | None = threading.get_ident()
         self._losses, self._output, self._scaled, self._passes = Losses(), None, False, 0
@@ -210,6 +218,9 @@ class Finder:
             return
         self._depth += 1
         module = args[0]
+        if self._running:
+            self._running, running = None, self._running
+            running()
         if self._named:
             self._search(module)
         elif self._depth == 1 and not self._root_depth and not _is_tracing() and (size := _size(module)):

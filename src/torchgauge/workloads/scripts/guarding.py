@@ -42,6 +42,9 @@ _MOST_STACKS = 16
 class Guard:
     """From the first `stepped` on, checkpoints are skipped, and `stop` is called before any later work."""
 
+    from_the_start = False
+    """Whether checkpoints are skipped as soon as a model has run."""
+
     def __init__(self, is_running: Callable[[], bool], stop: Callable[[], None]) -> None:
         self.saves_skipped = 0
         self.last: list[Instruction] = []
@@ -49,6 +52,10 @@ class Guard:
         self._is_running, self._stop, self._busy = is_running, stop, False
         self._stacks: list[list[Instruction]] = []
         self._loops: list[tuple[Any, range] | None] = []
+
+    def model_ran(self) -> None:
+        if self.from_the_start:
+            self._skip_saves()
 
     def stepped(self) -> None:
         if not self._stacks:
@@ -65,6 +72,9 @@ class Guard:
 
         profiler.hide_from_compiler(audit, with_callees=True)
         sys.addaudithook(audit)
+        self._skip_saves()
+
+    def _skip_saves(self) -> None:
         for module, names in _SAVERS.items():
             for *way, name in (each.split(".") for each in names):
                 with suppress(KeyError, AttributeError):

@@ -43,8 +43,8 @@ class ScriptRun:
         self.steps = self._caught_up = 0
         self.observer: Observer | None = None
         self._case, self._label, self._named = case, case.source.label, case.source.script.step
-        self._finder = Finder(self._named, lambda: self._pause(None), self._end_step)
-        self._guard = Guard(lambda: self._running and self._finder.is_here(), self._stop)
+        self._guard: Guard = Guard(lambda: self._running and self._finder.is_here(), self._stop)
+        self._finder = Finder(self._named, self._guard.model_ran, lambda: self._pause(None), self._end_step)
         self._loop = Loop(self._main)
         self._running, self._ending = False, ""
         self._interlude: str | None = None
