@@ -1,16 +1,18 @@
-"""The CPU allocator's own account of tensor memory, which torch gives only to a profiler."""
+"""The allocators' own account of tensor memory, which torch gives only to a profiler."""
 
 import gc
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.profiler import profile, record_function
 
 _MARK = "torchgauge: peak from here"
+_ACCUMULATION = "torch::autograd::AccumulateGrad"
 
 
 class Allocations:
@@ -98,16 +100,83 @@ def _walk(events: list[Any]) -> Iterator[Any]:
         yield from _walk(event.children)
 
 
-def _live_storages() -> list[range]:
-    spans = []
+class AllocatorHistory(NamedTuple):
+    """In order of time. Each starts with a time, a device and an address.
+
+    A change goes on with its bytes and the allocator's total. An operator's argument goes on with its shape,
+    dtype and bytes, and whether it is a parameter's gradient.
+    """
+
+    changes: list[tuple[int, str, int, int, int]]
+    arguments: list[tuple[int, str, int, list[int], str, int, bool]]
+
+
+def history(profiler: torch.profiler.profile, mark: str, mark_ns: int) -> AllocatorHistory:
+    """What a finished capture knows of addresses, on the clock by which its first `mark` is at `mark_ns`."""
+    tree = profiler.profiler.kineto_results.experimental_event_tree()  # type: ignore[union-attr]
+    events = sorted(_walk(tree), key=_start)
+    ahead_ns = next(_start(each) for each in events if each.name == mark) - mark_ns
+    found = AllocatorHistory([], [])
+    for event in events:
+        fields, time_ns = event.extra_fields, _start(event) - ahead_ns
+        if event.name == "[memory]":
+            found.changes.append(
+                (time_ns, str(fields.device), fields.ptr, fields.alloc_size, fields.total_allocated)
+            )
+        for given in getattr(fields, "inputs", ()):
+            for each in given if isinstance(given, list) else [given]:
+                if address := getattr(each, "storage_data_ptr", None):
+                    dtype, sizes = str(each.dtype).removeprefix("torch."), each.sizes
+                    nbytes = math.prod(sizes) * getattr(torch, dtype).itemsize
+                    place = time_ns, str(each.device), address
+                    found.arguments.append((*place, sizes, dtype, nbytes, event.name == _ACCUMULATION))
+    return found
+
+
+def with_storages(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, torch.UntypedStorage]]:
+    """Those that have memory of their own, which sparse and opaque layouts, and wrappers, do not."""
+    found = []
     with torch._C.DisableTorchFunction():
-        for each in gc.get_objects():
-            if issubclass(type(each), torch.Tensor):
-                with suppress(RuntimeError):  # sparse and opaque layouts, and wrappers, have no storage
-                    storage = each.untyped_storage()
-                    if storage.device.type == "cpu" and (address := storage.data_ptr()):
-                        spans.append(range(address, address + storage.nbytes()))
-    return spans
+        for each in tensors:
+            with suppress(RuntimeError):
+                storage = each.untyped_storage()
+                if storage.device.type != "meta" and storage.data_ptr():
+                    found.append((each, storage))
+    return found
+
+
+def shape_and_dtype(tensor: torch.Tensor) -> tuple[list[int], str, int]:
+    """With its bytes. A nested tensor counts as flat, and no subclass is asked."""
+    with torch._C.DisableTorchFunction():
+        shape = [tensor.numel()] if tensor.is_nested else [*tensor.size()]
+        return shape, str(tensor.dtype).removeprefix("torch."), tensor.numel() * tensor.element_size()
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard, if it is a `DTensor`."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def nodes_held_by(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """The sequence numbers of the autograd nodes that these tensors keep alive."""
+    nodes: set[Any] = set()
+    with torch._C.DisableTorchFunction():
+        for each in tensors:
+            with suppress(RuntimeError):  # a view whose base was changed without gradients refuses
+                nodes.add(each.grad_fn)
+    new = list(nodes := nodes - {None})
+    while new:
+        with suppress(RuntimeError):
+            earlier = {node for node, _ in new.pop().next_functions if node is not None} - nodes
+            nodes |= earlier
+            new += earlier
+    return [each._sequence_nr() for each in nodes if hasattr(each, "_sequence_nr")]
+
+
+def _live_storages() -> list[range]:
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    storages = (storage for _, storage in with_storages(tensors) if storage.device.type == "cpu")
+    return [range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
 
 
 def _mapped_files() -> list[range]:

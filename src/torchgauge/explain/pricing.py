@@ -21,18 +21,12 @@ from torchgauge.records.oplog import Call, Constant, TensorSpec
 from torchgauge.records.profile import WorkRow
 from torchgauge.traces.events import Inputs, Ints, Mask
 from torchgauge.traces.model import Trace
+from torchgauge.traces.names import dtype_name
 from torchgauge.traces.nesting import nearest
 
 DeclaredCost = Callable[[Call], tuple[float, float] | None]
 Arity = Callable[[str, list[bool]], int]
 
-_DTYPES = {
-    "float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16",
-    "long int": "int64", "long": "int64", "long long": "int64", "int": "int32", "short int": "int16",
-    "short": "int16", "signed char": "int8", "unsigned char": "uint8", "bool": "bool",
-    "short unsigned int": "uint16", "unsigned int": "uint32", "long unsigned int": "uint64",
-    "c10::complex<float>": "complex64", "c10::complex<double>": "complex128",
-}  # fmt: skip
 # c10::ScalarType, by which a trace gives a `dtype` argument
 _SCALAR_TYPES = {
     0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32", 7: "float64",
@@ -127,7 +121,7 @@ def as_call(name: str, inputs: Inputs, list_dtype: str = "float32") -> Call:
         if kind == "TensorList":
             strides = strides if strides and len(strides) == len(dims) else [None] * len(dims)
             args.append(tuple(_tensor(d, list_dtype, s) for d, s in zip(dims, strides, strict=True)) or None)
-        elif dtype := _dtype(kind):
+        elif dtype := dtype_name(kind):
             args.append(_tensor(dims, dtype, strides))  # type: ignore[arg-type]
         else:
             args.append(_value(inputs.concrete[at] if at < len(inputs.concrete) else ""))
@@ -224,17 +218,13 @@ def _work(call: Call, fused: bool, declared: DeclaredCost) -> Work | None:
 def _has_sparse(inputs: Inputs) -> bool:
     """A tensor that is not strided is recorded with sizes and no strides."""
     recorded = zip(inputs.dims, inputs.strides, inputs.types, strict=False)
-    return any(dims and not strides and _dtype(kind) for dims, strides, kind in recorded)
-
-
-def _dtype(kind: object) -> str | None:
-    if not isinstance(kind, str):
-        return None
-    return _DTYPES.get(kind) or (kind[5:].lower() if kind.startswith("c10::") else None)
+    return any(dims and not strides and dtype_name(kind) for dims, strides, kind in recorded)
 
 
 def _usual_dtype(input_sets: list[Inputs]) -> str:
-    kinds = (_dtype(t) for each in input_sets for dims, t in zip(each.dims, each.types, strict=False) if dims)
+    kinds = (
+        dtype_name(t) for each in input_sets for dims, t in zip(each.dims, each.types, strict=False) if dims
+    )
     floating = Counter(kind for kind in kinds if kind and "float" in kind)
     return floating.most_common(1)[0][0] if floating else "float32"
 

@@ -10,6 +10,7 @@ from torchgauge.records.environment import Environment
 from torchgauge.records.findings import Finding
 from torchgauge.records.fingerprint import Fingerprint
 from torchgauge.records.options import Options
+from torchgauge.records.passing import GateMethod
 
 Status = Literal["ok", "mismatch", "failed", "skipped"]
 Verdict = Literal["baseline", "faster", "slower", "same", "undecided"]
@@ -107,11 +108,16 @@ class BenchRecord(Record, tag="bench", kw_only=True):
             grouped.setdefault(result.point_key, []).append(result)
         return list(grouped.values())
 
+    @GateMethod
     def passed(self, strict: bool = False) -> bool:
         """Whether the command exits with 0."""
         statuses = {result.status for result in self.results}
         refused = {"mismatch", "failed"} if strict else {"mismatch"}
         return self.complete and "ok" in statuses and not statuses & refused
+
+    def __bool__(self) -> bool:
+        """False if it has failed, so that it fails an `assert`. One that is under way has not yet."""
+        return self.passed() if self.complete else all(each.status != "mismatch" for each in self.results)
 
     def rows(self) -> list[Row]:
         return [case_row(each.workload, each.point, each.variant, _values(each)) for each in self.results]

@@ -90,6 +90,10 @@ class DiffRecord(Record, tag="diff", kw_only=True):
     files: list[str] = msgspec.field(default_factory=list)
     results: list[CaseChange] = msgspec.field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        """False if the gate failed, so that it fails an `assert`."""
+        return self.passed
+
     def rows(self) -> list[Row]:
         """The cases of saved results, or the causes of the change between traces."""
         if self.files:

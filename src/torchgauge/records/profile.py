@@ -7,11 +7,13 @@ from typing import Literal
 import msgspec
 
 from torchgauge.errors import InputError
+from torchgauge.records.answer import Answer
 from torchgauge.records.base import Explanation, Failure, Labels, Record, Row, case_row
 from torchgauge.records.bench import Agreement, Interval, Status, Verdict
 from torchgauge.records.environment import Environment
 from torchgauge.records.findings import Finding
-from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, ShapeRow
+from torchgauge.records.passing import GateMethod
+from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, PeakTensor, ShapeRow
 
 
 class Detail(msgspec.Struct, frozen=True):
@@ -138,6 +140,9 @@ class ProfileResult(msgspec.Struct, kw_only=True):
         operator_calls: Calls of operators that no other operator made.
         event_cost_us: What the profiler is taken to have added per event.
         coverage: The share of operator time that modules and the optimizer account for.
+        answer: The largest avoidable cost. The others follow it in `findings`.
+        peak_bytes: All tensor memory on the step's device at its peak, of which `peak_tensors` are the parts.
+        growth_bytes: What each warm step leaves there. The device is full after about `overflow_steps`.
     """
 
     workload: str
@@ -156,6 +161,7 @@ class ProfileResult(msgspec.Struct, kw_only=True):
     operator_calls: float = 0.0
     event_cost_us: float | None = None
     coverage: float | None = None
+    answer: Answer | None = None
     explanation: Explanation | None = None
     failure: Failure | None = None
     findings: list[Finding] = []
@@ -167,6 +173,10 @@ class ProfileResult(msgspec.Struct, kw_only=True):
     unpriced: list[str] = []
     functions: list[FunctionRow] = []
     memory: list[MemoryCurve] = []
+    peak_bytes: int | None = None
+    peak_tensors: list[PeakTensor] = []
+    growth_bytes: int | None = None
+    overflow_steps: int | None = None
     overhead: list[OptionCost] = []
 
 
@@ -192,6 +202,7 @@ class ProfileRecord(Record, tag="profile", kw_only=True):
             grouped.setdefault(repr((result.workload, result.point)), []).append(result)
         return list(grouped.values())
 
+    @GateMethod
     def passed(self, strict: bool = False) -> bool:
         """Whether the command exits with 0."""
         statuses = {result.status for result in self.results}
@@ -205,7 +216,10 @@ class ProfileRecord(Record, tag="profile", kw_only=True):
         return [case_row(each.workload, each.point, each.variant, blank | values) for each, values in entries]
 
 
-_CASE_COLUMNS = ("status", "verdict", "agreement", "step_us", "profiled_step_us", "distortion", "coverage")
+_CASE_COLUMNS = (
+    "status", "verdict", "agreement", "step_us", "profiled_step_us", "distortion", "coverage",
+    "peak_bytes", "growth_bytes",
+)  # fmt: skip
 
 
 def _tables(result: ProfileResult) -> list[Row]:
@@ -215,7 +229,8 @@ def _tables(result: ProfileResult) -> list[Row]:
         name: getattr(result, name) for name in ("operators", "kernels", "modules", "work", "functions")
     }
     causes = result.explanation.causes if result.explanation else []
-    for table, items in {"causes": causes, **tables, "overhead": result.overhead}.items():
+    tables |= {"overhead": result.overhead, "peak_tensors": result.peak_tensors}
+    for table, items in {"answer": [result.answer] * bool(result.answer), "causes": causes, **tables}.items():
         rows += [{"table": table, **_flat(msgspec.to_builtins(item))} for item in items]
     return rows
 
@@ -226,5 +241,5 @@ def _flat(fields: dict[str, object]) -> Row:
         if isinstance(value, dict):
             row |= {name: value["value"], f"low_{name}": value["low"], f"high_{name}": value["high"]}
         else:
-            row[name] = " ".join(value) if isinstance(value, list) else value  # type: ignore[assignment]
+            row[name] = " ".join(map(str, value)) if isinstance(value, list) else value  # type: ignore[assignment]
     return row

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from torchgauge.records.answer import Answer
 from torchgauge.records.base import Record, Row
 from torchgauge.records.findings import Finding
 from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, RangeRow
@@ -67,6 +68,7 @@ class TraceResult(msgspec.Struct, kw_only=True):
     devices: dict[str, DeviceRow]
     accelerators: dict[str, DeviceRow] = {}
     """Devices that report their work in another form than kernels (MTIA)."""
+    answer: Answer | None = None
     findings: list[Finding]
     steps: list[StepRow] = []
     classes: list[ClassRow] = []

@@ -8,7 +8,7 @@ from torchgauge.records.bench import Interval
 from torchgauge.records.device import precision_of
 from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import Limits, OptionCost, ProfileRecord, ProfileResult
-from torchgauge.reports import explanation
+from torchgauge.reports import answer, explanation
 from torchgauge.reports.bench.cases import TONES, marked_verdict
 from torchgauge.reports.blocks import (
     Fields,
@@ -18,6 +18,7 @@ from torchgauge.reports.blocks import (
     module_times,
     module_tree,
     operator_fields,
+    peak_tensors,
     shape_fields,
     table,
 )
@@ -36,7 +37,7 @@ from torchgauge.reports.document import (
     View,
 )
 
-_MOST_SENTENCES, _ROOFLINE_POINTS = 12, 40
+_MOST_SENTENCES, _MOST_ANSWERS, _ROOFLINE_POINTS = 12, 4, 40
 
 
 def document(record: ProfileRecord, view: View) -> Document:
@@ -44,11 +45,13 @@ def document(record: ProfileRecord, view: View) -> Document:
     sentences = [
         _about(record, each) + text for point in points for each in point if (text := _sentence(each, point))
     ]
-    summary = [*_counts(record), *sentences[:_MOST_SENTENCES]]
+    answered = _answered(record)
+    answers = [text for each in answered for text in answer.sentences(each.answer, _subject(record, each))]
+    summary = [*_counts(record), *answers, *sentences[:_MOST_SENTENCES]]
     if hidden := len(sentences[_MOST_SENTENCES:]):
         summary.append(f"{hidden:,} more cases are explained below.")
     blocks: list[Block] = [_overview(point) for point in points]
-    blocks.append(Findings([("", each) for each in record.findings] + _findings(record)))
+    blocks.append(Findings([("", each) for each in record.findings] + _findings(record, answered)))
     for point in points:
         for result in point:
             if result.explanation:
@@ -81,6 +84,16 @@ def _about(record: ProfileRecord, result: ProfileResult) -> str:
     return f"{text}: " if text else ""
 
 
+def _answered(record: ProfileRecord) -> list[ProfileResult]:
+    """The cases whose answer opens the report. Where variants are compared, their explanation does."""
+    alone = [each for point in record.points() if not any(r.explanation for r in point) for each in point]
+    return [each for each in alone if each.answer][:_MOST_ANSWERS]
+
+
+def _subject(record: ProfileRecord, result: ProfileResult) -> str:
+    return f"{_about(record, result)}{_name(result)}: " if len(record.results) > 1 else ""
+
+
 def _counts(record: ProfileRecord) -> list[str]:
     statuses = [each.status for each in record.results]
     parts = []
@@ -109,6 +122,8 @@ def _sentence(result: ProfileResult, point: list[ProfileResult]) -> str:
         top = sorted(times, key=lambda name: -times[name])[:2]
         shares = " and ".join(f"{name} ({times[name] / total:.0%})" for name in top)
         text += f" {'Device' if on_device else 'Operator'} time is led by {shares}."
+    if result.growth_bytes is not None and not result.answer:  # only then were all causes looked for
+        text += " No large avoidable cost was found."
     return text
 
 
@@ -138,11 +153,12 @@ def _overview(point: list[ProfileResult]) -> Table:
     return table(title, map(row, point), note=note)
 
 
-def _findings(record: ProfileRecord) -> list[tuple[str, Finding]]:
+def _findings(record: ProfileRecord, answered: list[ProfileResult]) -> list[tuple[str, Finding]]:
     """Errors first. A note that several cases share is given once."""
     found: dict[tuple[str, str], tuple[list[str], Finding]] = {}
     for result in record.results:
-        for each in result.findings:
+        said = result.answer if any(result is each for each in answered) else None
+        for each in answer.others(result.findings, said):
             subject = _about(record, result) + _name(result)
             found.setdefault((each.code, each.message), ([], each))[0].append(subject)
     items = [("; ".join(who) if len(who) <= 3 else f"{len(who)} cases", each) for who, each in found.values()]
@@ -173,7 +189,17 @@ def _case(
         since = " above the start of the capture" if curve.relative or curve.device == "cpu" else ""
         yield Text(f"Memory on {curve.device} peaks at {units.size(curve.peak_bytes)}{since}.")
         yield memory_chart(f"Memory on {curve.device}, in the step with the peak", curve)
+    if result.peak_bytes is not None:
+        yield Text(f"All tensors together peak at {units.size(result.peak_bytes)}. {_growth(result)}")
+        yield from peak_tensors(result.peak_tensors, view, peak_bytes=result.peak_bytes)
     yield _overhead(result)
+
+
+def _growth(result: ProfileResult) -> str:
+    if not result.growth_bytes:
+        return "That does not grow from step to step."
+    full = f", which fills the memory by step {result.overflow_steps:,}" if result.overflow_steps else ""
+    return f"Each step adds {units.size(result.growth_bytes)}{full}."
 
 
 def _modules(result: ProfileResult, baseline: ProfileResult, view: View) -> list[Block]:
@@ -262,8 +288,9 @@ def _overhead(result: ProfileResult) -> Table:
             ("Note", "text", Marked(each.reason, TONES.get(each.status, "muted")) if each.reason else None),
         ]
 
+    calls = round(result.operator_calls)
     note = (
-        f"95% intervals. A step calls {result.operator_calls:,.0f} operators. Starting and stopping is per "
+        f"95% intervals. A step calls {calls:,} operator{'s' * (calls != 1)}. Starting and stopping is per "
         "capture; collecting (on stopping), export and parsing (for key_averages) are per step."
     )
     return table("What profiling adds", map(row, result.overhead), note=note)

@@ -6,8 +6,10 @@ from itertools import pairwise
 from statistics import fmean
 
 from torchgauge import units
+from torchgauge.records.answer import weight
 from torchgauge.records.rows import KernelRow, OperatorRow
 from torchgauge.records.trace import DeviceRow, StepRow, TraceRecord, TraceResult
+from torchgauge.reports import answer
 from torchgauge.reports.blocks import (
     Fields,
     kernel_fields,
@@ -48,17 +50,16 @@ def document(record: TraceRecord, view: View) -> Document:
     findings = [("", finding) for finding in record.findings]
     if len(results) == 1:
         result = results[0]
-        findings += [("", finding) for finding in result.findings]
-        return Document(
-            result.file, _summary(result), [Findings(findings), *_details(result, view)], _context(result)
-        )
+        findings += [("", finding) for finding in answer.others(result.findings, result.answer)]
+        summary = [*answer.sentences(result.answer), *_summary(result)]
+        return Document(result.file, summary, [Findings(findings), *_details(result, view)], _context(result))
     # In a job's ranks the same finding recurs, so its advice is given once.
     shown = next((each for each in results if each.file == record.straggler), results[0])
     findings += [
         (result.file, finding)
         for result in results
-        for finding in result.findings
-        if result is shown or "at_stake_us" not in finding.evidence
+        for finding in answer.others(result.findings, result.answer if result is shown else None)
+        if result is shown or not weight(finding)
     ]
     blocks: list[Block] = [_files(record), Findings(findings), Heading(f"{shown.file} in detail")]
     blocks += _details(shown, view)
@@ -69,6 +70,7 @@ def document(record: TraceRecord, view: View) -> Document:
         size = results[0].world_size or 0
         among = f" among the {len(ranks)} of {size} ranks given" if len(ranks) < size else ""
         summary.append(f"No rank stands out as the straggler{among}.")
+    summary += answer.sentences(shown.answer, f"{shown.file}: ")
     summary += [f"{shown.file}: {sentence}" for sentence in _summary(shown)]
     layers = [
         (name, [each.parts_us.get(part, 0.0) for each in results]) for part, name in PART_TITLES.items()

@@ -1,4 +1,4 @@
-"""Findings about what the traced program does. Each states the time at stake in a step."""
+"""Findings about what the traced program does. Nearly all state the time at stake in a step."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,17 @@ import numpy as np
 
 from torchgauge import units
 from torchgauge.operators.classes import FUSED_KERNEL, Class
+from torchgauge.records.answer import weight
 from torchgauge.records.findings import Code, Finding
-from torchgauge.traces.budget import Budget, Part, blocking_calls
-from torchgauge.traces.events import Ints, Kind, Mask, distinct
+from torchgauge.traces.budget import Budget, Part
+from torchgauge.traces.events import Ints, Mask, distinct
 from torchgauge.traces.evidence import NOTABLE, Evidence
+from torchgauge.traces.growth import memory_growth
 from torchgauge.traces.intervals import union
 from torchgauge.traces.layouts import layout_transposes, misaligned_matmuls
 from torchgauge.traces.model import Trace, among
 from torchgauge.traces.nesting import follow, nearest
+from torchgauge.traces.optimizers import unfused_optimizer
 
 # Shares of the step at which a finding fires.
 _TRACE_OF = 0.01
@@ -25,7 +28,7 @@ _SCALAR_NS = 20_000
 _MANY_KERNELS = 10
 _LONG_CHAIN = 4
 _FUSED = rf"{FUSED_KERNEL}|.*multi_tensor_apply|aten::_foreach"
-_HOST_PARTS = [Part.RUNTIME, Part.OPERATORS, Part.PYTHON]
+HOST_PARTS = [Part.RUNTIME, Part.OPERATORS, Part.PYTHON]
 
 
 def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
@@ -37,7 +40,7 @@ def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
     had_device = not evidence.on_cpu or bool(trace.events.device_names)
     checks = (_compilation,) if trace.events.truncated and had_device else _CHECKS
     findings = [finding for check in checks if (finding := check(evidence))]
-    return sorted(findings, key=lambda finding: -finding.evidence["at_stake_us"])
+    return sorted(findings, key=lambda finding: -weight(finding))
 
 
 def _input_wait(e: Evidence) -> Finding | None:
@@ -84,13 +87,13 @@ def _device_idle(e: Evidence) -> Finding | None:
     """Idle time that the more specific checks leave unexplained."""
     if not e.on_device or not (e.trace.origin >= 0).any():
         return None
-    ns = e.parts[_HOST_PARTS].sum() - (e.starved[0] if _launch_bound(e) else 0)
-    if ns < 2 * _DOMINANT * e.total:
+    ns = e.parts[HOST_PARTS].sum() - (e.starved[0] if _launch_bound(e) else 0)
+    if ns < 2 * _DOMINANT * e.total or (ns := ns - e.dry_ns.sum()) < _DOMINANT * e.total:
         return None
     # A slow runtime call (an allocation, a first launch) is at fault itself, not its operator.
     host = np.flatnonzero((e.budget.part == Part.RUNTIME) | (e.budget.part == Part.OPERATORS))
     largest = e.largest(e.budget.row[host], e.budget.ns[host], by_operator=False)
-    in_python = 2 * e.parts[Part.PYTHON] > e.parts[_HOST_PARTS].sum()
+    in_python = 2 * e.parts[Part.PYTHON] > e.parts[HOST_PARTS].sum()
     return e.finding(
         Code.DEVICE_IDLE,
         ns,
@@ -116,23 +119,8 @@ def _unrecorded_work(e: Evidence) -> Finding | None:
 
 
 def _synchronisation(e: Evidence) -> Finding | None:
-    events, trace = e.events, e.trace
-    calls = np.flatnonzero(blocking_calls(trace, e.budget.steps) & events.timed)
-    if not len(calls):
-        return None
-    # The profiler itself synchronises as it stops; a wait that nothing follows holds nothing up.
-    launched = events.of_kind(Kind.RUNTIME) & events.named(r"\w*Launch")
-    followed = events.start_ns[calls] < events.start_ns[launched].max(initial=np.iinfo(np.int64).min)
-    calls = calls[followed | (trace.operator[calls] >= 0)]
-    blocked = e.windows.within(events.start_ns[calls], events.end_ns[calls])
-    calls, blocked = calls[blocked > 0], blocked[blocked > 0]
-    ns = blocked.sum()
-    if e.on_device:
-        # Unblocked, the host would have been ahead by at most the time that it waited.
-        done = np.searchsorted(e.busy.start, events.end_ns[calls], "right") - 1
-        gaps = np.append(e.windows.within(e.busy.end[:-1], e.busy.start[1:]), 0)
-        waited = np.bincount(np.maximum(done, 0), blocked * (done >= 0), len(gaps))
-        ns = min(np.minimum(gaps, waited).sum(), e.parts[_HOST_PARTS].sum())
+    calls, blocked = e.blocking
+    ns = min(e.dry_ns.sum(), e.parts[HOST_PARTS].sum()) if e.on_device else blocked.sum()
     stalls = e.on_device and ns >= NOTABLE * e.total
     if not stalls and blocked.sum() < _LARGE * e.total:
         return None
@@ -289,4 +277,6 @@ _CHECKS: tuple[Callable[[Evidence], Finding | None], ...] = (
     _exposed_communication,
     misaligned_matmuls,
     layout_transposes,
+    unfused_optimizer,
+    memory_growth,
 )

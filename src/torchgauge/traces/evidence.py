@@ -7,7 +7,7 @@ import numpy as np
 
 from torchgauge import units
 from torchgauge.records.findings import Code, Finding, Severity
-from torchgauge.traces.budget import Budget
+from torchgauge.traces.budget import Budget, blocking_calls
 from torchgauge.traces.events import Ints, Kind, Mask
 from torchgauge.traces.intervals import TimeSet, union
 from torchgauge.traces.model import Trace
@@ -41,8 +41,39 @@ class Evidence:
         return sums[:-1]
 
     @cached_property
+    def blocking(self) -> tuple[Ints, Ints]:
+        """The calls by which the steps wait for the device, and the time that each blocks them."""
+        events, trace = self.events, self.trace
+        calls = np.flatnonzero(blocking_calls(trace, self.budget.steps) & events.timed)
+        if len(calls):
+            # The profiler itself synchronises as it stops; a wait that nothing follows holds nothing up.
+            launched = events.of_kind(Kind.RUNTIME) & events.named(r"\w*Launch")
+            followed = events.start_ns[calls] < events.start_ns[launched].max(initial=np.iinfo(np.int64).min)
+            calls = calls[followed | (trace.operator[calls] >= 0)]
+        blocked = self.windows.within(events.start_ns[calls], events.end_ns[calls])
+        return calls[blocked > 0], blocked[blocked > 0]
+
+    @cached_property
+    def dry_ns(self) -> Ints:
+        """Of the idle time after each stretch of device work, the part that a blocking call caused.
+
+        Without the call, and the `.item()` around it, the host would have been ahead by at most their length.
+        """
+        events, calls = self.events, self.blocking[0]
+        gaps = np.append(self.windows.within(self.busy.end[:-1], self.busy.start[1:]), 0)
+        if not len(calls):
+            return np.zeros_like(gaps)
+        reads = self.trace.enclosing(events.named("aten::_local_scalar_dense"))[calls]
+        whole = np.where(reads >= 0, reads, calls)
+        lost = self.windows.within(events.start_ns[whole], events.end_ns[whole])
+        done = np.searchsorted(self.busy.start, events.end_ns[calls], "right") - 1
+        return np.minimum(gaps, np.bincount(np.maximum(done, 0), lost * (done >= 0), len(gaps))).astype(
+            np.int64
+        )
+
+    @cached_property
     def starved(self) -> tuple[int, Ints]:
-        """The time in short gaps that a late launch ended, and the kernels that ended them."""
+        """The time in short gaps that a late launch ended and no blocking call caused, and those kernels."""
         events, work = self.events, self.trace.work
         launch = self.trace.launch[work]
         after = np.searchsorted(self.busy.start, events.start_ns[work], "right") - 1
@@ -50,7 +81,8 @@ class Evidence:
         late = (after > 0) & (events.start_ns[work] == end) & (end - start < _SHORT_GAP_NS)
         late &= (launch >= 0) & (events.end_ns[launch] > start) & (events.kind[work] != Kind.MEMCPY)
         gaps = np.flatnonzero(late)[np.unique(after[late], return_index=True)[1]]
-        return int(self.windows.within(start[gaps], end[gaps]).sum()), work[gaps]
+        idle = self.windows.within(start[gaps], end[gaps]) - self.dry_ns[after[gaps] - 1]
+        return int(idle.sum()), work[gaps]
 
     def per_step(self, ns: float) -> float:
         return float(ns) / 1000 / len(self.budget.steps)

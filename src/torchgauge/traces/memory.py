@@ -1,5 +1,7 @@
 """Allocated memory over time, from the events recorded under `profile_memory`."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from torchgauge.records.rows import MemoryCurve
@@ -12,15 +14,18 @@ _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps", 14: "meta"
 
 def memory_curves(allocations: MemoryEvents, origin_ns: int) -> list[MemoryCurve]:
     """One curve per device, with times counted from `origin_ns`."""
-    curves = []
+    return [_curve(device, events, origin_ns) for device, events in by_device(allocations)]
+
+
+def by_device(allocations: MemoryEvents) -> Iterator[tuple[str, MemoryEvents]]:
+    """Each device's events, in order of time."""
     for kind in distinct(allocations.device_type):
         of_type = allocations.device_type == kind
         for number in distinct(allocations.device_id[of_type]):
             rows = np.flatnonzero(of_type & (allocations.device_id == number))
             rows = rows[np.argsort(allocations.time_ns[rows], kind="stable")]
             device = _DEVICE_TYPES.get(kind, f"device type {kind}") + (f":{number}" if number >= 0 else "")
-            curves.append(_curve(device, MemoryEvents(*(column[rows] for column in allocations)), origin_ns))
-    return curves
+            yield device, MemoryEvents(*(column[rows] for column in allocations))
 
 
 def _curve(device: str, events: MemoryEvents, origin_ns: int) -> MemoryCurve:

@@ -1,4 +1,4 @@
-"""Short names for kernels, whose full names are C++ signatures of up to thousands of characters."""
+"""Readable names for what a trace spells in C++: dtypes, and kernels of up to thousands of characters."""
 
 import re
 from collections import defaultdict
@@ -14,6 +14,20 @@ _WORD = re.compile(r"[A-Za-z_]\w*")
 _TELLING = re.compile(r"Functor|Ops$|_functor|_kernel|_cuda|^launch_|^cutlass_|Gemm|Flash")
 _WRAPPER = re.compile(r"gpu_\w*kernel|[AB]?(Un|Bin)aryFunctor$|binary_internal|BinaryOp\w*Functor$")
 _TENSILE = re.compile(r"(Cijk_[A-Za-z]+_[A-Za-z]+)_.*?(MT\d+x\d+x\d+)")
+_DTYPES = {
+    "float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16",
+    "long int": "int64", "long": "int64", "long long": "int64", "int": "int32", "short int": "int16",
+    "short": "int16", "signed char": "int8", "unsigned char": "uint8", "bool": "bool",
+    "short unsigned int": "uint16", "unsigned int": "uint32", "long unsigned int": "uint64",
+    "c10::complex<float>": "complex64", "c10::complex<double>": "complex128",
+}  # fmt: skip
+
+
+def dtype_name(kind: object) -> str | None:
+    """Torch's name for the type of a recorded input, if that is a tensor."""
+    if not isinstance(kind, str):
+        return None
+    return _DTYPES.get(kind) or (kind[5:].lower() if kind.startswith("c10::") else None)
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from torchgauge.operators.classes import Class
+from torchgauge.records.answer import answer_among, at_line
 from torchgauge.records.findings import Code
 from torchgauge.records.trace import TraceResult
 from torchgauge.traces import tables
@@ -10,6 +11,7 @@ from torchgauge.traces.budget import make_budget
 from torchgauge.traces.diagnosis import diagnose
 from torchgauge.traces.events import GPU_WORK, Kind
 from torchgauge.traces.intervals import union
+from torchgauge.traces.lines import line_of, lines_of_frames
 from torchgauge.traces.memory import memory_curves
 from torchgauge.traces.model import Trace
 from torchgauge.traces.modules import module_rows
@@ -24,7 +26,10 @@ def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: boo
     budget = make_budget(trace, steps)
     count = max(len(steps), 1)
     first, last = trace.span_ns
-    findings = soundness(trace) + diagnose(trace, budget) + unmarked(trace, steps)
+    costs = diagnose(trace, budget)
+    if costs and (lines := lines_of_frames(trace, steps)):
+        costs = [at_line(each, line_of(each.code, trace, steps, lines)) for each in costs]
+    findings = soundness(trace) + costs + unmarked(trace, steps)
     if by_shape and not any(each.dims for each in events.input_sets):
         by_shape = False
         findings.append(
@@ -52,6 +57,7 @@ def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: boo
         unlinked_device_events=int(np.count_nonzero(trace.launch[trace.work] < 0)),
         devices=tables.device_rows(trace, *GPU_WORK),
         accelerators=tables.device_rows(trace, Kind.ACCELERATOR),
+        answer=answer_among(costs),
         findings=findings,
         steps=tables.step_rows(budget, first, collective_ns),
         classes=tables.class_rows(trace),

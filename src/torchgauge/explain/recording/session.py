@@ -7,7 +7,8 @@ from pathlib import Path
 
 from torchgauge._torch import compiler, profiler
 from torchgauge.explain.captures import Rehearsal, Turn
-from torchgauge.explain.recording import heap
+from torchgauge.explain.inspection import Inspection
+from torchgauge.explain.recording import heap, inspecting
 from torchgauge.explain.recording.capture import Capture, event_costs
 from torchgauge.measure import resources
 from torchgauge.measure.measurements import TimedBlock
@@ -29,12 +30,14 @@ class Subject:
 
     def __init__(self, case: Case, device_name: str) -> None:
         self.timer = open_timer(case, device_name)
+        self._first_step_s, self._steps_in_turns = 0.0, 0
 
     def block(self, calls: int) -> TimedBlock:
         """Warm up, and find out whether the step can be profiled at all."""
         started: list[str] = []
         with profiler.noting_profilers(started):
             block = self.timer.block(calls)
+        self._first_step_s = self._first_step_s or time.time()
         if started or profiler.is_profiling():
             raise Skip("the step runs a profiler of its own, and torch allows one at a time")
         return block
@@ -58,7 +61,7 @@ class Session(Subject):
         # A step that takes page faults without the profiler must be left to take them.
         self._roomy = detail.shapes and not self._devices and self.block(1).page_faults < _FEW_FAULTS
         self._fences = [heap.holes_for_records(), self._roomy and heap.room_for_tensors()]
-        self._outgrown = False
+        self._outgrown, self._warm_s = False, time.time()
         compiles = self.block(1).compiles
         before = compiler.frames_compiled()
         self.start()
@@ -88,6 +91,7 @@ class Session(Subject):
             self.reset()
             with profiler.unrecorded():
                 run()
+        self._steps_in_turns += steps + lead_in * hidden
         one_by_one = self.timer.step.reset is not None
         compiled, faults, waited_s = compiler.frames_compiled(), 0, 0.0
         for size in [1] * steps if one_by_one else [steps]:
@@ -111,6 +115,15 @@ class Session(Subject):
     def save(self, path: str) -> None:
         self._cleanup.close()
         self._capture.export(Path(path))
+
+    def inspect(self, steps: int) -> Inspection:
+        """After `save`: watch some more steps, for what a capture cannot show."""
+        inspector = inspecting.Inspector(self._devices, self._marks, self._detail.memory)
+        found = inspector.inspect(
+            self.timer.step.run, self.reset, steps, self.timer.calls + self._steps_in_turns
+        )
+        found.recompiles = inspecting.recompiled(self._first_step_s, self._warm_s)
+        return found
 
     def declared_cost(self, call: Call) -> tuple[float, float] | None:
         """Formulas that the workload's file registered exist only in its workers."""
