@@ -2,6 +2,7 @@
 
 import re
 import sys
+from types import CodeType
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,11 @@ def compilations() -> list[Compilation]:
             started_s = (each.start_time_us or 0) / 1e6
             found[key] = Compilation(*place, started_s, seconds, _gist(each.recompile_reason or ""), gave_up)
     return list(found.values())
+
+
+def is_entry(code: CodeType) -> bool:
+    """Whether this is the wrapper that `torch.compile` puts around a function or a module."""
+    return code.co_name == "compile_wrapper"
 
 
 def _limit_was_hit() -> bool:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torchgauge._torch.profiler import argument_count
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.errors import InputError
-from torchgauge.explain import findings
+from torchgauge.explain import advising, findings
 from torchgauge.explain.captures import cost_factor
 from torchgauge.explain.profiling import some_steps
 from torchgauge.explain.recording.capture import Capture, event_costs, refuse_second_profiler
@@ -169,6 +169,7 @@ class Profiling:
         if breakdown.regions:
             result.findings.append(findings.compiled_modules())
         result.findings += findings.about_result(result)
+        advising.advise(result, analysis)
         return ProfileRecord(
             target=name,
             environment=self._environment,

@@ -45,7 +45,8 @@ _FROM_TRACE: dict[str, float] = {
 _LONG_PAUSES, _LONG_IDLE, _MOSTLY = 0.15, 0.3, 0.5
 _MANY_KERNELS, _LARGE_OPERATORS_US = 10, 50
 _MOST_COST = 0.9
-_SETTLED_WEIGHT = 0.3
+# The share of recompiles depends on how many steps were run, so their rank has limits.
+_SETTLED_WEIGHT, _LASTING_WEIGHT = 0.3, 0.5
 _SMALLEST_KEPT_BYTES = 1024
 _SHAPE_GUARD = re.compile(r"size mismatch|stride mismatch|\.size\(\)|\.shape\b|rank mismatch")
 
@@ -77,8 +78,8 @@ def advise(result: ProfileResult, analysis: Analysis, inspection: Inspection | N
     costs += [found for each in seen.growth for found in _growth(each, result.step_us)]
     costs += _recompiles(seen, e)
 
-    codes = {each.code for each in costs}
-    said_better = {*_FROM_TRACE, *([Code.COMPILATION, Code.RECOMPILED] * (Code.MANY_RECOMPILES in codes))}
+    recompiles = any(each.code == Code.MANY_RECOMPILES for each in costs)
+    said_better = (Code.COMPILATION, Code.RECOMPILED) if recompiles else ()
     rest = [each for each in result.findings if each.code not in said_better]
     errors = [each for each in rest if each.severity == "error"]
     costs.sort(key=lambda each: (each.severity != "warning", -weight(each)))
@@ -257,7 +258,9 @@ def _recompiles(seen: Inspection, e: Evidence) -> Iterator[Finding]:
         {
             "at_stake_us": 1e6 * seconds / seen.steps,
             "share": share,
-            "weight": share if first.ongoing or gave_up else min(share, _SETTLED_WEIGHT),
+            "weight": max(share, _LASTING_WEIGHT)
+            if first.ongoing or gave_up
+            else min(share, _SETTLED_WEIGHT),
             "recompiles": first.count,
             "recompiling_s": seconds,
             "reason": first.reason,

@@ -38,7 +38,7 @@ class Growth(msgspec.Struct):
 class Recompiles(msgspec.Struct):
     """One function's compilations after the first step, and the compiler's reason for the last.
 
-    It is `ongoing` if one came after warm-up, and the compiler `gave_up` if it reached its limit.
+    It is `ongoing` if one came in the later half of the steps. The compiler `gave_up` at its limit.
     """
 
     function: str

@@ -7,6 +7,7 @@ import msgspec
 
 from torchgauge import units
 from torchgauge.explain.captures import Rehearsal, Turn
+from torchgauge.explain.inspection import Inspection
 from torchgauge.measure.measurements import StepFacts
 from torchgauge.records.profile import Detail
 from torchgauge.workloads.scripts.facts import ScriptFacts
@@ -45,6 +46,7 @@ class Followed(msgspec.Struct, kw_only=True):
     ended: bool
     facts: StepFacts
     script: ScriptFacts
+    inspection: Inspection
 
 
 def usual(laps: list[Lap]) -> list[int]:

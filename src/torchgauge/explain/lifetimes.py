@@ -192,7 +192,9 @@ def left_behind(blocks: list[MemoryBlock], edges_ns: list[int]) -> tuple[int, Me
         by_line = Counter[str | None]()
         for each in kept:
             by_line[each.line] += each.bytes
-        return grown // steps, max(kept, key=lambda each: (by_line[each.line], each.bytes, each.born_ns))
+        return grown // steps, max(
+            kept, key=lambda each: (by_line[each.line], each.bytes, bool(each.made_by))
+        )
     rises = [b - a for a, b in pairwise(levels_at(blocks, np.array(edges_ns[1:])).tolist())]
     if 2 * min(rises) > max(rises) > 0:
         return sum(rises) // len(rises), max(by_step[len(edges_ns) - 2], key=lambda b: b.bytes, default=None)

@@ -12,7 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchgauge.explain import advising
 from torchgauge.explain.captures import Rehearsal, Turn
+from torchgauge.explain.inspection import Inspection
 from torchgauge.measure.course import Course, course_of
 from torchgauge.measure.measurements import Measured, Pilot
 from torchgauge.measure.rounds import Timed
@@ -47,6 +49,7 @@ class Recording:
     turns: list[Turn] = field(default_factory=list)
     kept: list[int] | None = None
     """The places of the marked steps that count, if not all do."""
+    inspection: Inspection | None = None
 
 
 @dataclass(eq=False)
@@ -99,6 +102,8 @@ class _Profiled:
         try:
             runner.remote.save(str(self._recording.path))
             self.read(self._recording)
+            if not number and self.pilot:
+                self._recording.inspection = advising.inspect(runner.remote, self.pilot.wall_s)
         finally:
             self._recording.path.unlink(missing_ok=True)
 

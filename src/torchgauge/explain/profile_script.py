@@ -75,9 +75,9 @@ def _result(
     )
     measured = Measured(pilot=pilot, rounds=[[TimedBlock(1, step_s, step_s)]] if step_s else [])
     path = Path(capture.path)
-    maker.read(
-        Recording(0, capture.detail, path, session, capture.rehearsal, [capture.turn], capture.kept), measured
-    )
+    recording = Recording(0, capture.detail, path, session, capture.rehearsal, [capture.turn], capture.kept)
+    recording.inspection = followed.inspection
+    maker.read(recording, measured)
     result = maker.result
     assert result.profiled_step_us
     result.step_us = 1e6 * step_s or result.profiled_step_us
@@ -94,4 +94,5 @@ def _result(
             f"{len(timed)} were timed and {len(capture.kept)} profiled, perhaps before it had warmed up"
         )
         result.findings.append(short_script(followed.steps, consequence))
+    maker.advise()
     return result

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from torchgauge.explain import findings
+from torchgauge.explain import advising, findings
 from torchgauge.explain.breakdown import Breakdown, Entry
 from torchgauge.explain.captures import Captured, Turn
 from torchgauge.explain.explaining import explain
@@ -92,6 +92,7 @@ def profile_point(
                 before, after = baseline.side(measured[0], wanted), variant.side(measured[index], wanted)
                 result.explanation = explain(before, after, result.verdict)
             result.findings += findings.about_result(result)
+            variant.advise()
         if (
             wanted.overhead
             and result.step_us
@@ -117,6 +118,7 @@ class ResultMaker:
         self._rounds.append((analysis.breakdown, recording.turns))
         if recording.number:
             return
+        self._first = analysis, recording
         if self._keep:
             write_atomically(self._keep, recording.path.read_bytes())
             self.result.trace_file = self._keep.name
@@ -156,6 +158,11 @@ class ResultMaker:
             result.failure.message = f"under the profiler, {result.failure.message}"
         result.findings.insert(0, findings.not_profiled(result.failure, profiled.skipped or ""))
         return result
+
+    def advise(self) -> None:
+        """Last of all, since it ranks the findings and needs the unprofiled time."""
+        analysis, recording = self._first
+        advising.advise(self.result, analysis, recording.inspection)
 
     def side(self, measured: Measured, wanted: ProfileOptions) -> Run:
         assert self.result.step_us and measured.pilot

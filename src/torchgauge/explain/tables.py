@@ -13,7 +13,7 @@ from torchgauge.explain.roles import find_roles, outermost, real_operators
 from torchgauge.operators.classes import FUSED_KERNEL, Class, replaced_operators
 from torchgauge.records.base import Labels
 from torchgauge.records.device import Device
-from torchgauge.records.findings import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import (
     Detail,
     EventCosts,
@@ -37,16 +37,8 @@ from torchgauge.traces.steps import Steps
 
 _FRAME = re.compile(r"(.*\.py|<[^>]*>)\((\d+)\): (.*)")
 _LIBRARY = re.compile(r"(^|/)(torch|torchgauge/(runtime|_torch|api)|contextlib\.py)(/|$)|^<frozen ")
-# Idle time and pauses in a profiled step are partly the profiler's, so `trace` may judge those, but not we.
-_DIAGNOSES = (
-    "input_wait",
-    "synchronisation",
-    "compilation",
-    "exposed_communication",
-    "unrecorded_device_work",
-    "misaligned_matmul",
-    "layout_transposes",
-)
+# What casts doubt on a capture. `advising` has the findings about costs, which need the unprofiled time.
+_DIAGNOSES = (Code.COMPILATION, Code.UNRECORDED_DEVICE_WORK)
 
 
 @dataclass

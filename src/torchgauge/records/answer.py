@@ -26,7 +26,7 @@ class Answer(msgspec.Struct, kw_only=True):
 
 
 def weight(finding: Finding) -> float:
-    """What a finding ranks by: its share of the step, unless its cost is not one that every step pays."""
+    """What a finding ranks by: its share of the step, unless that says too much or too little."""
     evidence = finding.evidence
     return evidence.get("weight", evidence.get("share", 0.0) if "at_stake_us" in evidence else 0.0)
 

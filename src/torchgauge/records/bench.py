@@ -7,7 +7,7 @@ import msgspec
 
 from torchgauge.records.base import Failure, Label, Labels, Record, Row, case_row
 from torchgauge.records.environment import Environment
-from torchgauge.records.findings import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.fingerprint import Fingerprint
 from torchgauge.records.options import Options
 from torchgauge.records.passing import GateMethod
@@ -111,6 +111,8 @@ class BenchRecord(Record, tag="bench", kw_only=True):
     @GateMethod
     def passed(self, strict: bool = False) -> bool:
         """Whether the command exits with 0."""
+        if any(each.code == Code.REGRESSED for each in self.findings):
+            return False
         statuses = {result.status for result in self.results}
         refused = {"mismatch", "failed"} if strict else {"mismatch"}
         return self.complete and "ok" in statuses and not statuses & refused

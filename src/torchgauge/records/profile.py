@@ -11,7 +11,7 @@ from torchgauge.records.answer import Answer
 from torchgauge.records.base import Explanation, Failure, Labels, Record, Row, case_row
 from torchgauge.records.bench import Agreement, Interval, Status, Verdict
 from torchgauge.records.environment import Environment
-from torchgauge.records.findings import Finding
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.passing import GateMethod
 from torchgauge.records.rows import KernelRow, MemoryCurve, ModuleRow, OperatorRow, PeakTensor, ShapeRow
 
@@ -205,8 +205,14 @@ class ProfileRecord(Record, tag="profile", kw_only=True):
     @GateMethod
     def passed(self, strict: bool = False) -> bool:
         """Whether the command exits with 0."""
+        if any(each.code == Code.REGRESSED for each in self.findings):
+            return False
         statuses = {result.status for result in self.results}
         return self.complete and "ok" in statuses and not (strict and "failed" in statuses)
+
+    def __bool__(self) -> bool:
+        """False if a gate failed, so that it fails an `assert`."""
+        return all(each.code != Code.REGRESSED for each in self.findings)
 
     def rows(self) -> list[Row]:
         """Every table of every case, told apart by the column `table`."""

@@ -23,6 +23,8 @@ _TRACE_OF = 0.01
 _LARGE = 0.10
 _DOMINANT = 0.25
 
+# The profiler makes a host about this much slower, so waiting for the host ranks at less than it shows.
+_HOST_STRETCH = 2
 _SHORT_KERNEL_NS = 50_000
 _SCALAR_NS = 20_000
 _MANY_KERNELS = 10
@@ -32,7 +34,7 @@ HOST_PARTS = [Part.RUNTIME, Part.OPERATORS, Part.PYTHON]
 
 
 def diagnose(trace: Trace, budget: Budget) -> list[Finding]:
-    """Run every check; the finding with the most time at stake comes first."""
+    """Run every check; the finding with the most at stake comes first."""
     evidence = Evidence(trace, budget)
     if not evidence.total:
         return []
@@ -80,6 +82,7 @@ def _launch_bound(e: Evidence) -> Finding | None:
         "larger batch. The profiler slows the host, so confirm the gain without it.",
         late_launches=len(kernels),
         median_kernel_us=median / 1000,
+        weight=float(ns / e.total / _HOST_STRETCH),
     )
 
 
@@ -87,7 +90,7 @@ def _device_idle(e: Evidence) -> Finding | None:
     """Idle time that the more specific checks leave unexplained."""
     if not e.on_device or not (e.trace.origin >= 0).any():
         return None
-    ns = e.parts[HOST_PARTS].sum() - (e.starved[0] if _launch_bound(e) else 0)
+    ns = e.parts[HOST_PARTS].sum() - (e.starved[0] if _launch_bound(e) or _synchronisation(e) else 0)
     if ns < 2 * _DOMINANT * e.total or (ns := ns - e.dry_ns.sum()) < _DOMINANT * e.total:
         return None
     # A slow runtime call (an allocation, a first launch) is at fault itself, not its operator.
@@ -102,6 +105,7 @@ def _device_idle(e: Evidence) -> Finding | None:
         "Warm up before the capture if this is start-up; otherwise move that work to the device or out "
         "of the loop. With with_stack=True, Perfetto shows which Python code it is.",
         host_operators_us=largest,
+        weight=float(ns / e.total / _HOST_STRETCH),
     )
 
 

@@ -20,7 +20,6 @@ from torchgauge.explain.recording.batches import BatchWatch
 from torchgauge.explain.recording.capture import Capture
 from torchgauge.explain.recording.census import Census
 from torchgauge.explain.recording.lines import LineLog, is_users, label
-from torchgauge.explain.roles import COMPILED_REGION
 from torchgauge.operators.classes import Class
 from torchgauge.operators.naming import ModuleNames
 from torchgauge.records.findings import Code
@@ -41,7 +40,8 @@ _FEWEST_NODES = 2
 
 
 class Inspector:
-    """Logs lines and allocations in every step. It looks at batches in the first, and operators in the last.
+    """Logs lines and allocations in every step. Some steps are marked and record operators, and the others
+    look at batches.
 
     Args:
         marks: The names of modules, if marking them is harmless.
@@ -59,7 +59,7 @@ class Inspector:
         self, run: Callable[[], object], reset: Callable[[], None], steps: int, earlier: int
     ) -> Inspection:
         """`earlier` steps have been run before. A loop that ends meanwhile gives what its last steps show."""
-        marked = max(steps - _FEWEST_UNMARKED, 0) if self._with_peak else _FEWEST_MARKED
+        marked = range(1, 1 + (steps - _FEWEST_UNMARKED if self._with_peak else _FEWEST_MARKED))
         # Every rank must run as many steps as the others.
         alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
         before, began = Census(), time.monotonic()
@@ -70,11 +70,10 @@ class Inspector:
             self._edge()
             with suppress(InputError), self._log.logging():
                 for number in range(steps):
-                    late = alone and time.monotonic() - began > _LONGEST_S
-                    if late and _FEWEST_UNMARKED <= number < steps - _FEWEST_MARKED:
-                        continue
+                    if alone and number > _FEWEST_STEPS and time.monotonic() - began > _LONGEST_S:
+                        break
                     reset()
-                    self._step(run, capture if number >= steps - marked else None)
+                    self._step(run, capture if number in marked else None)
             after = Census()
             before.close()
             after.close()
@@ -98,7 +97,7 @@ class Inspector:
             trains = bool(backward_nodes(trace.events).any())
             found.growth = list(self._growth(blocks, edges_ns, before, after, trains, found.steps))
             if self._with_peak:
-                self._peak(found, blocks, events, edges_ns)
+                self._peak(found, blocks, events, edges_ns[marked.start : marked.stop + 1])
         return found
 
     def _step(self, run: Callable[[], object], capture: Capture | None) -> None:
@@ -126,9 +125,7 @@ class Inspector:
         located = {str(code): line_of(code, trace, steps, lines) for code in LOCATED}
         paused = pauses(trace, steps)[0]
         located[Code.PYTHON_PAUSES.value] = lines.busiest(paused)
-        regions = events.named(COMPILED_REGION) | (trace.own_class == Class.COMPILATION)
-        entered = lines.at(events.start_ns[regions])
-        located[Code.MANY_RECOMPILES.value] = lines.heaviest(entered, events.duration_ns[regions])
+        located[Code.MANY_RECOMPILES.value] = self._log.compiled_call
         found.lines = {code: line for code, line in located.items() if line}
         found.loading_line = lines.busiest(union(events, np.flatnonzero(trace.own_class == Class.INPUT)))
         kinds = {step[1] for name in events.names if (step := re.match(optimizers.STEP, name))}
@@ -184,8 +181,8 @@ class Inspector:
             each.role = each.role or "inputs"
         if example := found.growth[0].largest:
             lifetimes.mark_kept(blocks, example)
-        since_ns = edges_ns[_FEWEST_UNMARKED]
-        found.peak_bytes, found.peak_tensors = lifetimes.at_peak(blocks, events, since_ns, device != "cpu")
+        events = [each for each in events if each.time_ns <= edges_ns[-1]]
+        found.peak_bytes, found.peak_tensors = lifetimes.at_peak(blocks, events, edges_ns[0], device != "cpu")
 
 
 def _mark_clock() -> int:
@@ -205,7 +202,7 @@ def _room_bytes(device: str) -> int | None:
     return max(torch.cuda.mem_get_info(device)[1] - torch.cuda.max_memory_reserved(device), 0)
 
 
-def recompiled(first_step_s: float, warm_s: float) -> list[Recompiles]:
+def recompiled(first_step_s: float, half_s: float) -> list[Recompiles]:
     """By function, what was compiled again after the first step. Times are those of `time.time`."""
     by_function: dict[tuple[str, str, int], list[recompiles.Compilation]] = {}
     for each in recompiles.compilations():
@@ -218,7 +215,7 @@ def recompiled(first_step_s: float, warm_s: float) -> list[Recompiles]:
             len(found),
             sum(each.seconds for each in found),
             found[-1].reason,
-            ongoing=found[-1].started_s > warm_s,
+            ongoing=found[-1].started_s > half_s,
             gave_up=any(each.gave_up for each in found),
         )
         for (function, file, line), found in by_function.items()

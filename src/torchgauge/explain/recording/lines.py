@@ -6,7 +6,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 import time
 from array import array
 from collections.abc import Callable, Iterator
@@ -18,13 +17,13 @@ from typing import Any
 import numpy as np
 from greenlet import greenlet
 
-from torchgauge._torch import profiler
+from torchgauge._torch import profiler, recompiles
 from torchgauge._torch.living import alive
 from torchgauge.traces.events import NONE
 from torchgauge.traces.lines import Lines
+from torchgauge.workloads.scripts import reading
 
-_PACKAGE = Path(__file__).parents[2]
-_LIBRARY = re.compile(r"^<|[/\\]((site|dist)-packages|torchinductor_[^/\\]*)[/\\]")
+_STUDIES = f"{Path(__file__).parents[2] / 'studies'}{os.sep}"
 _KEEPS = re.compile(r"\.(append(left)?|extend|add|put|insert|setdefault)\(|\+=|\] *=[^=]|\bcat\(")
 _KEEPS_A_NUMBER = re.compile(r"\.(item|tolist|size|numel)\(|\b(float|int|len)\(|\+= *\d|\.shape\b")
 _WORD = re.compile(r"[A-Za-z_]\w*")
@@ -32,11 +31,9 @@ _WORD = re.compile(r"[A-Za-z_]\w*")
 
 @functools.cache
 def is_users(file: str) -> bool:
-    path = Path(file)
-    if path.is_relative_to(_PACKAGE):
-        return path.is_relative_to(_PACKAGE / "studies")
-    others = (sysconfig.get_path("stdlib"), os.environ.get("TORCHINDUCTOR_CACHE_DIR"))
-    return not _LIBRARY.search(file) and not any(path.is_relative_to(each) for each in others if each)
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    generated = "torchinductor_" in file or bool(cache and file.startswith(cache))
+    return (reading.is_users(file) and not generated) or file.startswith(_STUDIES)
 
 
 def label(file: str, number: int) -> str:
@@ -49,6 +46,8 @@ class LineLog:
 
     def __init__(self) -> None:
         self.on_call: Callable[[FrameType], None] | None = None
+        self.compiled_call: str | None = None
+        """The first line that called compiled code."""
         self._time_ns, self._line = array("q"), array("q")
         self._places: dict[tuple[str, int], int] = {}
 
@@ -101,6 +100,8 @@ class LineLog:
         users = is_users(frame.f_code.co_filename)
         if self.on_call and (users or frame.f_code.co_name == "forward"):
             self.on_call(frame)
+        if not self.compiled_call and recompiles.is_entry(frame.f_code):
+            self.compiled_call = calling_line(frame)
         return self._within if users else None
 
     def _within(self, frame: FrameType, event: str, _: object) -> Any:

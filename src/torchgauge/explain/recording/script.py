@@ -14,8 +14,9 @@ import psutil
 import torch
 
 from torchgauge._torch import compiler, profiler, stepping
-from torchgauge.explain import laps
+from torchgauge.explain import advising, laps
 from torchgauge.explain.captures import Rehearsal, Turn
+from torchgauge.explain.inspection import Inspection
 from torchgauge.explain.laps import Followed, Lap, ScriptCapture
 from torchgauge.explain.recording.capture import event_costs
 from torchgauge.explain.recording.session import Session
@@ -38,7 +39,7 @@ class ScriptSession(Session):
     """Every rank of a job must make the same steps, so whatever depends on a clock is agreed first."""
 
     def __init__(self, case: Case, options: Options, wanted: ProfileOptions, folder: str) -> None:
-        super().__init__(case, options.device)
+        super().__init__(case, options.device, fresh_allocator=True)
         assert isinstance(self.timer.step.run, ScriptRun)
         self._script, self._options, self._wanted, self._folder = self.timer.step.run, options, wanted, folder
         self._script.observer = self
@@ -46,6 +47,7 @@ class ScriptSession(Session):
         self._timed: list[Lap] = []
         self._early: list[Lap] = []
         self._best: ScriptCapture | None = None
+        self._inspection = Inspection()
         self._compiled, self._beaten, self._hides, self._waiting_s = (
             compiler.frames_compiled(),
             0.0,
@@ -72,6 +74,7 @@ class ScriptSession(Session):
             ended=ended,
             facts=self.timer.facts(),
             script=self._script.facts(),
+            inspection=self.with_recompiles(self._inspection, self._script.steps),
         )
 
     def interlude(self) -> None:
@@ -104,12 +107,21 @@ class ScriptSession(Session):
             devices = machine.devices_in_use(self.timer.device)
             self._early = self._timed[:] if devices else []
             self._plain_capture(self._wanted.steps or self._whole_periods(_EARLY_CAPTURED), devices)
+        self._look_closely()
         self._time_until_level()
         step_s = self._step_s()
         rehearsal = self.rehearse(self._wanted.detail)
         steps = min(_CAPTURE_S / step_s, _MOST_EVENTS / ranks.most(max(rehearsal.events, 1)), _MOST_CAPTURED)
         least = _EARLY_CAPTURED if step_s < _SLOW_STEP_S else 2
         self._record(self._wanted.steps or self._whole_periods(max(steps, least)), rehearsal, catch_up=True)
+
+    def _look_closely(self) -> None:
+        """This comes early, so that a short script gets it too."""
+        self._hides = not self._laps_all_pause()
+        self._inspection = self.inspect(advising.steps_to_inspect(self._step_s()))
+        self._hides = False
+        stepping.record_operators(True)
+        self._script.catch_up()
 
     def _await_compiler(self, most: int) -> None:
         for _ in range(most):

@@ -28,19 +28,24 @@ _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 class Subject:
     """A case that is warmed up in order to be profiled."""
 
-    def __init__(self, case: Case, device_name: str) -> None:
-        self.timer = open_timer(case, device_name)
-        self._first_step_s, self._steps_in_turns = 0.0, 0
+    def __init__(self, case: Case, device_name: str, fresh_allocator: bool = False) -> None:
+        self.timer = open_timer(case, device_name, fresh_allocator=fresh_allocator)
+        self._steps_by_time: dict[float, int] = {}
+        self._steps = 0
 
     def block(self, calls: int) -> TimedBlock:
         """Warm up, and find out whether the step can be profiled at all."""
         started: list[str] = []
         with profiler.noting_profilers(started):
             block = self.timer.block(calls)
-        self._first_step_s = self._first_step_s or time.time()
+        self._count(calls)
         if started or profiler.is_profiling():
             raise Skip("the step runs a profiler of its own, and torch allows one at a time")
         return block
+
+    def _count(self, steps: int) -> None:
+        self._steps += steps
+        self._steps_by_time[time.time()] = self._steps
 
     def reset(self) -> None:
         if self.timer.step.reset is not None:
@@ -61,7 +66,7 @@ class Session(Subject):
         # A step that takes page faults without the profiler must be left to take them.
         self._roomy = detail.shapes and not self._devices and self.block(1).page_faults < _FEW_FAULTS
         self._fences = [heap.holes_for_records(), self._roomy and heap.room_for_tensors()]
-        self._outgrown, self._warm_s = False, time.time()
+        self._outgrown = False
         compiles = self.block(1).compiles
         before = compiler.frames_compiled()
         self.start()
@@ -91,7 +96,6 @@ class Session(Subject):
             self.reset()
             with profiler.unrecorded():
                 run()
-        self._steps_in_turns += steps + lead_in * hidden
         one_by_one = self.timer.step.reset is not None
         compiled, faults, waited_s = compiler.frames_compiled(), 0, 0.0
         for size in [1] * steps if one_by_one else [steps]:
@@ -107,6 +111,7 @@ class Session(Subject):
             waited_s += _off_cpu_s() - off_cpu_s if _waits() > waits else 0.0
             faults += resources.usage()[0]
             capture.synchronize()
+        self._count(steps + lead_in * hidden)
         self._outgrown |= self._roomy and faults > _MANY_FAULTS * steps
         return Turn(
             steps, max(waited_s, 0.0) * 1e6 / steps, faults / steps, compiler.frames_compiled() - compiled
@@ -118,11 +123,17 @@ class Session(Subject):
 
     def inspect(self, steps: int) -> Inspection:
         """After `save`: watch some more steps, for what a capture cannot show."""
-        inspector = inspecting.Inspector(self._devices, self._marks, self._detail.memory)
-        found = inspector.inspect(
-            self.timer.step.run, self.reset, steps, self.timer.calls + self._steps_in_turns
-        )
-        found.recompiles = inspecting.recompiled(self._first_step_s, self._warm_s)
+        devices = machine.devices_in_use(self.timer.device)
+        inspector = inspecting.Inspector(devices, self._marks, self._detail.memory)
+        found = inspector.inspect(self.timer.step.run, self.reset, steps, self._steps)
+        self._count(inspector.steps)
+        return self.with_recompiles(found, self._steps)
+
+    def with_recompiles(self, found: Inspection, steps: int) -> Inspection:
+        """Bring an inspection up to date, now that the process has made `steps` steps."""
+        first_s = min(self._steps_by_time)
+        half_s = max((at for at, made in self._steps_by_time.items() if 2 * made <= steps), default=first_s)
+        found.steps, found.recompiles = steps, inspecting.recompiled(first_s, half_s)
         return found
 
     def declared_cost(self, call: Call) -> tuple[float, float] | None:
