@@ -8,6 +8,7 @@ from torchgauge.errors import InputError
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.findings import Code, Finding
 from torchgauge.records.trace import TraceRecord, TraceResult
+from torchgauge.traces.matching import RankCalls, match
 from torchgauge.traces.model import load
 from torchgauge.traces.ranks import rank_in_name, straggler
 from torchgauge.traces.repair import write_repaired
@@ -38,6 +39,7 @@ def trace(
     labels = file_labels([file for each in files.values() for file in each])
     results: list[TraceResult] = []
     findings: list[Finding] = []
+    job: list[RankCalls] | None = [] if len(labels) > 1 else None
     for path, found in files.items():
         read, skipped = [], []
         for file in found:
@@ -48,7 +50,7 @@ def trace(
                     raise
                 skipped.append(str(error).replace(str(file), labels[file]))
                 continue
-            result = summarise(loaded, labels[file], step=step, by_shape=by_shape)
+            result = summarise(loaded, labels[file], step=step, by_shape=by_shape, job=job)
             del loaded  # or two tables would be in memory while the next is read
             if result.rank is None:
                 result.rank = rank_in_name(file.name)
@@ -62,11 +64,14 @@ def trace(
         findings += [Code.SKIPPED_FILE.info(f"Skipped: {why}.", "") for why in skipped]
     if repair is not None:
         write_repaired(given[0], Path(repair))
-    slow = straggler(results)
+    matched, late = match(job or [], results)
+    slow = straggler(results, late)
     if slow:
         findings.insert(0, slow)
     named = slow.evidence["file"] if slow and slow.code == Code.STRAGGLER else None
-    return TraceRecord(results=results, findings=findings, straggler=named)
+    return TraceRecord(
+        results=results, findings=findings, straggler=named, matched_collectives=matched, late_ranks=late
+    )
 
 
 def files_in(path: Path) -> list[Path]:

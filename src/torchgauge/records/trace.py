@@ -44,6 +44,58 @@ class DeviceRow(msgspec.Struct):
     name: str = ""
 
 
+class CollectiveRow(msgspec.Struct):
+    """The collectives of one kind and size. What the trace does not record is None.
+
+    Attributes:
+        bytes: One call's whole buffer: the output of an `all_gather`, and the input of a `reduce_scatter`.
+        total_us: With the time that they wait for other ranks.
+        bus_bytes_per_s: As nccl-tests defines it, so that it compares with a link's rate.
+        link_bytes_per_s: What large collectives should reach on this GPU's usual links, with eight to a node.
+    """
+
+    name: str
+    bytes: int | None
+    ranks: int | None
+    calls: int
+    total_us: float
+    bus_bytes_per_s: float | None
+    link_bytes_per_s: float | None = None
+
+
+class MatchedCollective(msgspec.Struct):
+    """The collectives of one kind and size that the traces of `ranks_given` ranks share.
+
+    `transfer_us` is their time on the rank that came last, which gives `bus_bytes_per_s`. `waiting_us` is how
+    much longer they take on the mean rank.
+    """
+
+    name: str
+    bytes: int | None
+    ranks: int | None
+    calls: int
+    ranks_given: int
+    waiting_us: float
+    transfer_us: float
+    bus_bytes_per_s: float | None
+
+
+class LateRank(msgspec.Struct):
+    """A rank that came last to some `calls`. Times are per step.
+
+    Attributes:
+        delay_us: How long the mean other rank waited for it, whether or not compute hid that.
+        doing: What it had spent more time on than the others, which accounts for `doing_us` of the delay.
+    """
+
+    rank: int
+    file: str
+    calls: int
+    delay_us: float
+    doing: str | None
+    doing_us: float | None
+
+
 class TraceResult(msgspec.Struct, kw_only=True):
     """What one file holds."""
 
@@ -77,6 +129,7 @@ class TraceResult(msgspec.Struct, kw_only=True):
     kernels: list[KernelRow]
     copies: list[KernelRow] = []
     accelerator_work: list[KernelRow] = []
+    collectives: list[CollectiveRow] = []
     annotations: list[RangeRow] = []
     runtime_calls: list[RangeRow] = []
     modules: list[ModuleRow] = []
@@ -93,10 +146,12 @@ class TraceRecord(Record, tag="trace", kw_only=True):
 
     results: list[TraceResult]
     straggler: str | None = None
+    matched_collectives: list[MatchedCollective] = []
+    late_ranks: list[LateRank] = []
 
     def rows(self) -> list[Row]:
-        """Operators and device work of every file, told apart by the column `table`."""
-        tables = ("operators", "operator_shapes", "kernels", "copies", "accelerator_work")
+        """Operators, device work and collectives of every file, told apart by the column `table`."""
+        tables = ("operators", "operator_shapes", "kernels", "copies", "accelerator_work", "collectives")
         return [
             {"file": result.file, "rank": result.rank, "table": table, **msgspec.to_builtins(row)}
             for result in self.results

@@ -9,7 +9,7 @@ from torchgauge import units
 from torchgauge.records.answer import weight
 from torchgauge.records.rows import KernelRow, OperatorRow
 from torchgauge.records.trace import DeviceRow, StepRow, TraceRecord, TraceResult
-from torchgauge.reports import answer
+from torchgauge.reports import answer, collectives
 from torchgauge.reports.blocks import (
     Fields,
     kernel_fields,
@@ -61,7 +61,8 @@ def document(record: TraceRecord, view: View) -> Document:
         for finding in answer.others(result.findings, result.answer if result is shown else None)
         if result is shown or not weight(finding)
     ]
-    blocks: list[Block] = [_files(record), Findings(findings), Heading(f"{shown.file} in detail")]
+    blocks: list[Block] = [_files(record), Findings(findings), *collectives.across_ranks(record, view)]
+    blocks.append(Heading(f"{shown.file} in detail"))
     blocks += _details(shown, view)
     ranks = {result.rank for result in results if result.step_us and not result.truncated} - {None}
     one_job = len(ranks) == len(results) and len({result.world_size for result in results}) == 1
@@ -143,6 +144,7 @@ def _details(result: TraceResult, view: View) -> list[Block]:
     return [
         *_steps(result, view),
         _devices(result),
+        collectives.of_trace(result, view),
         _classes(result),
         _operators("Operators", result.operators, sort, view),
         _operators("Operators by shape", result.operator_shapes, sort, view),

@@ -50,6 +50,8 @@ class Budget:
     part: Ints
     row: Ints
     ns: Ints
+    start: Ints | None = None
+    """When each slice begins, if that was asked for."""
 
     @cached_property
     def by_step(self) -> Ints:
@@ -94,14 +96,14 @@ def blocking_calls(trace: Trace, steps: Steps) -> Mask:
     return blocking
 
 
-def make_budget(trace: Trace, steps: Steps) -> Budget:
+def make_budget(trace: Trace, steps: Steps, with_starts: bool = False) -> Budget:
     """Slice the steps."""
     events = trace.events
     number = np.arange(len(steps), dtype=np.int32)
     free = _Slices(steps.start_ns, steps.end_ns, number, np.full(len(steps), NONE, np.int32))
     part_of = _parts(trace, steps)
     # Growing these in place needs half the memory of joining a list of arrays.
-    step, row, ns = bytearray(), bytearray(), bytearray()
+    step, row, ns, start = bytearray(), bytearray(), bytearray(), bytearray()
 
     def take(blocks: Iterable[_Slices], claims: Mask) -> _Slices:
         """Keep the slices whose rows are marked, and return the others."""
@@ -111,6 +113,7 @@ def make_budget(trace: Trace, steps: Steps) -> Budget:
             mine = slices.where(claimed)
             for column, values in ((step, mine.step), (row, mine.row), (ns, mine.end - mine.start)):
                 column += values.tobytes()
+            start.extend(mine.start.tobytes() if with_starts else b"")
             left.append(slices.where(~claimed))
         return _Slices(*(np.concatenate(column) for column in zip(*left, strict=True)))
 
@@ -133,7 +136,8 @@ def make_budget(trace: Trace, steps: Steps) -> Budget:
         helps |= part_of[:-1] == int(Part.OPERATORS)
     take(_cut(free, nest(events, on_host & ~driving & helps, by_thread=False)), np.ones(len(part_of), bool))
     rows = np.frombuffer(row, np.int32)
-    return Budget(steps, np.frombuffer(step, np.int32), part_of[rows], rows, np.frombuffer(ns, np.int64))
+    times = np.frombuffer(ns, np.int64), np.frombuffer(start, np.int64) if with_starts else None
+    return Budget(steps, np.frombuffer(step, np.int32), part_of[rows], rows, *times)
 
 
 def _parts(trace: Trace, steps: Steps) -> Ints:

@@ -13,7 +13,7 @@ _RAW_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
 class Args(msgspec.Struct, frozen=True, gc=False):
-    """The arguments that link events or describe an allocation, and an operator's inputs as text."""
+    """The arguments that link events or describe an allocation or a collective, and inputs as text."""
 
     external_id: int = field(default=NONE, name="External id")
     sequence: int = field(default=NONE, name="Sequence number")
@@ -30,6 +30,13 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     strides: Raw = field(default=_NULL, name="Input Strides")
     dims: Raw = field(default=_NULL, name="Input Dims")
     old_dims: Raw = field(default=_NULL, name="Input dims")
+    collective: str = field(default="", name="Collective name")
+    elements_in: int = field(default=0, name="In msg nelems")
+    elements_out: int = field(default=0, name="Out msg nelems")
+    dtype: Raw = field(default=_NULL)
+    group_size: int = field(default=0, name="Group size")
+    group_name: Raw = field(default=_NULL, name="Process Group Name")
+    group_ranks: Raw = field(default=_NULL, name="Process Group Ranks")
 
 
 class RawEvent(msgspec.Struct, gc=False):

@@ -74,6 +74,17 @@ class Inputs(NamedTuple):
     strides: list[Any]
 
 
+class Message(NamedTuple):
+    """What NCCL's process group records of a collective. `group` has the group's name and its ranks."""
+
+    name: str
+    elements_in: int
+    elements_out: int
+    dtype: str
+    ranks: int
+    group: str
+
+
 class MemoryEvents(NamedTuple):
     """The `[memory]` events, in file order. A total that was not recorded is `NONE`."""
 
@@ -107,7 +118,7 @@ class Events:
     forward_thread: Ints
     """Positive on the nodes of a backward pass."""
     inputs: Ints
-    """Index into `input_sets`; unless inputs were asked for, only for matrix products and convolutions."""
+    """Index into `input_sets`; unless inputs were asked for, only for products and collectives."""
 
     names: list[str]
     threads: list[tuple[str, str]]
@@ -115,6 +126,8 @@ class Events:
     devices: list[str]
     input_sets: list[Inputs]
     allocations: MemoryEvents
+    messages: dict[int, Message]
+    """By row."""
 
     count: int
     """Events of every phase."""

@@ -1,14 +1,14 @@
 """Compare the ranks of one job."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchgauge import units
 from torchgauge.records.findings import Code, Finding
-from torchgauge.records.trace import StepRow, TraceResult
+from torchgauge.records.trace import LateRank, StepRow, TraceResult
 
 _LEAST_LAG = 0.05
 Floats = NDArray[np.float64]
@@ -20,7 +20,7 @@ def rank_in_name(file: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def straggler(results: list[TraceResult]) -> Finding | None:
+def straggler(results: list[TraceResult], late: Sequence[LateRank] = ()) -> Finding | None:
     """Find the rank that the others wait for, or say in `straggler_unclear` why a difference proves none.
 
     Collectives make every rank's step equally long, so the slow one is that which spends the most time
@@ -33,7 +33,7 @@ def straggler(results: list[TraceResult]) -> Finding | None:
     sizes = {result.world_size for result in results if result.world_size is not None}
     if len(by_rank) < 2 or len(sizes) > 1:
         return None
-    job = _Job(by_rank, max([len(by_rank), *sizes]))
+    job = _Job(by_rank, max([len(by_rank), *sizes]), late)
     found = [each for each in (job.works_longest(), job.waits_least()) if each]
     return min(found, key=lambda each: each.code != Code.STRAGGLER, default=None)
 
@@ -41,8 +41,9 @@ def straggler(results: list[TraceResult]) -> Finding | None:
 class _Job:
     """Times have a row for each rank in hand, and a column for each step that all of them have."""
 
-    def __init__(self, by_rank: dict[int, list[TraceResult]], size: int) -> None:
+    def __init__(self, by_rank: dict[int, list[TraceResult]], size: int, late: Sequence[LateRank]) -> None:
         self.ranks, self.size = list(by_rank), size
+        self.doing = {each.rank: each for each in late if each.doing}
         self.files = [traces[0].file for traces in by_rank.values()]
         steps = _shared([[step for each in traces for step in each.steps] for traces in by_rank.values()])
 
@@ -68,6 +69,13 @@ class _Job:
         doubt = "its step is shorter too, so it may only have started later"
         return self._judge(slow, self.collective, "its collectives take", lag, doubt)
 
+    def _doing(self, rank: int) -> str:
+        if (late := self.doing.get(rank)) is None:
+            return ""
+        return (
+            f" It spends {units.microseconds(late.doing_us or 0)} a step more than the others {late.doing}."
+        )
+
     def _judge(self, slow: int, times: Floats, what: str, lag: Floats, doubt: str) -> Finding | None:
         """`lag` is the part of the rank's difference in `times` that held the others up."""
         least = _LEAST_LAG * np.median(self.step, axis=0)
@@ -86,7 +94,7 @@ class _Job:
             title = "the slowest of the ranks given" if partial else "the straggler"
             missing = " A rank that is missing may be slower still." * partial
             return Code.STRAGGLER.warning(
-                f"Rank {rank} is {title}: {fact}. This rests on {basis}.{missing}",
+                f"Rank {rank} is {title}: {fact}.{self._doing(rank)} This rests on {basis}.{missing}",
                 f"Run `torchgauge diff` on another rank's trace and {file} to see what differs.",
                 {"rank": rank, "file": file, "at_stake_us": float(abs(mine - usual)), **evidence},
             )

@@ -15,7 +15,7 @@ from torchgauge.errors import InputError
 from torchgauge.operators.classes import Class, operator_class
 from torchgauge.traces.columns import NO_TIME, Durations, Integers, Timestamps
 from torchgauge.traces.decode import Args, Decoder, RawEvent
-from torchgauge.traces.events import NONE, Events, Inputs, Kind, MemoryEvents, kind_of
+from torchgauge.traces.events import NONE, Events, Inputs, Kind, MemoryEvents, Message, kind_of
 from torchgauge.traces.scan import Scanner
 from torchgauge.traces.source import CHUNK_BYTES
 
@@ -23,7 +23,7 @@ Key = TypeVar("Key", bound=Hashable)
 Site = tuple[str, str, int | str, int | str, int | str | None]
 _ITEMS_TO_JUDGE_BY = 1000
 _MEMORY = "[memory]"
-_PRODUCTS = (Class.MATMUL, Class.CONVOLUTION)
+_SIZED = (Class.MATMUL, Class.CONVOLUTION, Class.COMMUNICATION)
 _FRAME = re.compile(r"[^\0]*?\.py(?=\(\d+\): )")
 _SEPARATORS = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
@@ -66,7 +66,7 @@ class _Sites(dict[Site, int]):
             name = frame[0].translate(_SEPARATORS) + name[frame.end() :]
         self.kind.append(kind)
         self.keeps_inputs.append(
-            self.all_inputs or (kind == Kind.OPERATOR and operator_class(name) in _PRODUCTS)
+            self.all_inputs or (kind in (Kind.OPERATOR, Kind.ANNOTATION) and operator_class(name) in _SIZED)
         )
         self.name.append(self.names[name])
         self.thread.append(self.threads[str(pid), str(tid)])
@@ -83,7 +83,8 @@ class _Builder:
 
     def __init__(self, scanner: Scanner, inputs: bool) -> None:
         self.scanner = scanner
-        self.count = 0
+        self.count = self.rows = 0
+        self.messages: dict[int, Message] = {}
         self.has_phases = False
         self.sites = _Sites(inputs)
         self.input_sets: _Numbering[bytes] = _Numbering()
@@ -110,6 +111,8 @@ class _Builder:
         self.external_id.add([each.external_id for each in args])
         self.sequence.add([each.sequence for each in args])
         self.forward_thread.add([each.forward_thread for each in args])
+        self.messages |= {row: _message(a) for row, a in enumerate(args, self.rows) if a.collective}
+        self.rows += len(args)
         kept = compress(args, map(sites.keeps_inputs.__getitem__, found))
         self.inputs.add([self.input_sets[_inputs_text(each)] for each in kept])
 
@@ -163,6 +166,7 @@ class _Builder:
             devices=list(sites.devices),
             input_sets=[_parse_inputs(text) for text in self.input_sets],
             allocations=MemoryEvents(memory_time[dated], *memory[dated].T),
+            messages=self.messages,
             count=self.count,
             categories={name: int(n) for name, n in zip(sites.categories, categories, strict=True)},
             truncated=scanner.truncated,
@@ -189,6 +193,17 @@ def _member(scanner: Scanner, key: str, shape: Any) -> Any:
         return msgspec.json.decode(scanner.metadata[key], type=shape, strict=False)
     except (KeyError, msgspec.DecodeError):
         return None
+
+
+def _message(args: Args) -> Message:
+    dtype, name, ranks = (
+        bytes(each).decode(errors="replace") for each in (args.dtype, args.group_name, args.group_ranks)
+    )
+    sizes = (
+        each if 0 <= each < 1 << 62 else 0 for each in (args.elements_in, args.elements_out, args.group_size)
+    )
+    elements_in, elements_out, size = sizes
+    return Message(args.collective, elements_in, elements_out, dtype.strip('"'), size, name + ranks)
 
 
 def _inputs_text(args: Args) -> bytes:

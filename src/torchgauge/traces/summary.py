@@ -8,10 +8,12 @@ from torchgauge.records.findings import Code
 from torchgauge.records.trace import TraceResult
 from torchgauge.traces import tables
 from torchgauge.traces.budget import make_budget
+from torchgauge.traces.collectives import collective_rows, find_calls
 from torchgauge.traces.diagnosis import diagnose
 from torchgauge.traces.events import GPU_WORK, Kind
 from torchgauge.traces.intervals import union
 from torchgauge.traces.lines import line_of, lines_of_frames
+from torchgauge.traces.matching import RankCalls, rank_calls
 from torchgauge.traces.memory import memory_curves
 from torchgauge.traces.model import Trace
 from torchgauge.traces.modules import module_rows
@@ -19,11 +21,24 @@ from torchgauge.traces.soundness import soundness
 from torchgauge.traces.steps import find_steps, unmarked
 
 
-def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: bool = False) -> TraceResult:
-    """Make every table and finding. `by_shape` needs a trace loaded with its inputs."""
+def summarise(
+    trace: Trace,
+    file: str,
+    *,
+    step: str | None = None,
+    by_shape: bool = False,
+    job: list[RankCalls] | None = None,
+) -> TraceResult:
+    """Make every table and finding. `by_shape` needs a trace loaded with its inputs.
+
+    A `job` is given this trace's collectives, to be matched with those of other ranks.
+    """
     events = trace.events
     steps = find_steps(trace, step, file)
-    budget = make_budget(trace, steps)
+    calls = find_calls(trace)
+    budget = make_budget(trace, steps, with_starts=bool(calls) and job is not None)
+    if job is not None:
+        job.append(rank_calls(trace, file, budget, calls))
     count = max(len(steps), 1)
     first, last = trace.span_ns
     costs = diagnose(trace, budget)
@@ -66,6 +81,7 @@ def summarise(trace: Trace, file: str, *, step: str | None = None, by_shape: boo
         kernels=tables.kernel_rows(trace),
         copies=tables.kernel_rows(trace, kinds=(Kind.MEMCPY, Kind.MEMSET)),
         accelerator_work=tables.kernel_rows(trace, kinds=(Kind.ACCELERATOR,)),
+        collectives=collective_rows(trace, calls),
         annotations=tables.range_rows(trace, Kind.ANNOTATION),
         runtime_calls=tables.range_rows(trace, Kind.RUNTIME),
         modules=module_rows(trace),
