@@ -7,6 +7,7 @@ from statistics import fmean
 
 from torchgauge import units
 from torchgauge.records.answer import weight
+from torchgauge.records.findings import Code
 from torchgauge.records.rows import KernelRow, OperatorRow
 from torchgauge.records.trace import DeviceRow, StepRow, TraceRecord, TraceResult
 from torchgauge.reports import answer, collectives
@@ -55,10 +56,12 @@ def document(record: TraceRecord, view: View) -> Document:
         return Document(result.file, summary, [Findings(findings), *_details(result, view)], _context(result))
     # In a job's ranks the same finding recurs, so its advice is given once.
     shown = next((each for each in results if each.file == record.straggler), results[0])
+    # The advice about communication is to pass all ranks' traces, which has been done.
+    said = None if shown.answer and shown.answer.code == Code.EXPOSED_COMMUNICATION else shown.answer
     findings += [
         (result.file, finding)
         for result in results
-        for finding in answer.others(result.findings, result.answer if result is shown else None)
+        for finding in answer.others(result.findings, said if result is shown else None)
         if result is shown or not weight(finding)
     ]
     blocks: list[Block] = [_files(record), Findings(findings), *collectives.across_ranks(record, view)]
@@ -71,7 +74,7 @@ def document(record: TraceRecord, view: View) -> Document:
         size = results[0].world_size or 0
         among = f" among the {len(ranks)} of {size} ranks given" if len(ranks) < size else ""
         summary.append(f"No rank stands out as the straggler{among}.")
-    summary += answer.sentences(shown.answer, f"{shown.file}: ")
+    summary += answer.sentences(said, f"{shown.file}: ")
     summary += [f"{shown.file}: {sentence}" for sentence in _summary(shown)]
     layers = [
         (name, [each.parts_us.get(part, 0.0) for each in results]) for part, name in PART_TITLES.items()

@@ -32,11 +32,12 @@ _OPERATIONS = {
 }
 # c10::ScalarType's names, by which NCCL's records give a dtype
 _SCALAR_BYTES = {
-    "Double": 8, "Long": 8, "UInt64": 8, "Float": 4, "Int": 4, "UInt32": 4, "Half": 2, "BFloat16": 2, "Short": 2,
-    "UInt16": 2, "ComplexDouble": 16, "ComplexFloat": 8, "ComplexHalf": 4,
+    "Double": 8, "Long": 8, "UInt64": 8, "Float": 4, "Int": 4, "UInt32": 4, "Half": 2, "BFloat16": 2,
+    "Short": 2, "UInt16": 2, "ComplexDouble": 16, "ComplexFloat": 8, "ComplexHalf": 4,
 }  # fmt: skip
 _ROOTED = {"gather": "all_gather", "scatter": "reduce_scatter"}
 _NODE_RANKS = 8
+UNKNOWN_GROUP = "unknown"
 
 
 class CollectiveCall(NamedTuple):
@@ -78,6 +79,8 @@ def _call(trace: Trace, row: int, described: int, backend: int, operator: int) -
     name = _operation([message.name if message else "", *names]) or short_name(names[-1])
     if message and name != "barrier":
         return CollectiveCall(row, name, _bytes_of(message), message.ranks or None, message.group)
+    if len(names) == 1 and backend < 0:  # it was launched before the capture, or from a graph
+        return CollectiveCall(row, name, None, None, UNKNOWN_GROUP)
     sizes, given = _tensor_bytes(trace, operator), _tensor_bytes(trace, backend)
     ranks, nbytes = events.world_size, sum(given) or max(sizes, default=0)
     if name in ("all_gather", "reduce_scatter"):
@@ -85,7 +88,7 @@ def _call(trace: Trace, row: int, described: int, backend: int, operator: int) -
             ranks, nbytes = max(sizes) // min(sizes), max(sizes)
         elif name == "all_gather":  # only this rank's part is known
             nbytes *= ranks or 0
-    group = message.group if message else "" if ranks == events.world_size else "unknown"
+    group = message.group if message else "" if ranks == events.world_size else UNKNOWN_GROUP
     return CollectiveCall(row, name, nbytes if nbytes and name != "barrier" else None, ranks, group)
 
 

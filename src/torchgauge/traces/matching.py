@@ -15,7 +15,7 @@ import numpy as np
 from torchgauge.operators.classes import STEP_MARK, Class
 from torchgauge.records.trace import LateRank, MatchedCollective, TraceResult
 from torchgauge.traces.budget import Budget, Part
-from torchgauge.traces.collectives import CollectiveCall, bus_bytes
+from torchgauge.traces.collectives import UNKNOWN_GROUP, CollectiveCall, bus_bytes
 from torchgauge.traces.events import Kind
 from torchgauge.traces.model import Trace
 from torchgauge.traces.modules import ANNOTATION_PREFIX
@@ -54,7 +54,7 @@ class RankCalls:
 def rank_calls(trace: Trace, file: str, budget: Budget, calls: list[CollectiveCall]) -> RankCalls:
     """`budget` must have the start of each slice."""
     events, steps, found = trace.events, budget.steps, RankCalls(file)
-    calls = [each for each in calls if each.name != "send_recv" and each.group != "unknown"]
+    calls = [each for each in calls if each.name != "send_recv" and each.group != UNKNOWN_GROUP]
     if not calls:
         return found
     rows = np.array([each.row for each in calls])
