@@ -42,6 +42,7 @@ BRIEF = {
     "bench": {"rounds": 2, "budget": 0.02, "warmup": 0, "max_warmup": 0.05, "threads": 1},
     "profile": {"rounds": 2, "budget": 0.02, "warmup": 0, "steps": 2, "threads": 1},
     "estimate": {},
+    "tune": {"time": 25, "threads": 1},
 }
 BRIEF_PYTHON = f"""
 import functools, torchgauge
@@ -128,7 +129,7 @@ def run_command(line, folder):
             words[end:end] = [*brief, "--strict"]
         words = ["-m", "torchgauge", *words]
     if program == "pytest":
-        words = ["-m", "pytest", *words]
+        words = ["-m", "pytest", "-p", "torchgauge.testing.plugin", "--torchgauge-quick", *words]
     done = execute(words, folder)
     # Whether the gate passes depends on the machine's speed.
     allowed = {0, 1} if "--fail-above" in words else {1} if "# exits with 1" in line else {0}
