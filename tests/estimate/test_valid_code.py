@@ -376,3 +376,26 @@ def test_a_pretrained_model_trains_without_kernels_from_the_hub(capture, operato
         return lambda: net(ids, labels=ids).loss.backward()
 
     assert operators(capture(setup))["silu_backward"] == 1
+
+
+@pytest.mark.parametrize("on", ["cpu", "t4"])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad])
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_gradient_costs_its_rows_and_not_the_table(capture, layer, optimizer, on):
+    def setup():
+        with torch.device("cpu" if on == "cpu" else "cuda"):
+            table, ids = layer(1_000_000, 64, sparse=True), torch.randint(1_000_000, (256, 8))
+        updater = optimizer(table.parameters())
+
+        def step():
+            for _ in range(2):
+                table(ids).square().sum().backward()
+            assert table.weight.grad.is_sparse and table.weight.grad._nnz() == 2 * 2048
+            updater.step()
+            updater.zero_grad()
+
+        return step
+
+    log = capture(setup, on)
+    assert 2048 * 256 <= max(each.nbytes for each in log.allocations if each.born >= 0) <= 2 * 2048 * 256
+    assert sum(work.bytes for work in works(log)) < 1_000_000 * 256 / 2

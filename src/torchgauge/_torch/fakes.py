@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 Operator = torch._ops.OpOverload
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, NotImplementedError)
-unwatched = torch._C.DisableTorchFunction
+unwatched, watched = torch._C.DisableTorchFunction, torch._C._EnableTorchFunction
 
 
 def unbacked_storage(nbytes: int) -> torch.UntypedStorage:
@@ -53,7 +53,7 @@ def composite_kernel(operator: Operator) -> Callable[..., Any] | None:
 
 
 def spelled_out(operator: Operator) -> Callable[..., Any]:
-    """The C++ kernel that every device runs for an operator with a derivative of its own.
+    """The kernel that every device runs for an operator with a derivative of its own.
 
     Only for those that do nothing but call other operators: a write to a fake tensor ends the process.
     """

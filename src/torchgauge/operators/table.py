@@ -47,13 +47,12 @@ class Known(NamedTuple):
 
 # These only call other operators, or are priced by a tag of their schema, or are not priced.
 _WITHOUT_FORMULA = {
-    Class.MATMUL: """bilinear _trilinear einsum tensordot addr outer ger inner mkldnn_linear _linear_pointwise
+    Class.MATMUL: """bilinear _trilinear einsum tensordot outer ger inner mkldnn_linear _linear_pointwise
         _mkl_linear""",
     Class.POINTWISE: """acosh angle asinh atanh copysign deg2rad divide dropout float_power fmax fmin frexp
-        gcd hardshrink heaviside hypot i0 igamma igammac lcm ldexp log_sigmoid logaddexp2 _masked_scale
-        multiply mvlgamma nextafter polygamma prelu rad2deg rrelu selu sinc softshrink subtract __ilshift__
-        __irshift__ __ixor__""",
-    Class.REDUCTION: "argsort mode nanmean _unique linalg__powsum",
+        gcd heaviside hypot i0 igamma igammac lcm ldexp log_sigmoid logaddexp2 multiply mvlgamma nextafter
+        polygamma prelu rad2deg rrelu selu sinc subtract __ilshift__ __irshift__ __ixor__""",
+    Class.REDUCTION: "argsort nanmean linalg__powsum",
     Class.COPY: """concat contiguous _copy_from item is_nonzero pad pin_memory tile to _to_cpu type_as
         flatten_dense_tensors to_padded_tensor pad_sequence _nested_from_padded
         _nested_tensor_from_tensor_list _jagged_to_padded_dense _padded_dense_to_jagged""",

@@ -8,11 +8,11 @@ from unittest import mock
 
 import torch
 
-from torchgauge._torch import overrides
+from torchgauge._torch import overrides, sparse
 from torchgauge._torch.control_flow import plain_control_flow
 from torchgauge._torch.cuda_attention import answering_for_kernels
 from torchgauge._torch.cuda_kernels import cuda_routes
-from torchgauge._torch.fakes import spelled_out
+from torchgauge._torch.fakes import Operator, spelled_out, watched
 from torchgauge._torch.fast_paths import FastPaths
 from torchgauge._torch.flex import flex_attention
 from torchgauge.estimates.capture.attention import Attention
@@ -29,7 +29,7 @@ _aten = torch.ops.aten
 # These have no kernel of their own, so the log shows the operators that they call.
 _SPELLED_OUT = (
     _aten._trilinear, _aten.affine_grid_generator, _aten.block_diag, _aten.conv_tbc, _aten.dist, _aten.rot90,
-    _aten.masked_scatter_backward, _aten.soft_margin_loss_backward,
+    _aten.masked_scatter_backward,
 )  # fmt: skip
 _ENVIRONMENT = {
     # Modes belong to one thread, and transformers would load a checkpoint, for real, in others.
@@ -48,6 +48,11 @@ def pretend_machine(
     def has_values(tensor: torch.Tensor) -> bool:
         return ledger.note(tensor).values is Values.EXACT
 
+    def in_python(operator: Operator, args: Any, kwargs: Any) -> Any:
+        with watched(), placement.resumed(), operators:
+            return spelled_out(operator)(*args, **kwargs)
+
+    operators.guests["torch_nn"] = in_python  # such as the chunked linear layer with its loss
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         fast_paths, attention = FastPaths(ledger.on_gpu), Attention(device.architecture, ledger)
@@ -55,6 +60,7 @@ def pretend_machine(
             operator: spelled_out(operator)
             for operator in (*(each.default for each in _SPELLED_OUT), _aten.linalg_pinv.atol_rtol_tensor)
         }
+        operators.routes[_aten._embedding_bag_backward.default] = sparse.bag_backward
         if ledger.gpu:
             operators.details = attention.details()
             routes = cuda_routes(ledger.on_gpu, attention.run)

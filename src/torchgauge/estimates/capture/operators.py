@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from torchgauge._torch import sparse
 from torchgauge._torch.fakes import Operator, TorchDispatchMode, unwatched
 from torchgauge.estimates.capture.accesses import Accesses, accesses
 from torchgauge.estimates.capture.calls import Facts, facts_of, in_order, spec_of, tensors_in, without_values
@@ -43,7 +44,8 @@ class Operators(TorchDispatchMode):
     """Runs and logs each operator.
 
     Attributes:
-        routes: Python definitions of operators in terms of others, which the log then shows.
+        routes: Definitions of operators in terms of others, which the log then shows. One may decline a
+            call with `NotImplemented`.
         details: By operator, what completes a call from its real arguments.
         guests: By namespace, functions that take over its operators.
         observers: Each is told of every event, with the tensors in the order of its operands.
@@ -108,7 +110,8 @@ class Operators(TorchDispatchMode):
                 return guest(func, args, kwargs)
             if route := self.routes.get(func) or facts.composite:
                 with self:
-                    return route(*args, **kwargs)
+                    if (result := route(*args, **kwargs)) is not NotImplemented:
+                        return result
             if facts.name.startswith(("c10d::", "_c10d_functional::")):
                 raise CannotCapture(
                     f"{user_line()[0]} communicates with other processes ({facts.name}), and an estimate "
@@ -127,6 +130,12 @@ class Operators(TorchDispatchMode):
         device = kwargs.get("device") or (tensors[0].device if tensors else None)
         if device is not None and device.type == "meta":
             return func(*args, **kwargs)
+        if facts.name == "aten::_sparse_coo_tensor_with_dims_and_tensors" or any(each.is_sparse for each in tensors):
+            if facts.name in sparse.WITHOUT_WORK:
+                return func(*args, **kwargs)
+            with self:
+                if (result := sparse.on_sparse_rows(func, tensors, args, kwargs)) is not NotImplemented:
+                    return result
         if any(each.layout != torch.strided or each.is_nested or each.is_quantized for each in tensors) or (
             kwargs.get("layout") not in (None, torch.strided) or facts.name.startswith(_NOT_DENSE)
         ):

@@ -155,6 +155,10 @@ def _grouped_mm(specs: Any) -> Any:
 # For operators whose shapes torch has no rule for, or a rule that refuses dtypes which the kernels take.
 _RULES: dict[str, Callable[[Any], Any]] = {
     "aten::histc": lambda specs: TensorSpec((specs[1],), specs[0].dtype),
+    "aten::multilabel_margin_loss_forward": lambda specs: (
+        TensorSpec(() if specs[2] else specs[0].shape[:-1], specs[0].dtype),
+        TensorSpec(specs[1].shape, specs[0].dtype),
+    ),
     "aten::_grouped_mm": _grouped_mm,
     "aten::_thnn_fused_gru_cell": _gru_cell,
     "aten::_thnn_fused_gru_cell_backward": _gru_cell_backward,

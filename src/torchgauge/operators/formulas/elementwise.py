@@ -23,7 +23,9 @@ _STYLES = {
         hardtanh hardtanh_backward relu6 leaky_relu leaky_relu_backward _prelu_kernel _prelu_kernel_backward \
         hardswish hardswish_backward hardsigmoid hardsigmoid_backward sigmoid_backward tanh_backward \
         bitwise_and bitwise_or bitwise_xor bitwise_not __and__ __or__ __xor__ __iand__ __ior__ __lshift__ \
-        __rshift__ nan_to_num complex native_dropout_backward conj_physical _conj_physical",
+        __rshift__ nan_to_num complex native_dropout_backward conj_physical _conj_physical hardshrink \
+        hardshrink_backward softshrink softshrink_backward rrelu_with_noise rrelu_with_noise_backward \
+        _masked_scale linalg_cross addr",
     ),
     "compare": (1, _COMPARISONS),
     "select": (1, "where masked_fill tril triu"),
@@ -84,7 +86,8 @@ def _result(call: Call) -> TensorSpec:
 @prices(Class.POINTWISE, " ".join(names for _, names in _STYLES.values()))
 @prices(
     Class.REDUCTION,
-    "mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward",
+    "mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward \
+    soft_margin_loss_backward",
 )
 def pointwise(call: Call) -> Work:
     name, result = short_name(call).strip("_"), _result(call)
@@ -177,7 +180,7 @@ def _made(call: Call) -> TensorSpec:
 @prices(
     Class.POINTWISE,
     "fill zero zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full arange linspace \
-    eye",
+    eye logspace tril_indices triu_indices",
 )
 @prices(Class.VIEW, "scalar_tensor")
 def fill(call: Call) -> Work:
@@ -188,7 +191,7 @@ def fill(call: Call) -> Work:
 @prices(
     Class.POINTWISE,
     "bernoulli uniform rand rand_like random randint randint_like normal randn randn_like exponential \
-    randperm",
+    randperm cauchy geometric log_normal poisson binomial _standard_gamma _sample_dirichlet",
 )
 def random(call: Call) -> Work:
     made, name = _made(call), short_name(call)

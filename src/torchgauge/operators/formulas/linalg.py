@@ -78,7 +78,7 @@ def householder(call: Call) -> Work:
     return _factorization(call, matrix, flops, 2, 1.5, name == "linalg_lstsq")
 
 
-@prices(Class.MATMUL, "_linalg_svd")
+@prices(Class.MATMUL, "_linalg_svd linalg_polar")
 def singular_values(call: Call) -> Work:
     matrix, full, vectors = call.args[0], call.arg(1, False), call.arg(2, True)
     long, short = _sides(matrix)
@@ -88,13 +88,13 @@ def singular_values(call: Call) -> Work:
     return _factorization(call, matrix, flops, 1.2, 10, 4)
 
 
-@prices(Class.MATMUL, "_linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals linalg_matrix_exp")
+@prices(Class.MATMUL, "_linalg_eigh linalg_matrix_sqrth linalg_eig _linalg_eigvals linalg_eigvals linalg_matrix_exp")
 def eigenvalues(call: Call) -> Work:
     matrix, name = call.args[0], short_name(call)
     cube = matrix.shape[-1] ** 3
     if name == "linalg_matrix_exp":
         return _factorization(call, matrix, 16 * cube, 1, 1 / 16, 10)
-    if name == "_linalg_eigh":
+    if name in ("_linalg_eigh", "linalg_matrix_sqrth"):
         vectors = call.arg(2, True)
         return _factorization(
             call, matrix, (9 if vectors else 4 / 3) * cube, 1 if vectors else 3, 3, 2 * vectors

@@ -67,7 +67,7 @@ def _placed(call: Call) -> int:
     Class.COPY,
     "constant_pad_nd slice_backward select_backward diagonal_backward unfold_backward diag_embed",
 )
-@prices(Class.INDEXING, "slice_scatter select_scatter as_strided_scatter")
+@prices(Class.INDEXING, "slice_scatter select_scatter as_strided_scatter diagonal_scatter")
 def fill_then_copy(call: Call) -> Work:
     x = call.args[0]
     output = _placed(call) * item_bytes(x.dtype) + x.nbytes
@@ -82,7 +82,7 @@ def fill_then_copy(call: Call) -> Work:
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d \
     replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward \
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward \
-    _transform_bias_rescale_qkv",
+    _transform_bias_rescale_qkv lu_unpack _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward",
 )
 def rearrange(call: Call) -> Work:
     x = call.args[0]
@@ -91,6 +91,17 @@ def rearrange(call: Call) -> Work:
     return Work(
         "copy", 0.0, x.nbytes, output, x.dtype, elements, "", "strided", x.shape[-1] if x.shape else 1
     )
+
+
+@prices(
+    Class.COPY,
+    "alias_copy as_strided_copy diagonal_copy expand_copy narrow_copy permute_copy select_copy slice_copy \
+    squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy",
+)
+def copy_of_view(call: Call) -> Work:
+    x = call.args[0]
+    size = written(call, x.nbytes)
+    return Work("copy", 0.0, min(size, x.nbytes), size, x.dtype, size // item_bytes(x.dtype), "", "strided")
 
 
 @prices(Class.COPY, "roll")
@@ -140,6 +151,15 @@ def embedding_bag(call: Call) -> Work:
     return Work("index", float(elements), read, offsets.numel * row, table.dtype, elements, "rows")
 
 
+@prices(Class.INDEXING, "embedding_renorm _embedding_bag_per_sample_weights_backward")
+def visit_rows(call: Call) -> Work:
+    """Sums over the table's row for each index."""
+    table, index = call.args[:2] if "renorm" in call.name else call.args[1:3]
+    elements = index.numel * table.shape[1]
+    moved = elements * item_bytes(table.dtype)
+    return Work("index", 2.0 * elements, moved + index.nbytes, moved, table.dtype, elements, "rows")
+
+
 @prices(Class.INDEXING, "embedding_dense_backward _embedding_bag_dense_backward _embedding_bag_backward")
 def embedding_backward(call: Call) -> Work:
     """Clears a gradient as large as the table, then adds a row per index."""
@@ -187,8 +207,8 @@ def scatter(call: Call) -> Work:
     )  # fmt: skip
 
 
-@prices(Class.INDEXING, "nonzero isin")
-@prices(Class.REDUCTION, "bincount histc")
+@prices(Class.INDEXING, "nonzero nonzero_static isin")
+@prices(Class.REDUCTION, "bincount histc histogram")
 def search(call: Call) -> Work:
     x = call.args[0]
     return Work("index", 0.0, total_bytes(call.inputs), written(call, 0), x.dtype, x.numel, kernels=2)

@@ -15,6 +15,8 @@ def _leading(matrix: TensorSpec) -> int:
 
 
 def _product(call: Call, left: TensorSpec, right: TensorSpec, batch: int, m: int, n: int, k: int) -> Work:
+    if not batch * m * n * k:
+        return Work("copy", 0.0, 0, written(call, 0), left.dtype, batch * m * n, "fill")
     transposed = short_name(call) == "linear"
     along_k = left.steps[-1] == 1, transposed or len(right.shape) < 2 or right.steps[-2] == 1
     shape = Product(batch, m, n, k, leading=(_leading(left), _leading(right), n), along_k=along_k)
@@ -181,7 +183,9 @@ def _recurrent(call: Call, weights: list[TensorSpec], state: TensorSpec, cells: 
     sequence = call.args[0]
     matrices = [weight for weight in weights if len(weight.shape) == 2]
     tokens, batch = sequence.numel // sequence.shape[-1], state.shape[-2]
-    passes = 2 if call.name.endswith("backward") else 1
+    backward = call.name.endswith("backward")
+    frozen = call.name == "aten::_cudnn_rnn_backward" and not call.arg(21, (True,) * 4)[3]
+    passes = 2 if backward and not frozen else 1
     gates, steps = matrices[0].shape[0], math.ceil(tokens / batch) * cells
     flops = 2.0 * tokens * sum(matrix.numel for matrix in matrices) * passes
     return Work(
@@ -191,7 +195,7 @@ def _recurrent(call: Call, weights: list[TensorSpec], state: TensorSpec, cells: 
         written(call, tokens * state.shape[-1] * item_bytes(sequence.dtype)),
         sequence.dtype,
         tokens * gates * cells,
-        style="backward" if passes == 2 else "",
+        style="backward" if backward else "",
         kernels=2 * steps,
         geometry=Product(1, batch, gates, state.shape[-1], repeats=steps),
     )

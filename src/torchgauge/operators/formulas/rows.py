@@ -23,7 +23,7 @@ def _reduced_dims(call: Call, x: TensorSpec) -> list[int]:
 @prices(
     Class.REDUCTION,
     "sum mean nansum prod amax amin aminmax max min argmax argmin any all count_nonzero norm \
-    linalg_vector_norm var std var_mean std_mean logsumexp equal _is_all_true _is_any_true trace",
+    linalg_vector_norm var std var_mean std_mean logsumexp equal allclose _is_all_true _is_any_true trace",
 )
 def reduction(call: Call) -> Work:
     x, name = call.args[0], short_name(call)
@@ -45,7 +45,7 @@ def reduction(call: Call) -> Work:
     )  # fmt: skip
 
 
-@prices(Class.REDUCTION, "cumsum cumprod cummax cummin logcumsumexp")
+@prices(Class.REDUCTION, "cumsum cumprod cummax cummin logcumsumexp renorm segment_reduce _segment_reduce_backward")
 def scan(call: Call) -> Work:
     x = call.args[0]
     return Work("reduction", float(x.numel), x.nbytes, written(call, x.nbytes), x.dtype, x.numel, "scan")
@@ -62,6 +62,43 @@ def loss(call: Call) -> Work:
     style = "pow" if "entropy" in call.name or "margin" in call.name else ""
     read = total_bytes(call.inputs) + x.nbytes
     return Work("pointwise", 3.0 * x.numel, read, x.nbytes, x.dtype, x.numel, style, kernels=2)
+
+
+@prices(
+    Class.REDUCTION,
+    "multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward",
+)
+def margin_loss(call: Call) -> Work:
+    """Compares each row's target with every class. Rows with several targets take a multiple of that."""
+    x = call.args["backward" in call.name]
+    return Work(
+        "reduction", 3.0 * x.numel, total_bytes(call.inputs), written(call, x.nbytes), x.dtype, x.numel,
+        row=x.shape[-1] if x.shape else 1, kernels=2,
+    )  # fmt: skip
+
+
+@prices(Class.REDUCTION, "_ctc_loss _ctc_loss_backward")
+def alignment_loss(call: Call) -> Work:
+    """Sums three exponentials for each frame and each position in the target, blanks included."""
+    backward = "backward" in call.name
+    scores, table = call.args[backward], call.args[6] if backward else (call.outputs or ())[1]
+    elements = 4 * table.numel + scores.numel * backward
+    return Work(
+        "softmax", 3.0 * elements, total_bytes(call.inputs), written(call, 0), scores.dtype, elements, "",
+        "strided", kernels=2 + 3 * backward, scratch_bytes=table.nbytes * backward,
+    )  # fmt: skip
+
+
+@prices(Class.REDUCTION, "_cdist_forward _cdist_backward _pdist_forward _pdist_backward")
+def distances(call: Call) -> Work:
+    """Visits every coordinate of every pair, with no matrix product."""
+    backward = "backward" in call.name
+    points, pairs = call.args[backward], call.args[0] if backward else (call.outputs or ())[0]
+    steps = pairs.numel * points.shape[-1]
+    return Work(
+        "reduction", 3.0 * steps, total_bytes(call.inputs), written(call, 0), points.dtype, steps, "norm",
+        row=points.shape[-1],
+    )  # fmt: skip
 
 
 @prices(
@@ -164,12 +201,13 @@ def pool(call: Call) -> Work:
     Class.REDUCTION,
     "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d \
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward \
-    adaptive_max_pool3d_backward",
+    adaptive_max_pool3d_backward fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_backward \
+    fractional_max_pool3d_backward",
 )
 def adaptive_pool(call: Call) -> Work:
     backward = "backward" in call.name
     image = call.args[backward]
-    sides = call.args[1]
+    sides = call.args[2 if "fractional" in call.name else 1]
     pooled = call.args[0].numel if backward else math.prod(image.shape[: -len(sides)]) * math.prod(sides)
     return _window(call, image, pooled, max(image.numel / pooled, 1.0))
 
