@@ -67,6 +67,7 @@ OTHERS = {
     **{f"Lazy{kind}{dims}d": plain(f"Lazy{kind}{dims}d", (2, 3, *[4] * dims))
        for kind in ("BatchNorm", "InstanceNorm") for dims in (1, 2, 3)},
     **{f"MaxUnpool{dims}d": unpooling(dims) for dims in (1, 2, 3)},
+    "TransformerDecoder": lambda: (nn.TransformerDecoder(nn.TransformerDecoderLayer(16, 2, 8), 2), floats(5, 2, 16), floats(7, 2, 16)),
     "LazyLinear": plain("LazyLinear", (4, 6), 5),
     "Unflatten": plain("Unflatten", (4, 6), 1, (2, 3)),
     "Fold": plain("Fold", (2, 12, 9), 4, 2),

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn.parallel import comm
 
 from torchgauge.estimates.capture.placement import CUDA, LegacyType
 from torchgauge.estimates.capture.reads import CannotCapture
@@ -211,6 +212,9 @@ def pretend_cuda(device: Device, ledger: Ledger, wait: Callable[[], object]) -> 
         mock.patch.object(torch, "Generator", _CpuGenerators("Generator", (), {})),
         mock.patch.object(torch.serialization, "default_restore_location", restore),
         mock.patch.object(torch.nn.RNNBase, "flatten_parameters", _giving(None)),
+        # `DataParallel`, on the one GPU
+        mock.patch.object(comm, "scatter", lambda tensor, *_, **__: (tensor.cuda(),)),
+        mock.patch.object(comm, "gather", lambda tensors, dim=0, *_, **__: torch.cat(tuple(tensors), dim)),
     ):
         yield questions
 

@@ -18,6 +18,15 @@ CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _TENSOR: Any = torch.Tensor
 
 
+def _stored(tensor: Any) -> list[torch.Tensor]:
+    """The tensor, or those that a wrapper subclass keeps its data in."""
+    if has_storage(tensor):
+        return [tensor]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    parts = (getattr(tensor, name) for name in names)
+    return [each for part in parts if isinstance(part, torch.Tensor) for each in _stored(part)]
+
+
 class LegacyType(type):
     """Makes stand-ins for `torch.cuda.FloatTensor` and its kin, which are classes, as annotations need."""
 
@@ -131,10 +140,14 @@ class Placement(TorchFunctionMode):
                 kwargs["device"] = _CPU
             elif not isinstance(target, torch.Tensor):
                 args = (_CPU, *args[1:])
-            if has_storage(tensor) and requested != self._ledger.on_gpu(tensor):
+            if any(requested != self._ledger.on_gpu(each) for each in _stored(tensor)[:1]):
                 kwargs["copy"] = True
                 args = args[:2] if isinstance(target, torch.Tensor) else args[:3]
-        return self._call(_TENSOR.to, (tensor, *args), kwargs, requested)
+        result = self._call(_TENSOR.to, (tensor, *args), kwargs, requested)
+        if requested is not None and not has_storage(result):
+            for part in _stored(result):  # A wrapper sees no reason to move its offsets from CPU to CPU.
+                self._ledger.note(part).on_gpu = requested
+        return result
 
     def _type(self, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is None:
