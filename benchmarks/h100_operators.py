@@ -69,7 +69,7 @@ def _kernels(call: Call, work: Work) -> Iterator[Key]:
     """The call, and the operators inside it that its price includes."""
     name, result = short_name(call), _sizes(*(call.outputs or ())[:1])
     if name in ("slice_backward", "select_backward", "constant_pad_nd"):
-        yield from (_key("fill", result), _key("copy", _sizes(call.args[0])))
+        yield from [_key("copy", _sizes(call.args[0])), _key("fill", result)][: work.kernels]
         return
     name = "copy" if name == "pow" and call.arg(1) == 1 else name
     family = _FAMILIES.get(name, name)

@@ -102,9 +102,17 @@ def as_measured() -> Iterator[None]:
     torch 2.11 had no fused float32 attention for grouped queries (two steps of Qwen2). transformers 5.17 did
     not make T5's position bias contiguous, so its self-attention was not fused.
     """
+    import torch
+
     from torchgauge._torch import cuda_attention
 
     with contextlib.ExitStack() as stack:
+        # Building a step sets these. The older flags go back first, since they also set the newer ones.
+        backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+        for backend in backends:
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        stack.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", False)
+        stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
         stack.enter_context(mock.patch.object(cuda_attention, "efficient_kernel_groups_heads", lambda: False))
         with contextlib.suppress(ImportError, AttributeError):
             from transformers.integrations import sdpa_attention

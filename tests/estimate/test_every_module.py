@@ -114,7 +114,7 @@ class Products(TorchDispatchMode):
         kwargs, aten = kwargs or {}, torch.ops.aten
         if any(kind.__name__ == "NestedTensor" for kind in types):
             return NotImplemented
-        if func.overloadpacket is aten._trilinear or func.namespace == "torch_nn":
+        if func.overloadpacket in (aten._trilinear, aten.linear, aten.matmul) or func.namespace == "torch_nn":
             with self:
                 return spelled_out(func)(*args, **kwargs)
         result, name = func(*args, **kwargs), func.overloadpacket.__name__.rstrip("_")
@@ -142,7 +142,9 @@ def check(run, step, shapes, flops):
     priced = PricedStep(run.step(Step(lambda: found.extend(step())), warm_up=False), devices.find("h100-sxm"))
     works = [priced.works[event.call] for event in priced.log.events]
     assert found == shapes and priced.timeline().total_s >= 0
-    assert not [call.name for call, work in zip(priced.log.calls, priced.works, strict=True) if work.kind == "unknown"]
+    assert not [
+        call.name for call, work in zip(priced.log.calls, priced.works, strict=True) if work.kind == "unknown"
+    ]
     # In backward, fused attention computes its scores again, and cuDNN the gradient of the first state.
     fused = [work.geometry for work in works if work.kind == "attention" and work.geometry.backward]
     ours = sum(work.matrix_flops for work in works) - sum(2 * each.scores * each.width for each in fused)
@@ -198,6 +200,12 @@ def test_the_other_modules_and_inputs_have_them_too(name):
 
 
 def test_no_module_is_left_out():
-    classes = {name for name, each in vars(nn).items() if isinstance(each, type) and issubclass(each, nn.Module)}
+    classes = {
+        name for name, each in vars(nn).items() if isinstance(each, type) and issubclass(each, nn.Module)
+    }
     tested = {info.module_cls.__name__ for info in module_db} | {name.split()[0] for name in OTHERS}
-    assert {name for name in classes - tested if "forward" in vars(getattr(nn, name))} <= {"Module", "ModuleList", "ModuleDict"}
+    assert {name for name in classes - tested if "forward" in vars(getattr(nn, name))} <= {
+        "Module",
+        "ModuleList",
+        "ModuleDict",
+    }

@@ -1,7 +1,6 @@
 """Code that runs for real is neither refused nor given the wrong work."""
 
 import itertools
-import os
 
 import pytest
 import torch
@@ -9,10 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
-from torch.utils.flop_counter import FlopCounterMode
 
 from torchgauge._torch.cuda_attention import efficient_kernel_groups_heads
-from torchgauge._torch.fakes import TorchDispatchMode
 from torchgauge.estimates import devices
 from torchgauge.estimates.steps import estimated_peak, works_of
 from torchgauge.operators.attention import kernel_on
@@ -118,7 +115,9 @@ def test_jagged_attention_is_fused_on_a_gpu_and_padded_on_a_cpu(capture, on, dty
     def setup():
         options = {"dtype": dtype, "device": "cpu" if on == "cpu" else "cuda"}
         linear = nn.Linear(32, 32, **options)
-        x = torch.nested.nested_tensor([torch.randn(n, 32, **options) for n in (5, 9, 3)], layout=torch.jagged)
+        x = torch.nested.nested_tensor(
+            [torch.randn(n, 32, **options) for n in (5, 9, 3)], layout=torch.jagged
+        )
 
         def step():
             query = linear(x).unflatten(-1, (2, 16)).transpose(1, 2)
@@ -288,6 +287,23 @@ def test_the_peak_includes_temporaries_inside_an_operator(capture, toy_cpu, real
     assert estimated_peak(capture(setup, "cpu"), toy_cpu) == pytest.approx(real_peak(setup), rel=0.03)
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, at: x.gather(1, at[:, None]),
+        lambda x, at: x[at[:4]],
+        lambda x, at: x.index_select(0, at[:4]),
+        lambda x, at: x.max(1).values,
+    ],
+)
+def test_the_gradient_of_a_selection_is_made_once(capture, toy_cpu, real_peak, pick):
+    def setup():
+        x, at = torch.randn(512, 2048, requires_grad=True), torch.arange(512)
+        return lambda: torch.autograd.grad(pick(x, at).sum(), x)
+
+    assert estimated_peak(capture(setup, "cpu"), toy_cpu) == pytest.approx(real_peak(setup), rel=0.02)
+
+
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_autocast_casts_weights_as_often_as_the_real_one(capture, operators, context):
     def setup(device):
@@ -315,7 +331,14 @@ def test_recurrent_layers_follow_their_own_tf32_flag(capture, tf32):
 
 @pytest.mark.parametrize(
     ("name", "capability"),
-    [("p4", (6, 1)), ("t4", (7, 5)), ("a100-pcie-40", (8, 0)), ("a40", (8, 6)), ("rtx-3090", (8, 6)), ("l4", (8, 9))],
+    [
+        ("p4", (6, 1)),
+        ("t4", (7, 5)),
+        ("a100-pcie-40", (8, 0)),
+        ("a40", (8, 6)),
+        ("rtx-3090", (8, 6)),
+        ("l4", (8, 9)),
+    ],
 )
 def test_the_gpu_describes_itself_as_the_real_card_does(capture, name, capability):
     def step():
@@ -323,9 +346,17 @@ def test_the_gpu_describes_itself_as_the_real_card_does(capture, name, capabilit
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         assert native == torch.cuda.is_tf32_supported() == (capability >= (8, 0))
         free, total = torch.cuda.mem_get_info()
-        assert free < total == torch.cuda.get_device_properties(0).total_memory == devices.find(name).usable_bytes
+        assert (
+            free
+            < total
+            == torch.cuda.get_device_properties(0).total_memory
+            == devices.find(name).usable_bytes
+        )
         held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-        assert getattr(torch.accelerator, "get_memory_info", torch.cuda.mem_get_info)() == (free - 2**30, total)
+        assert getattr(torch.accelerator, "get_memory_info", torch.cuda.mem_get_info)() == (
+            free - 2**30,
+            total,
+        )
         assert torch.cuda.memory_allocated() >= held.nbytes
 
     capture(lambda: step, name)

@@ -3,6 +3,7 @@
 Each function stands for a composite operator, and returns `NotImplemented` to leave the call to torch.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -110,6 +111,38 @@ def _cell(kernel: Any) -> Callable[..., Any]:
         return kernel(x @ for_x.t(), states[0] @ for_state.t(), states[1], *biases)[:2]
 
     return run
+
+
+def _softmax_backward(run: Callable[..., Any], grad: Tensor, output: Tensor, *rest: Any) -> Any:
+    return run(grad * output, output, *rest)
+
+
+def _efficient_attention_backward(run: Callable[..., Any], grad: Tensor, *rest: Any) -> Any:
+    """The kernel reads a dense gradient, and in float32 is also given each row's sum."""
+    grad, out = grad.transpose(1, 2).contiguous().transpose(1, 2), rest[4]
+    if grad.dtype == torch.float32:
+        (grad * out).sum(-1)
+    return run(grad, *rest)
+
+
+def cuda_preludes(on_gpu: Callable[[object], bool]) -> dict[Operator, Callable[..., Any]]:
+    """Operators whose CUDA version calls others before it launches its own kernel."""
+    running: set[Operator] = set()
+
+    def route(operator: Operator, prelude: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if operator in running or not on_gpu(args[0]):
+            return NotImplemented
+        running.add(operator)
+        try:
+            return prelude(functools.partial(operator, **kwargs), *args)
+        finally:
+            running.remove(operator)
+
+    preludes: dict[Operator, Callable[..., Any]] = {
+        aten._softmax_backward_data.default: _softmax_backward,
+        aten._scaled_dot_product_efficient_attention_backward.default: _efficient_attention_backward,
+    }
+    return {operator: functools.partial(route, operator, prelude) for operator, prelude in preludes.items()}
 
 
 def cuda_routes(

@@ -30,7 +30,11 @@ def _on_values(operator: Operator, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not x.is_sparse or any(isinstance(each, Tensor) and each.dim() for each in args):
         return NotImplemented
     values = operator(x._values(), *args, **kwargs)
-    return x if operator.__name__.partition(".")[0].endswith("_") else _like(x, x._indices().clone(), values, x.is_coalesced())
+    return (
+        x
+        if operator.__name__.partition(".")[0].endswith("_")
+        else _like(x, x._indices().clone(), values, x.is_coalesced())
+    )
 
 
 def _add(operator: Operator, x: Tensor, y: Tensor, alpha: Any = 1) -> Any:
@@ -61,7 +65,10 @@ def _to_dense(_: Operator, x: Tensor, *__: Any) -> Tensor:
 
 
 _DEFINITIONS: dict[str, Callable[..., Any]] = {
-    **{f"aten::{name}": _on_values for name in ("clone", "_to_copy", "mul", "mul_", "div", "div_", "neg", "pow")},
+    **{
+        f"aten::{name}": _on_values
+        for name in ("clone", "_to_copy", "mul", "mul_", "div", "div_", "neg", "pow")
+    },
     "aten::add": _add,
     "aten::add_": _add,
     "aten::_coalesce": _coalesce,

@@ -11,7 +11,7 @@ import torch
 from torchgauge._torch import overrides, sparse
 from torchgauge._torch.control_flow import plain_control_flow
 from torchgauge._torch.cuda_attention import answering_for_kernels
-from torchgauge._torch.cuda_kernels import cuda_routes
+from torchgauge._torch.cuda_kernels import cuda_preludes, cuda_routes
 from torchgauge._torch.fakes import Operator, spelled_out, watched
 from torchgauge._torch.fast_paths import FastPaths
 from torchgauge._torch.flex import flex_attention
@@ -63,6 +63,7 @@ def pretend_machine(
         operators.routes[_aten._embedding_bag_backward.default] = sparse.bag_backward
         if ledger.gpu:
             operators.details = attention.details()
+            operators.routes |= cuda_preludes(ledger.on_gpu)
             routes = cuda_routes(ledger.on_gpu, attention.run)
             operators.routes |= routes  # for inference mode, which skips autograd's kernels
             enter(overrides.kernels("AutogradCPU", routes))

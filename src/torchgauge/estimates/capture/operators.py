@@ -8,6 +8,7 @@ import torch
 
 from torchgauge._torch import sparse
 from torchgauge._torch.fakes import Operator, TorchDispatchMode, unwatched
+from torchgauge._torch.overrides import running_node
 from torchgauge.estimates.capture.accesses import Accesses, accesses
 from torchgauge.estimates.capture.calls import Facts, facts_of, in_order, spec_of, tensors_in, without_values
 from torchgauge.estimates.capture.position import Position
@@ -35,6 +36,7 @@ _NOT_DENSE = (
     "quantized::",
 )
 _INDEXERS = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+_SCATTERS = ("aten::index_put", "aten::index_add", "aten::scatter", "aten::scatter_add")
 # The host reads their solver's status.
 _CHECKERS = ("aten::_linalg_check_errors", "aten::_linalg_svd", "aten::_linalg_eigh", "aten::linalg_eig")
 _SMALLEST_TRACKED_READ = 16384
@@ -67,9 +69,10 @@ class Operators(TorchDispatchMode):
         self.mixed_at: str | None = None  # the first line that multiplies a GPU tensor with a CPU one
         self._ledger, self._evaluator, self._touched = ledger, Evaluator(ledger, reads), 0
         self._accesses: dict[int, Accesses] = {}
+        self._zeros: set[int] = set()  # the calls that make zeros as a derivative does
 
     def begin_step(self) -> None:
-        self.calls, self.events, self._accesses = {}, [], {}
+        self.calls, self.events, self._accesses, self._zeros = {}, [], {}, set()
         self._ledger.begin_step()
 
     @contextlib.contextmanager
@@ -119,7 +122,18 @@ class Operators(TorchDispatchMode):
                 )
             if facts.name.startswith(("profiler::", "prim::")):
                 return func(*args, **kwargs)
-            return self._run(func, facts, args, kwargs)
+            if facts.name in _SCATTERS and not facts.outs and self._is_blank_gradient(args[0]):
+                func = getattr(
+                    getattr(torch.ops.aten, f"{func.overloadpacket.__name__}_"), facts.overload or "default"
+                )
+            return self._run(func, facts_of(func), args, kwargs)
+
+    def _is_blank_gradient(self, tensor: torch.Tensor) -> bool:
+        """Derivatives scatter into fresh zeros in place, except under a dispatch mode such as this."""
+        if self.position is None or not self.events or running_node() is None:
+            return False
+        last = self.events[-1]
+        return last.call in self._zeros and self._ledger.note(tensor).number in last.writes
 
     def _run(self, func: Operator, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         ledger = self._ledger
@@ -130,7 +144,9 @@ class Operators(TorchDispatchMode):
         device = kwargs.get("device") or (tensors[0].device if tensors else None)
         if device is not None and device.type == "meta":
             return func(*args, **kwargs)
-        if facts.name == "aten::_sparse_coo_tensor_with_dims_and_tensors" or any(each.is_sparse for each in tensors):
+        if facts.name == "aten::_sparse_coo_tensor_with_dims_and_tensors" or any(
+            each.is_sparse for each in tensors
+        ):
             if facts.name in sparse.WITHOUT_WORK:
                 return func(*args, **kwargs)
             with self:
@@ -209,6 +225,7 @@ class Operators(TorchDispatchMode):
         if self._ledger.of_step is not None:
             if event.call not in self._accesses:
                 self._accesses[event.call] = accesses(facts, call)
+                self._zeros |= {event.call} if facts.name in ("aten::new_zeros", "aten::zeros") else set()
             _connect(event, self._accesses[event.call], tensors, notes, made)
         return event
 

@@ -35,7 +35,11 @@ class Shapes:
 
     def _ask(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         facts = facts_of(operator)
-        if (self._gpu or facts.tag == "pointwise") and facts.name.startswith("aten::") and not facts.by_values:
+        if (
+            (self._gpu or facts.tag == "pointwise")
+            and facts.name.startswith("aten::")
+            and not facts.by_values
+        ):
             with contextlib.suppress(Exception):  # Fake tensors know more operators, and explain errors.
                 return self._oracle.run_on_meta(operator, args, kwargs)
         return self._oracle.run(operator, args, kwargs)
@@ -125,7 +129,7 @@ def _cudnn_rnn(specs: Any) -> Any:
     output = TensorSpec((*sequence.shape[:-1], directions * state.shape[-1]), sequence.dtype)
     output = _time_first(output) if specs[10] else output
     nothing = TensorSpec((0,), sequence.dtype)
-    reserve = _rnn_reserve(sequence, hidden, state.shape[0], (2, 2, 6, 5)[mode] * train)
+    reserve = _rnn_reserve(sequence, hidden, state.shape[0], (2, 2, 5, 5)[mode] * train)
     return output, replace(state, strides=None), replace(cell or nothing, strides=None), reserve, nothing
 
 
@@ -172,5 +176,7 @@ _CUDA_RULES: dict[str, Callable[[Any], Any]] = {
     "aten::native_batch_norm_backward": _batch_norm_backward,
     "aten::cudnn_batch_norm_backward": lambda specs: (_like(specs[0]), specs[2], specs[2]),
     "aten::native_layer_norm_backward": _layer_norm_backward,
-    "aten::native_group_norm_backward": lambda specs: _wanted((_like(specs[1]), *[TensorSpec((specs[6],), (specs[4] or specs[1]).dtype)] * 2), specs[9]),
+    "aten::native_group_norm_backward": lambda specs: _wanted(
+        (_like(specs[1]), *[TensorSpec((specs[6],), (specs[4] or specs[1]).dtype)] * 2), specs[9]
+    ),
 }

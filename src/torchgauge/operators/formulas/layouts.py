@@ -37,7 +37,7 @@ def staged(call: Call, work: Work) -> list[TensorSpec]:
         return [spec for spec in known if not _dense(spec)]
     if name.startswith("_cudnn_rnn"):
         backward = name.endswith("backward")
-        sequences = [call.args[at] for at in ((0, 0, 7) if backward else (0,)) if call.args[at]]
+        sequences = [call.args[at] for at in ((0, 7) if backward else (0,)) if call.args[at]]
         batch_first = call.args[14 if backward else 10]
         return [spec for spec in sequences if not _dense(_time_major(spec) if batch_first else spec)]
     if name in _READ_DENSE or (name == "native_group_norm_backward" and not call.args[1].channels_last):

@@ -88,7 +88,10 @@ def singular_values(call: Call) -> Work:
     return _factorization(call, matrix, flops, 1.2, 10, 4)
 
 
-@prices(Class.MATMUL, "_linalg_eigh linalg_matrix_sqrth linalg_eig _linalg_eigvals linalg_eigvals linalg_matrix_exp")
+@prices(
+    Class.MATMUL,
+    "_linalg_eigh linalg_matrix_sqrth linalg_eig _linalg_eigvals linalg_eigvals linalg_matrix_exp",
+)
 def eigenvalues(call: Call) -> Work:
     matrix, name = call.args[0], short_name(call)
     cube = matrix.shape[-1] ** 3

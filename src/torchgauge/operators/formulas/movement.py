@@ -5,6 +5,7 @@ import math
 from msgspec.structs import replace
 
 from torchgauge.operators.formulas.calls import broadcast, in_place, short_name, total_bytes, written
+from torchgauge.operators.formulas.elementwise import copy_out
 from torchgauge.operators.table import Class, prices
 from torchgauge.operators.work import NO_WORK, Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes, specs_in
@@ -70,6 +71,8 @@ def _placed(call: Call) -> int:
 @prices(Class.INDEXING, "slice_scatter select_scatter as_strided_scatter diagonal_scatter")
 def fill_then_copy(call: Call) -> Work:
     x = call.args[0]
+    if short_name(call) == "constant_pad_nd" and max(call.args[1], default=0) <= 0:
+        return copy_out(call)  # There is nothing to fill.
     output = _placed(call) * item_bytes(x.dtype) + x.nbytes
     return Work(
         "copy", 0.0, x.nbytes, output, x.dtype, x.numel, "", "strided", x.shape[-1] if x.shape else 1, 2
@@ -167,7 +170,7 @@ def embedding_backward(call: Call) -> Work:
     row = grad.shape[-1] * item_bytes(grad.dtype)
     table = row * next(arg for arg in call.args if type(arg) is int)
     moved, elements = index.numel * row, index.numel * grad.shape[-1]
-    kernels = 31 if index.numel > 3072 or "bag" in call.name else 2  # A GPU sorts that many indices.
+    kernels = 31 if index.numel > 3072 else 9 if "bag" in call.name else 2  # A GPU sorts that many indices.
     return Work(
         "index", float(elements), 2 * moved, table + moved, grad.dtype, elements, "rows", kernels=kernels
     )

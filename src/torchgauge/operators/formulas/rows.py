@@ -45,7 +45,10 @@ def reduction(call: Call) -> Work:
     )  # fmt: skip
 
 
-@prices(Class.REDUCTION, "cumsum cumprod cummax cummin logcumsumexp renorm segment_reduce _segment_reduce_backward")
+@prices(
+    Class.REDUCTION,
+    "cumsum cumprod cummax cummin logcumsumexp renorm segment_reduce _segment_reduce_backward",
+)
 def scan(call: Call) -> Work:
     x = call.args[0]
     return Work("reduction", float(x.numel), x.nbytes, written(call, x.nbytes), x.dtype, x.numel, "scan")
