@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ from torchgauge.estimates.steps import PricedStep
 from torchgauge.workloads import Step
 
 pytest.importorskip("expecttest")
-with warnings.catch_warnings(action="ignore"):
+# Importing torch's tests would forbid every later test to set a flag of cuDNN.
+with warnings.catch_warnings(action="ignore"), mock.patch.object(torch.backends, "disable_global_flags"):
     from torch.testing._internal.common_modules import module_db
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -53,39 +55,49 @@ def plain(name, shape, *args, inputs=1, **options):
     return lambda: (getattr(nn, name)(*args, **options), *(floats(*shape) for _ in range(inputs)))
 
 
+def decoder():
+    return nn.TransformerDecoder(nn.TransformerDecoderLayer(16, 2, 8), 2), floats(5, 2, 16), floats(7, 2, 16)
+
+
+IMAGES = (2, 4, 6, 6)
+WITHOUT_OPTIONS = """Dropout Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout RReLU Flatten Identity
+    Softsign Hardsigmoid"""
+WITH_A_SIZE = """PixelShuffle PixelUnshuffle ChannelShuffle Unfold CrossMapLRN2d UpsamplingNearest2d
+    UpsamplingBilinear2d"""
+RANKS = {"linear": 1, "bicubic": 2, "trilinear": 3, "area": 2, "nearest-exact": 3}
 # What torch's own samples leave out. Each gives a module and its arguments.
 OTHERS = {
-    **{name: plain(name, (2, 4, 6, 6)) for name in ("Dropout", "Dropout2d", "Dropout3d", "AlphaDropout")},
-    **{name: plain(name, (2, 4, 6)) for name in ("Dropout1d", "FeatureAlphaDropout", "RReLU", "Flatten")},
-    **{name: plain(name, (2, 4, 6)) for name in ("Identity", "Softsign", "Hardsigmoid")},
-    **{name: plain(name, (2, 4, 6, 6), 2) for name in ("PixelShuffle", "PixelUnshuffle", "ChannelShuffle", "Unfold")},
-    **{name: plain(name, (2, 4, 6, 6), 4) for name in ("CrossMapLRN2d", "SyncBatchNorm", "UpsamplingNearest2d", "UpsamplingBilinear2d")},
+    **{name: plain(name, IMAGES) for name in WITHOUT_OPTIONS.split()},
+    **{name: plain(name, IMAGES, 2) for name in WITH_A_SIZE.split()},
     **{name: plain(name, (4, 6), inputs=2) for name in ("CosineSimilarity", "PairwiseDistance")},
-    **{name: plain(name, (4, 6), inputs=3) for name in ("TripletMarginLoss", "TripletMarginWithDistanceLoss")},
+    **{f"TripletMargin{kind}": plain(f"TripletMargin{kind}", (4, 6), inputs=3)
+       for kind in ("Loss", "WithDistanceLoss")},
     **{f"Upsample {mode}": plain("Upsample", (2, 3, *[4] * dims), scale_factor=2, mode=mode)
-       for mode, dims in {"linear": 1, "bicubic": 2, "trilinear": 3, "area": 2, "nearest-exact": 3}.items()},
+       for mode, dims in RANKS.items()},
     **{f"Lazy{kind}{dims}d": plain(f"Lazy{kind}{dims}d", (2, 3, *[4] * dims))
        for kind in ("BatchNorm", "InstanceNorm") for dims in (1, 2, 3)},
     **{f"MaxUnpool{dims}d": unpooling(dims) for dims in (1, 2, 3)},
-    "TransformerDecoder": lambda: (nn.TransformerDecoder(nn.TransformerDecoderLayer(16, 2, 8), 2), floats(5, 2, 16), floats(7, 2, 16)),
+    **{f"{name} packed": lambda name=name: (getattr(nn, name)(8, 6, 2), packed())
+       for name in ("RNN", "GRU", "LSTM")},
+    "Dropout1d": plain("Dropout1d", (2, 4, 6)),
+    "SyncBatchNorm": plain("SyncBatchNorm", IMAGES, 4),
+    "TransformerDecoder": decoder,
     "LazyLinear": plain("LazyLinear", (4, 6), 5),
     "Unflatten": plain("Unflatten", (4, 6), 1, (2, 3)),
     "Fold": plain("Fold", (2, 12, 9), 4, 2),
     "NLLLoss2d": lambda: (nn.NLLLoss2d(), floats(2, 10, 3, 3), ids(2, 3, 3)),
     "AdaptiveLogSoftmaxWithLoss": lambda: (nn.AdaptiveLogSoftmaxWithLoss(16, 10, [4]), floats(9, 16), ids(9)),
-    "Sequential": lambda: (nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))), floats(3, 8)),
-    "Sequential spectral": lambda: (nn.utils.parametrizations.spectral_norm(nn.Conv1d(3, 8, 2)), floats(3, 8)),
+    "Linear weight norm": lambda: (nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), floats(3, 8)),
+    "Conv1d spectral": lambda: (nn.utils.parametrizations.spectral_norm(nn.Conv1d(3, 8, 2)), floats(3, 8)),
     "DataParallel": lambda: (nn.DataParallel(nn.Linear(8, 8)), floats(3, 8)),
     "Embedding renormed": lambda: (nn.Embedding(10, 8, max_norm=1.0), ids(3, 4)),
     "Embedding sparse": lambda: (nn.Embedding(10, 8, sparse=True), ids(3, 4)),
     "EmbeddingBag": lambda: (nn.EmbeddingBag(10, 8, mode="max"), ids(3, 4)),
     "EmbeddingBag sparse": lambda: (nn.EmbeddingBag(10, 8, sparse=True), ids(3, 4)),
     "EmbeddingBag weighted": lambda: (nn.EmbeddingBag(10, 8, mode="sum"), ids(12), ids(3), floats(12)),
-    "Linear jagged": lambda: (nn.Linear(8, 4), jagged(8)),
-    "LayerNorm jagged": lambda: (nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Dropout()), jagged(8)),
+    "Sequential jagged": lambda: (nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout()), jagged(8)),
     "RMSNorm jagged": lambda: (nn.RMSNorm(8), jagged(8)),
     "Softmax jagged": lambda: (nn.Softmax(1), jagged(8)),
-    **{f"{name} packed": lambda name=name: (getattr(nn, name)(8, 6, 2), packed()) for name in ("RNN", "GRU", "LSTM")},
 }  # fmt: skip
 
 

@@ -157,7 +157,8 @@ def test_flex_attention_is_fused_only_when_compiled(capture, length, trains):
 
         return step
 
-    eager, compiled = (capture(lambda wrap=wrap: setup(wrap)) for wrap in (lambda f: f, torch.compile))
+    eager, compiled = capture(lambda: setup(lambda f: f)), capture(lambda: setup(torch.compile))
+    assert not eager.findings
     assert flops(eager) == flops(compiled) == (14 if trains else 4) * 4 * length**2 * 16
     largest = [max(each.nbytes for each in log.allocations if each.born >= 0) for log in (eager, compiled)]
     assert largest[0] >= 4 * 4 * length**2 > 50 * largest[1]
@@ -208,7 +209,9 @@ def test_control_flow_operators_run_their_bodies(capture, on):
         assert scan(lambda state, row: (state @ row, state + 1), x, rows)[1].shape == rows.shape
         assert associative_scan(torch.add, rows, 0, combine_mode="generic").shape == rows.shape
 
-    assert flops(capture(lambda: step, on)) == (3 + 5 + 4) * 2 * 256**3
+    log = capture(lambda: step, on)
+    assert flops(log) == (3 + 5 + 4) * 2 * 256**3
+    assert not [finding for finding in log.findings if finding.severity == "warning"]
 
 
 def test_a_condition_on_activations_is_a_finding(capture):

@@ -20,7 +20,7 @@ safe_softmax = aten._safe_softmax  # what attention runs when it has no fast pat
 
 
 class FastPaths:
-    """`nn.TransformerEncoder` drops a batch's padding. One sequence of all rows stands for its nested tensor."""
+    """`nn.TransformerEncoder` drops a batch's padding. One long sequence stands for its nested tensor."""
 
     def __init__(self, on_gpu: Callable[[object], bool]) -> None:
         self._on_gpu = on_gpu

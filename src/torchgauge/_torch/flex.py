@@ -21,7 +21,7 @@ _library.define(
     "_flex_attention(Tensor query, Tensor key, Tensor value, float density) -> (Tensor, Tensor, Tensor)"
 )
 _library.define(
-    "_flex_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp,"
+    "_flex_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out, Tensor sums,"
     " float density) -> (Tensor, Tensor, Tensor)"
 )
 

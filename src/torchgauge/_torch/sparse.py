@@ -13,8 +13,8 @@ aten = torch.ops.aten
 WITHOUT_WORK = frozenset(
     f"aten::{name}"
     for name in (
-        "_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "indices", "values", "_nnz", "detach",
-        "sparse_dim", "dense_dim", "is_coalesced", "_coalesced_",
+        "_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "indices", "values", "_nnz",
+        "detach", "sparse_dim", "dense_dim", "is_coalesced", "_coalesced_",
     )
 )  # fmt: skip
 

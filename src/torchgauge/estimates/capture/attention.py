@@ -24,7 +24,8 @@ class Attention:
 
     def run(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
+        dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
+        enable_gqa: bool = False,
     ) -> Tensor:  # fmt: skip
         """`scaled_dot_product_attention`. The log has a fused kernel if any GPU would use one."""
         unbatched = self._unbatched and query.dim() == key.dim() == value.dim() == 3

@@ -37,7 +37,7 @@ _GIVE_HELD_BYTES = "memory_allocated max_memory_allocated memory_reserved max_me
 
 
 def capability(device: Device) -> tuple[int, int]:
-    """Pascal and Ampere have a second chip, for graphics, whose memory is slower or whose cache is smaller."""
+    """Pascal and Ampere also have a chip for graphics, with slower memory or a smaller cache."""
     if device.architecture == "pascal" and device.bytes_per_s < 5e11:
         return 6, 1
     if device.architecture == "ampere" and device.cache_bytes < 2**24:

@@ -169,7 +169,7 @@ _RULES: dict[str, Callable[[Any], Any]] = {
     "aten::_cudnn_rnn": _cudnn_rnn,
     "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
 }
-# torch works these out from a decomposition, which is slow, and follows the gradient's layout as CUDA does not.
+# torch works these out from decompositions, which are slow, and whose layouts are not always CUDA's.
 _CUDA_RULES: dict[str, Callable[[Any], Any]] = {
     "aten::native_batch_norm": _batch_norm,
     "aten::cudnn_batch_norm": lambda specs: (*_batch_norm(specs), TensorSpec((0,), "uint8")),

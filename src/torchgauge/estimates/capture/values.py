@@ -17,8 +17,8 @@ from torchgauge.records.oplog import Call, TensorSpec, specs_in
 _MOST_FLOATS, _MOST_INDICES, _MOST_REAL_BYTES, _MOST_FLOPS = 2**14, 2**22, 2**28, 1e7
 _MASK_MAKERS = frozenset(
     f"aten::{name}"
-    for name in ("ones", "ones_like", "new_ones", "full", "full_like", "triu", "triu_", "tril", "tril_", "masked_fill_")
-)
+    for name in ("ones", "ones_like", "new_ones", "full", "full_like", "triu", "triu_", "tril", "tril_")
+) | {"aten::masked_fill_"}
 # Their indices route tokens to experts or pick candidates, and random scores give a plausible choice.
 _CHOOSERS = frozenset(f"aten::{name}" for name in ("topk", "argmax", "argmin", "sort", "multinomial"))
 _KEEP_GUESS = frozenset(f"aten::{name}" for name in ("all", "any", "stack", "_to_copy", "clone"))

@@ -77,7 +77,7 @@ def _backends(call: Call, masked: bool, dtype: str) -> tuple[str, ...]:
 
 
 def _packed_sizes(call: Call, at: Places, query: TensorSpec, key: TensorSpec) -> tuple[int, float, float]:
-    """The number of sequences, and the lengths of queries and keys that would give equal ones as much work."""
+    """The number of sequences, and the queries and keys that would give equal ones as much work."""
     count = _arg(call, at.offsets).numel - 1
     queries, most_queries, most_keys = query.shape[-3] / count, *call.args[at.longest : at.longest + 2]
     if call.density is None:

@@ -69,7 +69,8 @@ def loss(call: Call) -> Work:
 
 @prices(
     Class.REDUCTION,
-    "multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward",
+    "multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward \
+    multilabel_margin_loss_backward",
 )
 def margin_loss(call: Call) -> Work:
     """Compares each row's target with every class. Rows with several targets take a multiple of that."""
