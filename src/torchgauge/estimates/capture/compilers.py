@@ -35,24 +35,30 @@ _RUN_AS_WRITTEN = ("eager", "aot_eager")
 
 @dataclass(eq=False)
 class _Compiled:
-    """One use of `torch.compile`. `shapes` has those of its arguments, for each call that differed."""
+    """One use of `torch.compile`. `shapes` has those of each call that differed."""
 
     mode: str
     replayed: bool
     whole: bool
     dynamic: bool | None
     sites: breaks.BreakSites = field(default_factory=breaks.BreakSites)
-    shapes: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)
+    shapes: set[frozenset[tuple[int, ...]]] = field(default_factory=set)
 
 
 @dataclass
 class _Running:
-    """A call of compiled code. `node` is the autograd node that made the call, if one did."""
+    """A call of compiled code.
+
+    Attributes:
+        node: The autograd node that made the call, if one did.
+        shapes: Those of its arguments, and of its attention, which shows a cache that grows.
+    """
 
     compiled: _Compiled
     frame: FrameType
     node: int | None
     autocast: str | None
+    shapes: set[tuple[int, ...]] = field(default_factory=set)
     graph: TracedGraph | None = None
     stretch: tuple[int, ...] | None = None
 
@@ -124,7 +130,11 @@ class Compilers:
             for module in filter(is_initialised, alive(torch.nn.Module)):
                 self._note_static([*module.parameters(recurse=False), *module.buffers(recurse=False)])
         if self._marks.events:
-            log = compiled_log(log, self._marks, self._device, self._doubts)
+            try:
+                log = compiled_log(log, self._marks, self._device, self._doubts)
+            except Exception as error:  # The eager log is still worth having, with a warning.
+                self._doubts.graphs = 0
+                self._doubts.unfollowed.add(f"torch.compile, which we could not follow: {error!r}")
         return replace(log, findings=log.findings + list(self._doubts.findings(self._device)))
 
     def _compile(
@@ -150,8 +160,8 @@ class Compilers:
                 if backend in ("inductor", None):
                     self._doubts.unheeded.update(unheeded)
                     return self._call(compiled, function, args, kwargs)
-                if backend not in _RUN_AS_WRITTEN:
-                    self._doubts.unfollowed.add(f"the backend {getattr(backend, '__name__', backend)}")
+                if (name := getattr(backend, "__name__", backend)) not in _RUN_AS_WRITTEN:
+                    self._doubts.unfollowed.add(f"the backend {name}")
                 return function(*args, **kwargs)
 
             return run
@@ -163,9 +173,12 @@ class Compilers:
     def _call(self, compiled: _Compiled, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         kind, caching = "cuda" if self._ledger.gpu else "cpu", torch.is_autocast_cache_enabled()
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        self._check_settings(compiled, nests.tensors((args, kwargs)))
         self._claim_nodes(None)
         running = _Running(compiled, sys._getframe(), _node(), autocast and str(autocast).partition(".")[2])
+        with unwatched():
+            running.shapes.update(
+                tuple(each.shape) for each in nests.tensors((args, kwargs)) if not each.is_nested
+            )
         self._running.append(running)
         try:
             # The compiler casts a weight anew in each graph, and frees the copy after its last use.
@@ -174,6 +187,7 @@ class Compilers:
                 result = function(*args, **kwargs)
             if running.graph is not None:
                 self._note_results(running.graph, nests.tensors(result))
+            self._note_limits(running)
             return result
         finally:
             torch.set_autocast_cache_enabled(caching)
@@ -181,9 +195,9 @@ class Compilers:
             self._running.pop()
             del running  # It holds this frame, and so the arguments.
 
-    def _check_settings(self, compiled: _Compiled, arguments: list[torch.Tensor]) -> None:
-        with unwatched():
-            compiled.shapes.add(tuple(tuple(each.shape) for each in arguments))
+    def _note_limits(self, running: _Running) -> None:
+        compiled = running.compiled
+        compiled.shapes.add(frozenset(running.shapes))
         if compiled.dynamic or len(compiled.shapes) > 1:
             self._doubts.changing_shapes = True
         if compile_rules.has_memory_budget():
@@ -209,6 +223,8 @@ class Compilers:
         if reads_values and not (counts_steps or compiled.whole or compile_rules.traces_scalars()):
             self._break(running, "a use of a tensor's values in Python", trail)
             return None
+        if "attention" in call.name:
+            running.shapes.update(spec.shape for spec in call.inputs)
         stretch = compiled.sites.stretch(trail)
         if stretch is None:
             running.graph = None

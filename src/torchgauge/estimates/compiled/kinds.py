@@ -51,5 +51,5 @@ def treatment_of(call: Call) -> Treatment:
         return "library"
     if treatment := listed(call.name):
         return treatment
-    simple = call.tag == "pointwise" or call.name.startswith("prims::")
+    simple = (call.tag == "pointwise" and call.name.startswith("aten::")) or call.name.startswith("prims::")
     return "pointwise" if simple and call.outputs else "library"

@@ -73,14 +73,15 @@ def _turns(log: OpLog, marks: GraphMarks) -> Iterator[Piece | int]:
 
 
 def _communicates(log: OpLog, event: Event) -> bool:
-    return bool(getattr(event, "stream", 0)) or log.calls[event.call].name.startswith(_COMMUNICATION)
+    return bool(event.stream) or log.calls[event.call].name.startswith(_COMMUNICATION)
 
 
 def _stays_as_it_is(log: OpLog, at: int, start: int) -> bool:
     """Whether a marked event is one that no kernel can move across. Its piece began at `start`."""
     event = log.events[at]
     call = log.calls[event.call]
-    if _communicates(log, event) or None in event.operands:
+    described = len(event.operands) == len(call.inputs) + len(call.outputs or ())
+    if _communicates(log, event) or None in event.operands or not described:
         return True
     if call.place == "device" or call.tag == "view":
         return False
@@ -124,7 +125,11 @@ class _Rewriter:
                 doubts.not_replayed.add("it changes one of its inputs in place")
         for at, mark in marks.events.items():
             event = log.events[at]
-            if mark.graph.replayed and not _communicates(log, event) and _stays_as_it_is(log, at, -1):
+            if (
+                mark.graph.replayed
+                and log.calls[event.call].place != "device"
+                and _stays_as_it_is(log, at, -1)
+            ):
                 doubts.not_replayed.add("it works on CPU tensors")
         self._with_gradient = _used_with_gradients(log, marks)
 
@@ -137,7 +142,8 @@ class _Rewriter:
                 running = key if turn.values else running
             elif mark := self._marks.events.get(turn):
                 event = self._log.events[turn]
-                issued = self._issued(mark.graph) if _communicates(self._log, event) else "compiled"
+                on_device = self._log.calls[event.call].place == "device"
+                issued = self._issued(mark.graph) if on_device else "compiled"
                 self._assembler.add_event(turn, replace(event, issued=issued, entered=0, nodes=0))
             else:
                 self._assembler.add_event(turn, self._log.events[turn])
