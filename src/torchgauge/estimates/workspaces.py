@@ -67,9 +67,9 @@ def _unfused_scores(log: OpLog, works: Sequence[Work], device: Device) -> Iterat
     """The log has a fused kernel where this GPU keeps the scores, for as long as the other keeps its sums."""
     for at, event in enumerate(log.events):
         work, call = works[event.call], log.calls[event.call]
-        shape = work.geometry
-        fused = not isinstance(shape, AttentionShape) or gpu.attention_kernel(work, device) != "math"
-        if not fused and not shape.backward and (died := _end_of_sums(log, event)) > at + 1:
+        if not isinstance(shape := work.geometry, AttentionShape) or shape.backward:
+            continue
+        if gpu.attention_kernel(work, device) == "math" and (died := _end_of_sums(log, event)) > at + 1:
             yield Workspace(
                 gpu.unfused_attention_bytes(shape), "activations", at + 1, died, module=event.module,
                 line=event.line, stream=event.stream, made_by=f"scores of {call.name}", first_use=at,

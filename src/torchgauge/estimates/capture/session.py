@@ -27,7 +27,7 @@ from torchgauge.operators.declared import declared_cost
 from torchgauge.records.base import Label
 from torchgauge.records.device import Device
 from torchgauge.records.findings import Code, Finding
-from torchgauge.records.oplog import Call, OpLog
+from torchgauge.records.oplog import Call, ModuleOrder, OpLog
 from torchgauge.workloads import Skip, Step, cases
 from torchgauge.workloads.loading import load
 from torchgauge.workloads.sources import Case, Plan, Source
@@ -115,7 +115,7 @@ class FakeRun:
         operators.begin_step()
         self._compilers.begin_step()
         position.begin_log()
-        self._generations.lengths, orders = [], []
+        self._generations.lengths, orders = [], list[ModuleOrder]()
         while not orders or not enough(len(orders)):
             turns.all.append(self._call(step, position, turns))
             orders.append(position.order())
