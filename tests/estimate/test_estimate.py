@@ -129,7 +129,7 @@ def test_items_and_prices_give_hours_and_cost(cli, write_workload, tmp_path):
         any(each.code == "items-are-steps" for each in result.findings) for result in (priced, stepped)
     ]
     assert counts_steps == [False, True] and "1,000,000,000 items take" in " ".join(done.stdout.split())
-    (usual,) = tg.estimate(write_workload(source), set={"items": 32}, device="h100-sxm").results
+    (usual,) = tg.estimate(write_workload(source), set={"items": None}, device="h100-sxm", items=9).results
     assert priced.step_s == pytest.approx(2 * usual.step_s, rel=0.05) and priced.device_s == usual.device_s
 
 

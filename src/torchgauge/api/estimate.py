@@ -1,5 +1,6 @@
 """`tg.estimate`."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,11 +11,13 @@ from torchgauge.estimates import devices
 from torchgauge.estimates.calibrating import NamedProgress, local_device
 from torchgauge.estimates.demand import USUAL_MARGIN, Demand
 from torchgauge.estimates.estimating import Destination, Estimator, session
+from torchgauge.estimates.parallel.planning import Ranks, check_devices, jobs_for
 from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.estimate import EstimateRecord, Method
+from torchgauge.records.job import Strategy
 from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
 from torchgauge.workloads import sources
 
@@ -36,6 +39,10 @@ def estimate(
     host_speed: float | str | None = None,
     items: float | None = None,
     price: Mapping[str, float] | None = None,
+    ranks: Ranks = None,
+    per_node: int | None = None,
+    network: float | None = None,
+    parallel: Strategy | None = None,
     check: bool = False,
     timeout: float | None = DEFAULT_TIMEOUT_S,
     save: str | os.PathLike[str] | None = None,
@@ -62,6 +69,10 @@ def estimate(
             as long. `cpu` stands for this machine, and a calibration's name or file for the one it is from.
         items: How many items (images, tokens) there are to do, which gives `hours`.
         price: The cost of an hour of one device, by its name, which gives `cost`.
+        ranks: Run the code as rank 0 of this many GPUs, as torchrun would. A list gives an estimate for each.
+        per_node: The GPUs in a node. The default is 8.
+        network: Gigabits a second per node. The default is what is usual with the device.
+        parallel: `ddp` or `fsdp`, to apply to code that was written for one GPU.
         check: Also run the step, on the devices that this machine has.
         timeout: Seconds allowed for one capture.
         save: A JSON file that is rewritten after every case.
@@ -76,6 +87,9 @@ def estimate(
     named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
     labels = {name: found.key if found else name for name, found in named.items()}
     demand = Demand(items, _prices({} if price is None else price, labels), margin, expandable_segments)
+    jobs = jobs_for(ranks, per_node, network, parallel)
+    processors = [name for name, each in named.items() if name == "cpu" or (each and each.backend == "cpu")]
+    check_devices(jobs, processors, check)
     speed = None if host_speed in (None, "cpu") else _speed(host_speed)
     with Launcher(threads, timeout) as launcher:
         launcher.preload(session.Captures)
@@ -92,7 +106,7 @@ def estimate(
             raise InputError(
                 f"--check runs the step, and this machine has no {' or '.join(named)}; add cpu to --device"
             )
-        cases = launcher.plan(source, set, preset, planner=session.plan).cases
+        cases = launcher.plan(source, set, preset, planner=session.plan, more=jobs[-1:]).cases
         cases = cases if fit is None else _one_per_search(cases, fit)
         environment = next(filter(None, here.values()), None) or launcher.environment("cpu")
         record = EstimateRecord(target=source.label, method=method, environment=environment, items=items)
@@ -107,6 +121,7 @@ def estimate(
             if speed is not None:
                 found = devices.with_host_speed(found, speed)
             targets.append(Destination(labels[name], found, here[name]))
+        targets = [dataclasses.replace(each, job=job) for job in jobs for each in targets]
         estimator = Estimator(launcher, targets, method, check, demand)
         sweep = Sweep(record, len(cases), len(cases), save, progress, on_point)
         points = [[case] for case in cases]

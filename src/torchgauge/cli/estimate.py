@@ -63,6 +63,14 @@ def _prices(given: tuple[str, ...]) -> dict[str, float]:
     callback=lambda _context, _option, given: _prices(given),
     help="With --items, give the cost on this device. May be repeated.",
 )
+@click.option("--ranks", metavar="N[,N...]", help="Run the code as rank 0 of N GPUs, as torchrun would.")
+@click.option("--per-node", type=int, metavar="K", help="The GPUs in a node.  [default: 8]")
+@click.option(
+    "--network", type=float, metavar="GBPS", help="Gigabits a second per node.  [default: usual for the GPU]"
+)
+@click.option(
+    "--parallel", type=click.Choice(["ddp", "fsdp"]), help="With --ranks, apply this to code for one GPU."
+)
 @click.option("--check", is_flag=True, help="Also run the step, and print the error.")
 @click.option(
     "--depth", type=click.IntRange(1), default=4, show_default=True, help="Levels of the module tree."

@@ -26,6 +26,7 @@ from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.estimate import Check, Estimate, Fit, Method
 from torchgauge.records.findings import Code
+from torchgauge.records.job import Job
 from torchgauge.records.oplog import Backend, Call, OpLog
 from torchgauge.records.options import Options
 from torchgauge.workers import remote
@@ -52,6 +53,7 @@ class Destination:
     label: str
     device: Device
     local: Environment | None = None
+    job: Job | None = None
 
 
 class Estimator:
@@ -68,7 +70,7 @@ class Estimator:
         self._demand = demand or Demand()
         self._launcher, self._targets, self._method, self._checks = launcher, targets, method, check
         self._pretended = {target.device.backend: target.device for target in reversed(targets)}
-        self._logs: dict[tuple[Backend, str], OpLog | Skip | WorkerError] = {}
+        self._logs: dict[tuple[Backend, Job | None, str], OpLog | Skip | WorkerError] = {}
 
     def estimate(
         self, case: Case, fit: str | None = None, progress: Callable[[str, float], None] = lambda *_: None
@@ -90,8 +92,9 @@ class Estimator:
         blank = Estimate(
             workload=case.workload, point=case.point, variant=case.variant, device=target.label, status="ok"
         )
+        blank.ranks = (target.job and target.job.ranks) or 1
         try:
-            log, measured = self._log(case, target.device.backend), None
+            log, measured = self._log(case, target), None
             if self._method == "operators":
                 assert target.local
                 timer = functools.partial(self._time, case, target.device.backend, target.local.device)
@@ -112,11 +115,12 @@ class Estimator:
         with self._launcher.host(session.Captures, self._pretended[backend]) as worker:
             return worker.remote.time(case.source, calls, device_name)
 
-    def _log(self, case: Case, backend: Backend) -> OpLog:
-        key = backend, repr((case.point, case.variant))
+    def _log(self, case: Case, target: Destination) -> OpLog:
+        backend = target.device.backend
+        key = backend, target.job, repr((case.point, case.variant))
         if key not in self._logs:
             try:
-                with self._launcher.host(session.Captures, self._pretended[backend]) as worker:
+                with self._launcher.host(session.Captures, self._pretended[backend], target.job) as worker:
                     self._logs[key] = self._demand.applied(worker.remote.log(case))
                     self._launcher.learn_imports(worker)
             except (Skip, WorkerError) as error:
@@ -145,7 +149,7 @@ class Estimator:
             tries = len(known) + len(faults)
             progress(f"trying {axis}={size} on {target.label}", tries / max(_USUAL_TRIES + 1, tries + 2))
             try:
-                log = after(EAGER, self._log(sized(size), device.backend))
+                log = after(EAGER, self._log(sized(size), target))
             except (Skip, WorkerError) as error:
                 faults[size] = (
                     error.failure.message if isinstance(error, WorkerError) else f"skipped: {error}"

@@ -12,6 +12,8 @@ from torchgauge.estimates.demand import USUAL_STEPS
 from torchgauge.estimates.gpu import attention_kernel
 from torchgauge.estimates.intervals import interval
 from torchgauge.estimates.memory import capacity_bytes, footprint
+from torchgauge.estimates.parallel.collectives import collective_of
+from torchgauge.estimates.parallel.costs import with_communication
 from torchgauge.estimates.peak import peak_tensors
 from torchgauge.estimates.steps import PricedStep, Timeline
 from torchgauge.estimates.timing import limits
@@ -89,7 +91,7 @@ def summarize(step: PricedStep, blank: Estimate, steps: int = USUAL_STEPS, margi
         result.first_token_s, result.per_token_s = _token_times(log, timeline)
         result.tokens = round(sum(log.generated) / len(log.generated))
     found = *memory_caveats.findings(memory, result, steps), *caveats.findings(step, timeline, result)
-    return replace(result, findings=[*blank.findings, *found, *log.findings])
+    return with_communication(step, replace(result, findings=[*blank.findings, *found, *log.findings]))
 
 
 def _counts(log: OpLog) -> dict[int, float]:
@@ -149,7 +151,9 @@ def _operators(step: PricedStep, timeline: Timeline) -> list[OperatorCost]:
     rows: dict[tuple[str, str, str], OperatorCost] = {}
     for at, count in _counts(step.log).items():
         call, work = step.log.calls[at], step.works[at]
-        if work.kind == "view":
+        if collective := collective_of(call):
+            key = call.name, f"{collective.ranks} ranks", ""
+        elif work.kind == "view":
             key = "views and other bookkeeping", "", ""
         elif work.tensors > 1:
             key = call.name, f"{work.tensors} tensors", work.dtype
@@ -160,7 +164,9 @@ def _operators(step: PricedStep, timeline: Timeline) -> list[OperatorCost]:
                 work.dtype,
             )
         bound: str = limits(work, step.device, call.tf32)._replace(overhead_s=0.0).bound
-        if call.place == "transfer":
+        if collective:
+            bound = "communication" if totals[at] > 2 * waits[at] else "host"
+        elif call.place == "transfer":
             bound = "transfer"
         elif (
             work.kind == "view"

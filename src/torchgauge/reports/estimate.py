@@ -9,6 +9,7 @@ from torchgauge.records.estimate import Estimate, EstimateRecord
 from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import ROLES
 from torchgauge.reports import document as parts
+from torchgauge.reports import parallel
 from torchgauge.reports.blocks import Fields, module_tree, peak_tensors, shape_fields, table
 from torchgauge.reports.document import Block, Document, Marked, Range, Table, View
 from torchgauge.reports.ranking import fastest_devices
@@ -20,6 +21,7 @@ _BOUNDS = {"compute": "arithmetic", "memory": "memory traffic", "host": "the hos
 
 
 def document(record: EstimateRecord, view: View) -> Document:
+    unranked, record = _namer(record.results), parallel.labelled(record)
     name = _namer(record.results)
     priced = [result for result in record.results if result.status == "ok"]
     blocks: list[Block] = [_times(record.results, name)]
@@ -27,6 +29,7 @@ def document(record: EstimateRecord, view: View) -> Document:
         blocks += [
             each(priced, name) for each in (_generation, _throughput, _costs, _memory, _roles, _checks)
         ]
+        blocks.insert(1, parallel.communication(priced, unranked))
     if len(priced) > 1:
         titles = [_title(result, name) for result in priced]
         roles = [role for role in ROLES if any(role in each.memory for each in priced)]
@@ -38,6 +41,7 @@ def document(record: EstimateRecord, view: View) -> Document:
             parts.Intervals("Step time", "s", steps),
             parts.Bars("Peak memory", "bytes", titles, layers),
         ]
+    blocks[:0] = parallel.plan(priced, unranked)
     blocks.append(parts.Findings([("", each) for each in record.findings] + _findings(record.results, name)))
     cases = [list(group) for _, group in groupby(priced, name)]
     if len(cases) <= _MOST_DETAILED:
@@ -51,7 +55,7 @@ def document(record: EstimateRecord, view: View) -> Document:
             elif len(order.rows) > 1:
                 blocks.append(parts.Text("The module order is as above."))
             for result in results:
-                blocks += _operators(result, view)
+                blocks += [*parallel.details(result, view), *_operators(result, view)]
     else:
         blocks.append(
             parts.Text("Narrow the cases with --set to see modules and operators, or read the JSON.")
@@ -62,7 +66,7 @@ def document(record: EstimateRecord, view: View) -> Document:
         least, most = (f"{units.seconds(_step(each).value)} ({_title(each, name)})" for each in ends)
         fitting = f"{sum(bool(each.fits) for each in priced)} of the {len(priced)} fit in memory."
         summary = [f"A step takes from about {least} to {most}.", fitting]
-    summary[:0] = fastest_devices(priced, name)
+    summary[:0] = parallel.fewest_that_fit(priced, unranked) + fastest_devices(priced, name)
     if failed := sum(result.status == "failed" for result in record.results):
         summary.insert(0, f"{failed} of {len(record.results)} estimates failed.")
     context = f"Method: {_METHODS[record.method]}. Captured with torch {record.environment.torch}."
@@ -97,7 +101,8 @@ def _namer(results: list[Estimate]) -> Callable[[Estimate], str]:
 
 
 def _title(result: Estimate, name: Callable[[Estimate], str]) -> str:
-    return f"{name(result)} on {result.device}"
+    count = f"{result.ranks} x " * (result.ranks > 1 and "GPUs" not in result.point)
+    return f"{name(result)} on {count}{result.device}"
 
 
 def _step(result: Estimate) -> Range:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from torchgauge._torch import compiler, overrides
 from torchgauge._torch.fakes import unwatched
+from torchgauge.estimates.capture import scripts
 from torchgauge.estimates.capture.compilers import Compilers
 from torchgauge.estimates.capture.counters import counters
 from torchgauge.estimates.capture.generation import Generations
@@ -22,11 +23,13 @@ from torchgauge.estimates.capture.position import Position
 from torchgauge.estimates.capture.reads import CannotCapture, Reads
 from torchgauge.estimates.capture.storages import Ledger
 from torchgauge.estimates.devices import built_in
+from torchgauge.estimates.parallel.pretence.rank import Rank
 from torchgauge.estimates.replay import time_calls
 from torchgauge.operators.declared import declared_cost
 from torchgauge.records.base import Label
 from torchgauge.records.device import Device
 from torchgauge.records.findings import Code, Finding
+from torchgauge.records.job import Job
 from torchgauge.records.oplog import Call, ModuleOrder, OpLog
 from torchgauge.workloads import Skip, Step, cases
 from torchgauge.workloads.loading import load
@@ -39,11 +42,12 @@ class FakeRun:
     It changes torch for the whole process, so it belongs in a worker.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, job: Job | None = None) -> None:
         self._device, self._ledger, self._reads = device, Ledger(device.backend == "gpu"), Reads()
         self._placement = Placement(self._ledger, self._reads)
         self._operators = Operators(self._ledger, self._reads)
         self._generations = Generations(self._ledger, self._operators)
+        self._rank = Rank(job, self._ledger, self._operators)
         self._stack = contextlib.ExitStack()
         self._compilers = Compilers(device, self._ledger)
         self._operators.observers.append(self._compilers.see)
@@ -57,6 +61,7 @@ class FakeRun:
         ledger, enter = self._ledger, self._stack.enter_context
         enter(self._compilers.standing_in())
         self._questions = enter(pretend_machine(self._device, ledger, self._operators, self._placement))
+        enter(self._rank.pretending())
         enter(self._generations.following())
         enter(overrides.around_backward(self._backward))
         enter(self._placement)
@@ -70,8 +75,9 @@ class FakeRun:
         device = torch.device("cuda" if self._ledger.gpu else "cpu")
         load(case.source)
         self._questions.clear()  # Libraries ask about the GPU as they are imported, whatever the model.
-        with self._explaining_guesses(), cases.open_step(case, device) as step:
-            return self.step(step)
+        with self._explaining_guesses(), scripts.lightly(case), cases.open_step(case, device) as step:
+            log = self.step(step)
+            return replace(log, findings=[*log.findings, *scripts.about_script(step)])
 
     def step(self, step: Step, warm_up: bool = True) -> OpLog:
         """Run a step whose setup ran in this capture: once to warm up, and once for the log.
@@ -81,6 +87,7 @@ class FakeRun:
         ledger, turns = self._ledger, Turns()
         if ledger.gpu and not self._placement.named_gpus:
             ledger.move_everything()
+        self._rank.prepare(step)
         self._reads.forget_setup()
         if warm_up:
             self._record(step, Position(ledger), turns, _once)
@@ -112,6 +119,7 @@ class FakeRun:
     ) -> Callable[[], OpLog]:
         """Call the step until `enough(calls)`. The result makes the log, if no other call comes first."""
         ledger, operators, earlier = self._ledger, self._operators, len(turns.all)
+        self._rank.settle()
         operators.begin_step()
         self._compilers.begin_step()
         position.begin_log()
@@ -137,6 +145,7 @@ class FakeRun:
                 step.items,
                 position.names.classes,
                 setup=setup,
+                job=self._rank.job,
                 allocator=os.getenv("PYTORCH_CUDA_ALLOC_CONF") or os.getenv("PYTORCH_ALLOC_CONF", ""),
                 period=len(orders),
                 earlier_steps=earlier,
@@ -223,17 +232,23 @@ def _once(calls: int) -> bool:
     return True
 
 
-def plan(source: Source, select: Mapping[str, Sequence[Label]], preset: str | None, seed: int) -> Plan:
+def plan(
+    source: Source,
+    select: Mapping[str, Sequence[Label]],
+    preset: str | None,
+    seed: int,
+    job: Job | None = None,
+) -> Plan:
     """`cases.plan` for a file that may use CUDA, or build a large model, as it is imported."""
-    with FakeRun(built_in()["a100-sxm-80"]):
+    with FakeRun(built_in()["a100-sxm-80"], job):
         return cases.plan(source, select, preset, seed)
 
 
 class Captures:
     """The object that a worker hosts. Its capture opens before the workload's file is imported."""
 
-    def __init__(self, device: Device) -> None:
-        self._capture = FakeRun(device).__enter__()
+    def __init__(self, device: Device, job: Job | None = None) -> None:
+        self._capture = FakeRun(device, job).__enter__()
 
     def log(self, case: Case) -> OpLog:
         return self._capture.case(case)
