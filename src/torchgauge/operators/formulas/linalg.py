@@ -1,4 +1,7 @@
-"""Factorizations and solvers. FLOPs are the usual leading terms, as in Golub and Van Loan."""
+"""Factorizations and solvers.
+
+FLOPs are the usual leading terms. Slowdowns were measured with MKL on one thread; launches are assumed.
+"""
 
 import math
 
@@ -31,7 +34,9 @@ def _sides(matrix: TensorSpec) -> tuple[int, int]:
 @prices(Class.MATMUL, "linalg_cholesky_ex cholesky cholesky_inverse linalg_ldl_factor_ex")
 def cholesky(call: Call) -> Work:
     matrix = call.args[0]
-    return _factorization(call, matrix, matrix.shape[-1] ** 3 / 3 * (1 + ("inverse" in call.name)), 3, 1 / 8)
+    return _factorization(
+        call, matrix, matrix.shape[-1] ** 3 / 3 * (1 + ("inverse" in call.name)), 2.2, 1 / 8
+    )
 
 
 @prices(
@@ -45,7 +50,7 @@ def lu(call: Call) -> Work:
         flops += 2 * short**3
     elif "solve" in call.name:
         flops += 2 * short * call.args[1].numel / math.prod(matrix.shape[:-2])
-    return _factorization(call, matrix, flops, 1.5, 1 / 2, "inv" in call.name)
+    return _factorization(call, matrix, flops, 2.1, 1 / 2, "inv" in call.name)
 
 
 # name -> where its schema has the factor and the right side, and how many triangles it solves with
@@ -60,7 +65,7 @@ def substitution(call: Call) -> Work:
     factor_at, right_at, triangles = _SOLVERS[short_name(call)]
     factor, right = call.args[factor_at], call.outputs[0] if call.outputs else call.args[right_at]
     flops = triangles * factor.shape[-1] * right.numel / math.prod(factor.shape[:-2])
-    return _factorization(call, factor, flops, 1.2, 1 / 32)
+    return _factorization(call, factor, flops, 1.5, 1 / 32)
 
 
 @prices(Class.MATMUL, "linalg_qr geqrf linalg_householder_product ormqr linalg_lstsq")
@@ -75,7 +80,7 @@ def householder(call: Call) -> Work:
     elif name in ("ormqr", "linalg_lstsq"):
         other = call.args[2 if name == "ormqr" else 1]
         flops = flops * (name != "ormqr") + 4 * short * other.numel / math.prod(matrix.shape[:-2])
-    return _factorization(call, matrix, flops, 2, 1.5, name == "linalg_lstsq")
+    return _factorization(call, matrix, flops, 1.6, 1.5, name == "linalg_lstsq")
 
 
 @prices(Class.MATMUL, "_linalg_svd linalg_polar")
@@ -83,9 +88,9 @@ def singular_values(call: Call) -> Work:
     matrix, full, vectors = call.args[0], call.arg(1, False), call.arg(2, True)
     long, short = _sides(matrix)
     if not vectors:
-        return _factorization(call, matrix, 4 * long * short**2 - 4 * short**3 / 3, 3, 8, 1)
+        return _factorization(call, matrix, 4 * long * short**2 - 4 * short**3 / 3, 1.2, 8, 1)
     flops = 4 * long * short * (long if full else short) + 2 * long * short**2 + 15 * short**3
-    return _factorization(call, matrix, flops, 1.2, 10, 4)
+    return _factorization(call, matrix, flops, 0.95, 10, 4)
 
 
 @prices(
@@ -96,10 +101,10 @@ def eigenvalues(call: Call) -> Work:
     matrix, name = call.args[0], short_name(call)
     cube = matrix.shape[-1] ** 3
     if name == "linalg_matrix_exp":
-        return _factorization(call, matrix, 16 * cube, 1, 1 / 16, 10)
+        return _factorization(call, matrix, 16 * cube, 0.75, 1 / 16, 10)
     if name in ("_linalg_eigh", "linalg_matrix_sqrth"):
         vectors = call.arg(2, True)
         return _factorization(
-            call, matrix, (9 if vectors else 4 / 3) * cube, 1 if vectors else 3, 3, 2 * vectors
+            call, matrix, (9 if vectors else 4 / 3) * cube, 0.9 if vectors else 1.6, 3, 2 * vectors
         )
     return _factorization(call, matrix, (25 if name == "linalg_eig" else 10) * cube, 2, 30, 2)
