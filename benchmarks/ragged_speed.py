@@ -1,6 +1,7 @@
 """`Ragged` against the loop and against padding, packing included, on one thread.
 
-Prints a row for each point. The file is also a target for `torchgauge bench`.
+Prints Markdown tables: `loop`, `language`, `compiled` and `operations`, or those that are named.
+The file is also a target for `torchgauge bench`.
 """
 
 import argparse
@@ -11,8 +12,11 @@ import torch
 from torch import nn
 
 import torchgauge as tg
-from torchgauge.ragged import Ragged, layouts
+from torchgauge.ragged import Ragged, layouts, ragged_slices
 from torchgauge.units import seconds, size
+
+STUDIES = "torchgauge.studies"
+SHOWN_AXES = ("width", "training", "loop", "op", "model", "units", "layer", "channels")
 
 
 def sentences(width):
@@ -92,33 +96,147 @@ def rows(layout, op):
     return tg.Step(steps[op], result=lambda out: layout.unpack(out, items))
 
 
+LANGUAGE_MODELS = {
+    # The shape of all-MiniLM-L6-v2. The weights do not matter to the time, so nothing is downloaded.
+    "MiniLM": ("bert", 384, 6, 12, 1536, {}),
+    "Llama": ("llama", 256, 4, 8, 688, {"num_key_value_heads": 4, "use_cache": False}),
+}
+
+
+@tg.workload(compare={"way": ["padded", "sorted", "ragged"]}, sweep={"model": list(LANGUAGE_MODELS)})
+def language(way, model):
+    """From token ids to each text's hidden states. `sorted` pads batches of 8 texts of like length."""
+    import transformers
+
+    kind, width, depth, heads, inner, options = LANGUAGE_MODELS[model]
+    sizes = {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads}
+    config = transformers.AutoConfig.for_model(
+        kind, intermediate_size=inner, vocab_size=1000, **sizes, **options
+    )
+    network = transformers.AutoModel.from_config(config).eval()
+    # 32 evenly spaced quantiles of a log-normal distribution, the longest 128: 75% padding.
+    lengths = (0.95 * torch.special.ndtri((torch.arange(32) + 0.5) / 32)).exp()
+    lengths = (22.5 * lengths).round().clamp(max=128).int()[torch.randperm(32)].tolist()
+    texts = [torch.randint(1, 1000, (length,)).tolist() for length in lengths]
+
+    def padded(chosen):
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(texts[at]) for at in chosen], batch_first=True)
+        states = network(input_ids=ids, attention_mask=ids != 0).last_hidden_state
+        return {at: state[: lengths[at]] for at, state in zip(chosen, states, strict=True)}
+
+    def run():
+        if way == "ragged":
+            with ragged_slices():
+                return list(network(input_ids=Ragged(texts)).last_hidden_state)
+        order, size = sorted(range(32), key=lengths.__getitem__), 8 if way == "sorted" else 32
+        states = {
+            at: out for start in range(0, 32, size) for at, out in padded(order[start : start + size]).items()
+        }
+        return [states[at] for at in range(32)]
+
+    with torch.no_grad():
+        yield tg.Step(run, notes={"padding": round(1 - sum(lengths) / 32 / max(lengths), 2)})
+
+
 def ratio(result):
     if result.speedup is None:
         return result.status
     return f"{result.speedup.value:.2f} ({result.speedup.low:.2f}–{result.speedup.high:.2f})"
 
 
-def row(baseline, *others):
-    *padded, ragged = others
-    point = ", ".join([baseline.workload, *(f"{axis}={label}" for axis, label in baseline.point.items())])
-    if baseline.status != "ok" or ragged.status != "ok":
-        return f"| {point} | {baseline.status} | {ragged.status} | | | |"
-    times = f"{seconds(baseline.median_s)} | {seconds(ragged.median_s)}"
-    peaks = f"{size(baseline.peak_bytes)}, {size(ragged.peak_bytes)}"
-    return f"| {point} | {times} | {ratio(ragged)} | {peaks} | {''.join(map(ratio, padded))} |"
+def points(target, rounds, budget, **chosen):
+    """The name and the results of each point, the baseline first and `Ragged` last."""
+    results = tg.bench(target, set=chosen, threads=1, rounds=rounds, budget=budget, max_warmup=0.3).results
+    for (workload, point), group in itertools.groupby(results, lambda each: (each.workload, each.point)):
+        shown = [f"{axis}={label}" for axis, label in point.items() if axis in SHOWN_AXES]
+        yield ", ".join([workload, *shown]), list(group)
+
+
+def show(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def header(*cells):
+    print()
+    show(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def time_of(result):
+    return seconds(result.median_s) if result.status == "ok" else result.status
+
+
+def over(result, other):
+    """How many times as fast one variant is as another. Only a ratio to the baseline has an interval."""
+    if result.status != "ok" or other.status != "ok":
+        return "failed"
+    speeds = [each.speedup.value if each.speedup else 1 for each in (result, other)]
+    return f"{speeds[0] / speeds[1]:.2f}" if other.speedup else ratio(result)
+
+
+def loop_table(rounds):
+    header("Case", "Baseline", "`Ragged`", "Speed-up", "Peak memory of each", "Speed-up of padding")
+    for workload in ("encoder", "replanned", "one_long_item", "resnet18", "rows"):
+        for name, (baseline, *padded, ragged) in points(f"{__file__}::{workload}", rounds, 0.5):
+            peaks = " and ".join(size(each.peak_bytes or 0) for each in (baseline, ragged))
+            show(name, time_of(baseline), time_of(ragged), ratio(ragged), peaks, "".join(map(ratio, padded)))
+
+
+def language_table(rounds):
+    header("Case", "Padded", "Sorted by length", "`Ragged`", "Over padded", "Over sorted")
+    for name, results in points(f"{__file__}::language", rounds, 0.5):
+        show(name, *map(time_of, results), *(over(results[-1], other) for other in results[:2]))
+
+
+def compiled_table(rounds):
+    header("Case", "`Ragged`", "Jagged, compiled", "`Ragged`, compiled", "Over eager", "Over jagged")
+    for name, results in points(f"{STUDIES}.nested_compile::new_lengths", rounds, 0.5):
+        show(name, *map(time_of, results), *(over(results[-1], other) for other in results[:2]))
+
+
+def operations_table(rounds):
+    header("Case", "Fastest alternative", "Speed of `Ragged` over it")
+    layers = [
+        "relu",
+        "relu_",
+        "conv1",
+        "conv3",
+        "conv7",
+        "conv3_dilated",
+        "batch_norm",
+        "max_pool",
+        "interpolate",
+        "cross_entropy",
+    ]
+    others = {"layout": ["loop", "packed", "ragged"]}
+    for target, chosen in [
+        ("ragged_ops::compute", {"op": "product", **others}),
+        ("ragged_ops::scripted", {"layout": ["loop", "ragged"]}),
+        ("ragged_layers::layers", {"layer": layers, "channels": [32, 3], **others}),
+        ("nested_compile::nested_compile", {"layout": ["packed", "strided", "ragged"], "mode": "eager"}),
+    ]:
+        for name, (*rest, ragged) in points(f"{STUDIES}.{target}", rounds, 0.15, **chosen):
+            best = min((each for each in rest if each.status == "ok"), key=lambda each: each.median_s)
+            show(name, best.variant["layout"], over(ragged, best))
+
+
+TABLES = {
+    "loop": loop_table,
+    "language": language_table,
+    "compiled": compiled_table,
+    "operations": operations_table,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="only these workloads")
-    parser.add_argument("--rounds", type=int, default=6, help="processes per case")
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"some of {', '.join(TABLES)}")
+    parser.add_argument("--rounds", type=int, default=4, help="processes per case")
     options = parser.parse_args()
-    print("| Case | Baseline | `Ragged` | Speed-up | Peak memory of each | Speed-up of padding |")
-    print("|---|---|---|---|---|---|")
-    for target in [f"{__file__}::{name}" for name in options.names] or [__file__]:
-        results = tg.bench(target, threads=1, rounds=options.rounds, budget=1).results
-        for _, point in itertools.groupby(results, lambda each: (each.workload, each.point)):
-            print(row(*point), flush=True)
+    if unknown := set(options.tables) - set(TABLES):
+        parser.error(f"there is no table {unknown.pop()!r}")
+    for name in options.tables or TABLES:
+        TABLES[name](options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """`torch.compile` on a batch: one graph for all lengths where it can be, and always the loop's answer."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,7 +69,7 @@ def test_attention_written_by_hand(matches_loop):
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + out.transpose(1, 2).contiguous().view(b, t, c)
         x += 1
-        return F.relu(1 - x / 2, inplace=True).softmax(-1), torch.where(x > 0, x, 2**x).sum(2)
+        return F.relu(1 - x / 2, inplace=True).softmax(-1), torch.where(x > 0, scale.exp() ** x, 2**x).sum(2)
 
     assert check(matches_loop, model, parameters=[scale, *project.parameters()]) == 1
 
@@ -126,6 +128,9 @@ def test_layers_that_are_compiled_one_by_one_share_a_graph():
         assert type(out) is Ragged
         assert_close(list(out), [(item.sin() * 2).sin() * 2 for item in items])
     assert counter.frame_count == 1
+    torch.save(out, file := io.BytesIO())
+    file.seek(0)
+    assert torch.equal(torch.load(file), step(step(Ragged(items))))
 
 
 def test_views_and_writes_are_the_loops(matches_loop):

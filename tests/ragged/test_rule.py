@@ -24,7 +24,7 @@ ON_SEQUENCES = """
 x.sin() + x * 2 - 1 / (x.abs() + 1) ** 2
 2**x - (1 - x) % 3 + (-x).detach() // 1
 torch.add(input=x, other=v, alpha=2), torch.pow(x, 3.0), torch.pow(2, x), torch.remainder(x, 2)
-v * x + m[:1]
+v * x + m[:1], v.exp() ** x, v.sin() / x.exp(), v.sin() - x, v.exp() % x.exp()
 torch.where(x > 0, x, v), x.where(x < 0, 0.5), x.masked_fill(x[..., :1] > 0, 1.0)
 torch.max(x, v), x.min(x * 2), x.clamp(min=v), torch.lerp(x, x.cos(), 0.3)
 ((x > 0) & (x < 1)) | ~(x > -1), (x > 0).float(), x.to(torch.int32) << 1

@@ -86,12 +86,22 @@ def traced(function):
         (layouts.jagged, traced),
         (layouts.strided, tg.eager),
         (layouts.ragged, tg.eager),
+        (layouts.ragged, traced),
     ],
 )
 def test_nested_compile_takes_the_same_gradients_in_every_layout(layout, mode):
     _, expected = outcome(nested_compile.nested_compile, layouts.packed, mode=tg.eager, units=1, width=16)
     _, actual = outcome(nested_compile.nested_compile, layout, mode=mode, units=1, width=16)
     torch.testing.assert_close(actual, expected)
+
+
+def test_every_call_of_new_lengths_gets_other_lengths():
+    step = nested_compile.new_lengths(layouts.ragged, tg.eager, 1, 8, torch.device("cpu"))
+    seen = set()
+    for _ in range(3):
+        seen.add(tuple(map(len, step.result(step.run())[0])))
+        step.reset()
+    assert len(seen) == 3
 
 
 def test_bench_shows_wrong_padding_as_a_finding(cli):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchgauge._torch.ragged import hollow_tensor, inside_custom_function, write_count
-from torchgauge._torch.tracing import never_traced, only_inlined
+from torchgauge._torch.tracing import never_traced
 
 from . import convert, dispatch, first_item
 from .copies import SharedInLoop, missed_write
@@ -85,7 +85,6 @@ class Ragged(_Tensor):
             raise
 
     @classmethod
-    @only_inlined
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() and (result := cls._traced(func, args, kwargs or {})) is not NotImplemented:
             return result

@@ -19,6 +19,8 @@ class ragged_slices(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if Ragged in types:
+            return func(*args, **kwargs)
         kinds = set(map(type, leaves((args, kwargs))))
         if RaggedSize in kinds and not any(issubclass(kind, Ragged) for kind in kinds):
             return dispatch.call(func, args, kwargs)

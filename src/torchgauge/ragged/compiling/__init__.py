@@ -5,4 +5,4 @@ of sequences as one long item. It takes the operations that cannot tell the diff
 other ends the graph, and runs eagerly.
 """
 
-from . import rules  # noqa: F401
+from . import methods  # noqa: F401

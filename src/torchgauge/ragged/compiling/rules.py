@@ -12,22 +12,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from torchgauge._torch.tracing import constant, never_traced, only_inlined, tracing_custom_function
+from torchgauge._torch.tracing import constant, tracing_custom_function
 
 from .. import products, varlen
 from ..arguments import written_by
 from ..batch import Ragged
-from ..dispatch import TorchOp, name_of, named
+from ..dispatch import TorchOp, named
 from ..ops.pointwise import POINTWISE
 from ..ops.views import spellings
-from ..sizes import RaggedSize, Shape
+from ..sizes import RaggedSize
 from . import operators
 from .streams import RuledSize, Stream, batch_of, stream_of
 
 _rules: list[TorchOp] = []
 _numbers: dict[TorchOp, int] = {}
+
+
+def has_rule(func: TorchOp) -> bool:
+    return func in _numbers
 
 
 def _rule(*functions: TorchOp) -> Callable[[TorchOp], TorchOp]:
@@ -100,12 +103,12 @@ def _writes(func: TorchOp, inplace: bool) -> bool:
     return written_by(func, [True], {"inplace": inplace}) is not None
 
 
-_OPERATORS = "add sub mul truediv matmul radd rmul iadd isub imul itruediv lt le gt ge neg abs"
+_OPERATORS = "add sub mul truediv radd rmul iadd isub imul itruediv lt le gt ge neg abs"
 _CONVERSIONS = "bfloat16 bool clone contiguous detach double float half int long to ones_like zeros_like"
 
 
 @_rule(*POINTWISE, *named(_CONVERSIONS, torch, Tensor), torch.where)
-@_rule(*(getattr(Tensor, f"__{name}__") for name in _OPERATORS.split() if name != "matmul"))
+@_rule(*(getattr(Tensor, f"__{name}__") for name in _OPERATORS.split()))
 def _pointwise(func: TorchOp, first: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
     operands = [first, *args, *kwargs.values()]
     streams = [stream_of(x) for x in operands if isinstance(x, Ragged)]
@@ -129,7 +132,7 @@ def _pointwise(func: TorchOp, first: Any, _: Any, /, *args: Any, **kwargs: Any) 
             return NotImplemented
         values.append(x)
     writes = _writes(func, bool(kwargs.get("inplace")))
-    if writes and not isinstance(first, Ragged):
+    if (writes or func is Tensor.to) and not isinstance(first, Ragged):
         return NotImplemented
     out = func(*values[: 1 + len(args)], **dict(zip(kwargs, values[1 + len(args) :], strict=True)))
     if writes or out is values[0]:
@@ -405,61 +408,3 @@ def _multi_head_attention(
         operands, query, memory[0], dropout if options.get("training", True) else 0.0, causal, None
     )
     return _like(_times(mixed.flatten(1), out_weight, out_bias).unsqueeze(1), query), None
-
-
-# Dynamo hands torch's functions to `__torch_function__`. It follows methods only if they are in Python.
-
-
-def _method(func: TorchOp) -> TorchOp:
-    @only_inlined
-    def method(self: Ragged, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return type(self).__torch_function__(func, (), (self, *args), kwargs)
-        return func(self, *args, **kwargs)
-
-    method.__name__, method.__doc__ = name_of(func), func.__doc__
-    return method
-
-
-def _answer(eager: TorchOp, answer: TorchOp) -> TorchOp:
-    @only_inlined
-    def method(self: Ragged) -> Any:
-        if is_dynamo_compiling() and (stream := stream_of(self)) is not None:
-            return answer(stream)
-        return eager(self)
-
-    return method
-
-
-def _install() -> None:
-    for owner in (Ragged, RaggedSize):
-        for name, member in vars(owner).items():
-            function = (
-                getattr(member, "fget", None)
-                or getattr(member, "func", None)
-                or getattr(member, "__func__", member)
-            )
-            if inspect.isfunction(function) and name not in ("__torch_function__", "size", "mT"):
-                never_traced(function)
-    for name in dir(Tensor):
-        member = inspect.getattr_static(Tensor, name)
-        if callable(member) and member in _numbers and name not in vars(Ragged):
-            setattr(Ragged, name, _method(member))
-    answers: dict[str, TorchOp] = {
-        "dim": lambda stream: stream.values.dim() + 1,
-        "ndim": lambda stream: stream.values.dim() + 1,
-        "numel": lambda stream: stream.values.numel(),
-        "shape": lambda stream: Shape(stream.shape()),
-        "__len__": lambda stream: stream.shape()[0],
-    }
-    for name in ["dtype", "device", "layout", "is_cpu", "is_cuda", "is_nested", "requires_grad"]:
-        answers[name] = lambda stream, name=name: getattr(stream.values, name)
-    for name, answer in answers.items():
-        member = vars(Ragged)[name]
-        is_property = isinstance(member, property)
-        method = _answer(member.fget if is_property else member, answer)
-        setattr(Ragged, name, member.getter(method) if is_property else method)
-    Ragged._traced = staticmethod(traced)
-
-
-_install()

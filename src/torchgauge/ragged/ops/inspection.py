@@ -18,6 +18,11 @@ def _of_any_tensor(func: TorchOp, x: Ragged) -> Any:
     return func(x._data.tensors[0])
 
 
+@handles(torch.atleast_1d)
+def _atleast_1d(func: TorchOp, x: Any) -> Any:
+    return x if isinstance(x, Ragged) and x.dim() else NotImplemented
+
+
 @handles(torch.numel)
 def _numel(func: TorchOp, x: Ragged) -> int:
     return x.numel()
