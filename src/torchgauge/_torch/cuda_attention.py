@@ -15,10 +15,10 @@ from torch.nn.attention import SDPBackend
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _NAMES = {
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
-    int(SDPBackend.MATH): "math",
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.MATH.value: "math",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
 }
 
 
@@ -34,7 +34,7 @@ def efficient_kernel_groups_heads() -> bool:
 def fuses_without_a_batch() -> bool:
     x = torch.zeros(1, 8, 8, device="cpu")
     with torch.nn.attention.sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        return torch._fused_sdp_choice(x, x, x) != int(SDPBackend.MATH)
+        return torch._fused_sdp_choice(x, x, x) != SDPBackend.MATH.value
 
 
 def priority() -> tuple[str, ...]:

@@ -60,6 +60,16 @@ def spelled_out(operator: Operator) -> Callable[..., Any]:
     return functools.partial(operator.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
 
 
+def spelled_out_routes() -> dict[Operator, Callable[..., Any]]:
+    aten = torch.ops.aten
+    packets = (
+        aten._trilinear, aten.affine_grid_generator, aten.block_diag, aten.conv_tbc, aten.dist, aten.rot90,
+        aten.masked_scatter_backward,
+    )  # fmt: skip
+    operators = (*(each.default for each in packets), aten.linalg_pinv.atol_rtol_tensor)
+    return {operator: spelled_out(operator) for operator in operators}
+
+
 class ShapeOracle:
     """Runs operators on torch's own fake tensors, which know each kernel's output shapes and strides."""
 

@@ -68,9 +68,7 @@ class FastPaths:
         if fused and packed:
             mixed = self._packed_attention(*parts.unbind(2))
         elif fused and mask is None:
-            mixed = functional.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4).unbind()).transpose(
-                1, 2
-            )
+            mixed = aten.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4).unbind()).transpose(1, 2)
         else:
             if packed:
                 parts = _moved(parts, (3, len(self._lengths), heads, max(self._lengths), width // heads))

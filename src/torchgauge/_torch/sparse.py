@@ -77,13 +77,15 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, bags: Tensor, *args: Any) -> Any:
-    """`_embedding_bag_backward`, if it is asked for a sparse gradient."""
+def _bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, bags: Tensor, *args: Any) -> Any:
     rows, sparse = args[2], args[5]
     if not sparse:
         return NotImplemented
     picked = grad.index_select(0, bags if bags.numel() else torch.empty_like(indices))
     return aten.embedding_sparse_backward(picked, indices, rows, -1, False)
+
+
+ROUTES: dict[Operator, Callable[..., Any]] = {aten._embedding_bag_backward.default: _bag_backward}
 
 
 def on_sparse_rows(operator: Operator, tensors: list[Tensor], args: Any, kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from torchgauge.operators.formulas.calls import short_name
 from torchgauge.records.oplog import Call
 
 
-class Attention:
+class AttentionChoices:
     def __init__(self, architecture: str, ledger: Ledger) -> None:
         self._architecture, self._ledger = architecture, ledger
         self._unbatched = cuda_attention.fuses_without_a_batch()

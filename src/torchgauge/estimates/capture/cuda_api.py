@@ -82,7 +82,7 @@ class _Inert(contextlib.nullcontext[Any]):
 def _queues(wait: Callable[[], object]) -> tuple[type, type]:
     """The classes of streams and events. There is one queue, so only the host has anything to wait for."""
 
-    class Event(_Inert):
+    class PretendEvent(_Inert):
         device, event_id = CUDA, 0
         record = wait = _giving(None)
         query, elapsed_time = _giving(True), _giving(1.0)
@@ -90,15 +90,15 @@ def _queues(wait: Callable[[], object]) -> tuple[type, type]:
         def synchronize(self) -> None:
             wait()
 
-    class Stream(_Inert):
+    class PretendStream(_Inert):
         device, device_index, device_type, stream_id, cuda_stream, priority = CUDA, 0, 1, 0, 0, 0
         wait_stream = wait_event = _giving(None)
-        query, is_capturing, synchronize = _giving(True), _giving(False), Event.synchronize
+        query, is_capturing, synchronize = _giving(True), _giving(False), PretendEvent.synchronize
 
-        def record_event(self, event: Event | None = None) -> Event:
-            return event or Event()
+        def record_event(self, event: PretendEvent | None = None) -> PretendEvent:
+            return event or PretendEvent()
 
-    return Stream, Event
+    return PretendStream, PretendEvent
 
 
 class _CpuGenerators(type):

@@ -12,10 +12,10 @@ from torchgauge._torch import overrides, sparse
 from torchgauge._torch.control_flow import plain_control_flow
 from torchgauge._torch.cuda_attention import answering_for_kernels
 from torchgauge._torch.cuda_kernels import cuda_preludes, cuda_routes
-from torchgauge._torch.fakes import Operator, spelled_out, watched
+from torchgauge._torch.fakes import Operator, spelled_out, spelled_out_routes, watched
 from torchgauge._torch.fast_paths import FastPaths
 from torchgauge._torch.flex import flex_attention
-from torchgauge.estimates.capture.attention import Attention
+from torchgauge.estimates.capture.attention import AttentionChoices
 from torchgauge.estimates.capture.autocast import cuda_autocast
 from torchgauge.estimates.capture.cuda_api import pretend_cuda
 from torchgauge.estimates.capture.operators import Operators
@@ -25,12 +25,6 @@ from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call
 
 _SYNCHRONIZE = Call("cuda::synchronize", (), (), tag="view", waits=True)
-_aten = torch.ops.aten
-# These have no kernel of their own, so the log shows the operators that they call.
-_SPELLED_OUT = (
-    _aten._trilinear, _aten.affine_grid_generator, _aten.block_diag, _aten.conv_tbc, _aten.dist, _aten.rot90,
-    _aten.masked_scatter_backward,
-)  # fmt: skip
 _ENVIRONMENT = {
     # Modes belong to one thread, and transformers would load a checkpoint, for real, in others.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
@@ -55,12 +49,8 @@ def pretend_machine(
     operators.guests["torch_nn"] = in_python  # such as the chunked linear layer with its loss
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        fast_paths, attention = FastPaths(ledger.on_gpu), Attention(device.architecture, ledger)
-        operators.routes = fast_paths.routes() | {
-            operator: spelled_out(operator)
-            for operator in (*(each.default for each in _SPELLED_OUT), _aten.linalg_pinv.atol_rtol_tensor)
-        }
-        operators.routes[_aten._embedding_bag_backward.default] = sparse.bag_backward
+        fast_paths, attention = FastPaths(ledger.on_gpu), AttentionChoices(device.architecture, ledger)
+        operators.routes = fast_paths.routes() | spelled_out_routes() | sparse.ROUTES
         if ledger.gpu:
             operators.details = attention.details()
             operators.routes |= cuda_preludes(ledger.on_gpu)

@@ -12,7 +12,7 @@ from torchgauge.operators.work import AttentionShape, Work
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes
 
 
-class Places(NamedTuple):
+class _At(NamedTuple):
     """Where a kernel's schema has each argument. `offsets` and `longest` are followed by those of the keys.
 
     `rows` is the dimension of a dense batch's queries; the other one of -2 and -3 is that of its heads.
@@ -29,26 +29,26 @@ class Places(NamedTuple):
 
 
 PLACES = {
-    "scaled_dot_product_attention": Places(0, 3, 4, 5),
-    "_scaled_dot_product_flash_attention": Places(0, None, 3, 4),
-    "_scaled_dot_product_flash_attention_backward": Places(1, None, 10, 11),
-    "_scaled_dot_product_flash_attention_for_cpu": Places(0, 5, 3, 4),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": Places(1, 8, 6, 7),
-    "_scaled_dot_product_efficient_attention": Places(0, 3, 5, 6),
-    "_scaled_dot_product_efficient_attention_backward": Places(1, 4, 9, 11),
-    "_scaled_dot_product_cudnn_attention": Places(0, 3, 5, 6),
-    "_scaled_dot_product_cudnn_attention_backward": Places(1, 8, 13, 14),
-    "_flash_attention_forward": Places(0, None, 7, 8, 3, 5, 11, -3),
-    "_flash_attention_backward": Places(1, None, 10, 11, 6, 8, 15, -3),
-    "_efficient_attention_forward": Places(0, 3, 8, 9, 4, 6, None, -3),
-    "_efficient_attention_backward": Places(1, 4, 11, 14, 6, 8, None, -3),
-    "_cudnn_attention_forward": Places(0, 3, 9, 10, 4, 6),
-    "_cudnn_attention_backward": Places(1, 8, 13, 14, 9, 11),
-    "_varlen_attn": Places(0, None, None, 7, 3, 5, 9),
-    "_varlen_attn_out": Places(1, None, None, 8, 4, 6, 10),
-    "_varlen_attn_backward": Places(1, None, None, 10, 6, 8, 13),
-    "_flex_attention": Places(0),
-    "_flex_attention_backward": Places(1),
+    "scaled_dot_product_attention": _At(0, 3, 4, 5),
+    "_scaled_dot_product_flash_attention": _At(0, None, 3, 4),
+    "_scaled_dot_product_flash_attention_backward": _At(1, None, 10, 11),
+    "_scaled_dot_product_flash_attention_for_cpu": _At(0, 5, 3, 4),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _At(1, 8, 6, 7),
+    "_scaled_dot_product_efficient_attention": _At(0, 3, 5, 6),
+    "_scaled_dot_product_efficient_attention_backward": _At(1, 4, 9, 11),
+    "_scaled_dot_product_cudnn_attention": _At(0, 3, 5, 6),
+    "_scaled_dot_product_cudnn_attention_backward": _At(1, 8, 13, 14),
+    "_flash_attention_forward": _At(0, None, 7, 8, 3, 5, 11, -3),
+    "_flash_attention_backward": _At(1, None, 10, 11, 6, 8, 15, -3),
+    "_efficient_attention_forward": _At(0, 3, 8, 9, 4, 6, None, -3),
+    "_efficient_attention_backward": _At(1, 4, 11, 14, 6, 8, None, -3),
+    "_cudnn_attention_forward": _At(0, 3, 9, 10, 4, 6),
+    "_cudnn_attention_backward": _At(1, 8, 13, 14, 9, 11),
+    "_varlen_attn": _At(0, None, None, 7, 3, 5, 9),
+    "_varlen_attn_out": _At(1, None, None, 8, 4, 6, 10),
+    "_varlen_attn_backward": _At(1, None, None, 10, 6, 8, 13),
+    "_flex_attention": _At(0),
+    "_flex_attention_backward": _At(1),
 }
 
 
@@ -76,7 +76,7 @@ def _backends(call: Call, masked: bool, dtype: str) -> tuple[str, ...]:
     return PREFERRED_CUDNN, *(() if masked or "efficient" in call.name else ("flash",)), "efficient"
 
 
-def _packed_sizes(call: Call, at: Places, query: TensorSpec, key: TensorSpec) -> tuple[int, float, float]:
+def _packed_sizes(call: Call, at: _At, query: TensorSpec, key: TensorSpec) -> tuple[int, float, float]:
     """The number of sequences, and the queries and keys that would give equal ones as much work."""
     count = _arg(call, at.offsets).numel - 1
     queries, most_queries, most_keys = query.shape[-3] / count, *call.args[at.longest : at.longest + 2]
@@ -85,7 +85,7 @@ def _packed_sizes(call: Call, at: Places, query: TensorSpec, key: TensorSpec) ->
     return count, queries, call.density * most_queries * most_keys / queries
 
 
-def _window(call: Call, at: Places) -> float:
+def _window(call: Call, at: _At) -> float:
     """How many keys a query sees through a sliding window."""
     if (first := _arg(call, at.window)) is None or at.window is None:
         return math.inf
