@@ -217,7 +217,7 @@ class Compilers:
         if outside := breaks.untraced(trail):
             self._break(running, outside[1], trail[: outside[0]])
             return None
-        reads_values = call.name in _VALUE_READS or (call.waits and call.place == "device")
+        reads_values = call.name in _VALUE_READS or _is_sized_by_values(call)
         # An optimizer reads its count of steps, which the compiler moves to the device.
         counts_steps = call.name in _VALUE_READS and breaks.in_torch(trail) and not call.waits
         if reads_values and not (counts_steps or compiled.whole or compile_rules.traces_scalars()):
@@ -276,6 +276,15 @@ class Compilers:
 
     def _note_static(self, tensors: Any) -> None:
         self._marks.static.update(self._ledger.note(each).number for each in tensors if has_storage(each))
+
+
+def _is_sized_by_values(call: Call) -> bool:
+    """Eager code also waits to upload indices, to count a mask that it writes through, and to check errors."""
+    if not call.waits or call.place != "device" or call.tag == "view" or "linalg" in call.name:
+        return False
+    if "index" not in call.name:
+        return True
+    return call.name == "aten::index" and any(each.dtype == "bool" for each in call.inputs[1:])
 
 
 def _node() -> int | None:

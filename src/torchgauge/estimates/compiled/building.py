@@ -235,8 +235,15 @@ class GraphBuilder:
             value.batched = True
             self._write(maker, target, value)
 
+    def _keep_sums(self, at: int) -> None:
+        """The log shows the sums that attention's backward call makes for itself just before it."""
+        if self._log.calls[(event := self._log.events[at - 1]).call].name == "aten::sum":
+            self._leave(self._cell(event.writes[0]))
+
     def _library(self, maker: Maker, call: Call, views: list[_View], event: Event) -> None:
         inputs, outputs = views[: len(call.inputs)], views[len(call.inputs) :]
+        if "attention_backward" in call.name:
+            self._keep_sums(maker.at)
         operands, piece = [self._read(maker, each) for each in inputs], maker.piece
         changed = {each.cell: place for place, each in enumerate(inputs) if each.cell.storage in event.writes}
         if call.name in products.PRODUCTS and not changed:

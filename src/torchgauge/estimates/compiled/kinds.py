@@ -47,9 +47,9 @@ def treatment_of(call: Call) -> Treatment:
     tensors = (*call.inputs, *(call.outputs or ()))
     if call.tag == "view":
         return "nothing"
-    if call.waits or any(spec.dtype.startswith("complex") for spec in tensors):
+    if any(spec.dtype.startswith("complex") for spec in tensors):
         return "library"
     if treatment := listed(call.name):
         return treatment
     simple = (call.tag == "pointwise" and call.name.startswith("aten::")) or call.name.startswith("prims::")
-    return "pointwise" if simple and call.outputs else "library"
+    return "pointwise" if simple and call.outputs and not call.waits else "library"
