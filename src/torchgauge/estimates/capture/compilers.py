@@ -279,7 +279,7 @@ class Compilers:
 
 
 def _is_sized_by_values(call: Call) -> bool:
-    """Eager code also waits to upload indices, to count a mask that it writes through, and to check errors."""
+    """Eager code also waits to upload indices, to count a mask that it writes through, and for errors."""
     if not call.waits or call.place != "device" or call.tag == "view" or "linalg" in call.name:
         return False
     if "index" not in call.name:

@@ -4,9 +4,12 @@ from msgspec.structs import replace
 
 from torchgauge.estimates.compiled.values import Piece
 from torchgauge.estimates.compiled.writing import Draft, PlannedBuffer
-from torchgauge.records.oplog import Allocation, Call, Event, OpLog, item_bytes
+from torchgauge.records.oplog import Allocation, Call, Event, MemoryRole, OpLog, item_bytes
 
 _SMALLEST_TRACKED_READ = 16384
+
+# By event, its piece and where that starts and ends in the new log.
+Spans = dict[int, tuple[Piece, int, int]]
 
 
 class LogAssembler:
@@ -16,7 +19,7 @@ class LogAssembler:
         self._log = log
         self._rows: list[Event | Draft] = []
         self._places: dict[int, int] = {}  # of the events that were kept
-        self._pieces: dict[int, tuple[Piece, int, int]] = {}  # by eager event, with the new start and end
+        self._pieces: Spans = {}  # by eager event
 
     def add_event(self, at: int, event: Event) -> None:
         self._places[at] = len(self._rows)
@@ -44,7 +47,7 @@ class LogAssembler:
             for storage, each in enumerate(log.storages)
         ]
         for storage in range(len(log.storages), max(buffers, default=0) + 1):
-            storages.append(self._made(buffers[storage], uses[storage], events, spans))
+            storages.append(self._made(buffers[storage], uses, events, spans))
         _set_ages(events, list(calls))
         declared = {calls[log.calls[at]]: cost for at, cost in log.declared.items() if log.calls[at] in calls}
         return replace(
@@ -78,7 +81,7 @@ class LogAssembler:
 
     def _relived(
         self, old: Allocation, buffer: PlannedBuffer | None, uses: list[int],
-        spans: dict[int, tuple[Piece, int, int]],
+        spans: Spans,
     ) -> Allocation:  # fmt: skip
         born, died = self._birth(old.born, uses), self._death(old.died, uses, spans)
         if old.born in self._pieces and old.born not in self._places:
@@ -95,7 +98,7 @@ class LogAssembler:
             return min([self._places.get(born, len(self._rows)), *uses[:1]])
         return uses[0] if uses else self._pieces[born][1]
 
-    def _death(self, died: int, uses: list[int], spans: dict[int, tuple[Piece, int, int]]) -> int:
+    def _death(self, died: int, uses: list[int], spans: Spans) -> int:
         if died > len(self._log.events):
             return len(self._rows) + 1
         if died - 1 not in self._pieces:
@@ -109,19 +112,21 @@ class LogAssembler:
         return max(forward) if forward else end if incoming else 0
 
     def _made(
-        self,
-        buffer: PlannedBuffer,
-        uses: list[int],
-        events: list[Event],
-        spans: dict[int, tuple[Piece, int, int]],
+        self, buffer: PlannedBuffer, uses: dict[int, list[int]], events: list[Event], spans: Spans
     ) -> Allocation:
-        first, origin = events[uses[0]], self._log.events[buffer.at]
-        died = (
-            spans[uses[0]][2] if first.issued == "eager" else uses[-1] + 1
-        )  # zeros, as an incoming gradient
-        role = "activations" if buffer.saved else "temporaries"
+        assert buffer.storage is not None
+        born, died, origin = (
+            uses[buffer.storage][0],
+            uses[buffer.storage][-1] + 1,
+            self._log.events[buffer.at],
+        )
+        if events[born].issued == "eager":  # zeros, as an incoming gradient
+            died = spans[born][2]
+        elif buffer.heir and buffer.heir.storage is not None:
+            died = max(died, uses[buffer.heir.storage][0])
+        role: MemoryRole = "activations" if buffer.saved else "temporaries"
         return Allocation(
-            _nbytes(buffer), role, uses[0], died, spec=buffer.spec, module=origin.module, line=origin.line
+            _nbytes(buffer), role, born, died, spec=buffer.spec, module=origin.module, line=origin.line
         )
 
 

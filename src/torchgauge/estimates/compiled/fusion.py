@@ -137,7 +137,7 @@ def _saving(one: FusedKernel, other: FusedKernel) -> int:
     shared = one.accesses & other.accesses
     if other.ancestors & one.members:
         passed = [(value, walk.essence) for value, walk in other.reads if value in one.writes]
-        if _must_wait_between(one, other) or not all(_arrives(read, one, other) for read in passed):
+        if _must_wait_between(one, other) or not all(_arrives(read, one) for read in passed):
             return 0
         shared = shared.union(passed)
     elif _distance(one, other) > _FARTHEST:
@@ -162,13 +162,13 @@ def _must_wait_between(one: FusedKernel, other: FusedKernel) -> bool:
     return any(each is not one and each.ancestors & one.members for each in other.before)
 
 
-def _arrives(read: Read, writer: FusedKernel, reader: FusedKernel) -> bool:
+def _arrives(read: Read, writer: FusedKernel) -> bool:
     """Whether each round of the reader needs only what the same round of the writer computes."""
     value, walk = read
     if value.kind == "scatter" or walk.irregular:
         return False
     # A pointwise kernel can put its loops in any order.
-    reorders = writer.span == reader.span == 1 and not walk.repeats and walk.distinct == value.spec.numel
+    reorders = writer.span == 1 and not walk.repeats and walk.distinct == value.spec.numel
     return reorders or walk == walks.in_order(value.spec.numel)
 
 

@@ -75,6 +75,8 @@ class Maker:
         return self.value("alias", "view", spec, [operand.edge(walks.broadcast(spec, *operand[1:]))])
 
     def gather(self, name: str, spec: TensorSpec, operands: Sequence[Operand]) -> Value:
+        if name == "cat" and len(set(operands)) == 1:  # which is only a repetition
+            return self.value("pointwise", "clone", spec, [operands[0].anyhow()])
         edges = [each.anyhow(spec.numel, place) for place, each in enumerate(operands)]
         if name in _TABLES and len(operands) > 1:
             # Indices pick a table's rows, so no more of it is read than they name, however often they do.

@@ -28,18 +28,17 @@ class Schedule:
         traffic = {kernel: self._made[kernel] + sum(map(_freed, self._inputs[kernel])) for kernel in kernels}
         by_traffic = self._depth_first(kernels, lambda kernel: (traffic[kernel], self._places[kernel]))
         orders = (written, self._greedy(written), self._breadth_first(written), by_traffic)
-        self.order = min(orders, key=self._peak)
+        self.order = min(orders, key=lambda order: max(self.levels(order), default=0))
 
-    def _peak(self, order: list[FusedKernel]) -> int:
-        left, held, peak = self.readers.copy(), 0, 0
+    def levels(self, order: list[FusedKernel]) -> list[int]:
+        """The bytes held at each kernel, beyond those held before the first, if none works in place."""
+        left, held, levels = self.readers.copy(), 0, []
         for kernel in order:
-            held += self._made[kernel]
-            peak = max(peak, held)
+            levels.append(held := held + self._made[kernel])
             left.subtract(self._inputs[kernel])
-            held -= sum(
-                _freed(each) for each in (*self._inputs[kernel], *self.stored[kernel]) if not left[each]
-            )
-        return peak
+            used = (*self._inputs[kernel], *self.stored[kernel])
+            held -= sum(_freed(each) for each in used if not left[each])
+        return levels
 
     def _depth_first(
         self, kernels: Iterable[FusedKernel], key: Callable[[FusedKernel], object]

@@ -105,10 +105,9 @@ def convolution(maker: Maker, call: Call, operands: Sequence[Operand], last: boo
     """On a GPU the bias is added, and its gradient summed, by generated code."""
     outputs, backward = list(call.outputs or ()), call.name.endswith("backward")
     images = list(operands[: 2 + backward] if gpu else operands)
-    if len(images[0].spec.shape) == 4 and (last or any(each.spec.channels_last for each in images)):
-        images = [_in_channels_last(maker, each) for each in images]
-    else:
-        last = False
+    last = last and len(images[0].spec.shape) == 4
+    if last or (not backward and any(each.spec.channels_last for each in images)):
+        images = [_in_channels_last(maker, each, last) for each in images]
     sums = gpu and backward and call.args[10][2]
     kept = [each for each in outputs if not (gpu and backward and len(each.shape) == 1)]
     bare = _with(call, images, *(_channels_last(each) if last else each for each in kept))
@@ -135,10 +134,10 @@ def _channels_last(spec: TensorSpec) -> TensorSpec:
     return replace(spec, strides=(channels * height * width, 1, width * channels, channels))
 
 
-def _in_channels_last(maker: Maker, operand: Operand) -> Operand:
-    """Generated code writes whichever layout is wanted, so only what comes from outside needs a copy."""
+def _in_channels_last(maker: Maker, operand: Operand, throughout: bool) -> Operand:
+    """In a graph that is in channels last `throughout`, only what comes from outside needs a copy."""
     spec, wanted = operand.spec, _channels_last(operand.spec)
     alike = all(size == 1 or a == b for size, a, b in zip(spec.shape, spec.steps, wanted.steps, strict=True))
-    if not alike and operand.value.behind_aliases().kind == "input":
+    if not alike and (not throughout or operand.value.behind_aliases().kind == "input"):
         return Operand(maker.pointwise("clone", wanted, [operand]), wanted)
     return operand._replace(spec=wanted)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torchgauge.estimates.compiled import kinds, walks
 from torchgauge.estimates.compiled.fusion import FusedKernel
 from torchgauge.estimates.compiled.ordering import Schedule
+from torchgauge.estimates.compiled.products import PRODUCTS
 from torchgauge.estimates.compiled.values import Piece, Value
 from torchgauge.estimates.compiled.walks import Walk
 from torchgauge.records.oplog import Call, Event, OpLog, TensorSpec, item_bytes
@@ -21,13 +22,16 @@ _SECTOR_BYTES = 32  # A GPU reads no less than this at a time.
 class PlannedBuffer:
     """Memory that compiled code uses. It has a `storage` if eager code knows it, or else gets one at the end.
 
-    `at` is the eager event that it was made for.
+    Attributes:
+        at: The eager event that it was made for.
+        heir: The buffer that it is kept for after its last use.
     """
 
     spec: TensorSpec
     at: int
     storage: int | None = None
     saved: bool = False
+    heir: "PlannedBuffer | None" = None
 
 
 class Draft(NamedTuple):
@@ -86,7 +90,31 @@ class KernelWriter:
                     kernel, stored, [each for each in kernel.inputs() if not left[each]], donated
                 )
                 drafts.append(self._generated(kernel, stored, like))
+        self._keep_for_reuse(schedule)
         return drafts
+
+    def _keep_for_reuse(self, schedule: Schedule) -> None:
+        """A dead buffer waits for the next one of its size, unless that raises the peak that was planned."""
+        levels = schedule.levels(schedule.order)
+        limit, last_uses = max(levels, default=0), dict[PlannedBuffer, int]()
+        for place, kernel in enumerate(schedule.order):
+            last_uses |= {self.buffer(each): place for each in (*kernel.inputs(), *schedule.stored[kernel])}
+        waiting: defaultdict[tuple[int, str], list[PlannedBuffer]] = defaultdict(list)
+        seen: set[PlannedBuffer] = set()
+        for place, kernel in enumerate(schedule.order):
+            # Of the library's calls, only products write to a buffer that they are given.
+            given = not kernel.library or f"aten::{kernel.bodies[0].value.name}" in PRODUCTS
+            for value in schedule.stored[kernel]:
+                spares = waiting[value.spec.numel, value.spec.dtype]
+                if given and spares and self.buffer(value) not in seen and not value.into:
+                    between = slice(last_uses[spares[-1]] + 1, place)
+                    if all(level + value.nbytes <= limit for level in levels[between]):
+                        levels[between] = [level + value.nbytes for level in levels[between]]
+                        spares.pop().heir = self.buffer(value)
+            for buffer in dict.fromkeys(map(self.buffer, (*kernel.inputs(), *schedule.stored[kernel]))):
+                seen.add(buffer)
+                if last_uses[buffer] == place and buffer.storage is None and not buffer.saved:
+                    waiting[buffer.spec.numel, buffer.spec.dtype].append(buffer)
 
     def buffer(self, value: Value) -> PlannedBuffer:
         chain = [value]
@@ -111,13 +139,14 @@ class KernelWriter:
             and self.buffer(value).storage is None
             and all(walk == walks.in_order(value.spec.numel) for each, walk in kernel.reads if each is value)
         ]
+        reads = {body.value: {each for each, _ in body.reads} for body in kernel.bodies}
         for value in stored:
             existed = value.home is not None and self._log.storages[value.home].born < value.piece.start
             if value.into or existed:
                 continue
             for other in spare:
                 alike = (other.spec.numel, other.spec.dtype) == (value.spec.numel, value.spec.dtype)
-                if alike and not (other.source and value.leaves):
+                if alike and other in reads[value] and not (other.source and value.leaves):
                     spare.remove(other)
                     buffer = self._buffers[value] = self.buffer(other)
                     if not other.source:
