@@ -84,7 +84,7 @@ class Maker:
         elif name.endswith("_scatter"):
             edges[0] = operands[0].edge(walks.broadcast(spec, *operands[0][1:]))
         value = self.value("pointwise", name, spec, edges)
-        value.cost = 2 + 6 * len(operands) * (name not in _TABLES)
+        value.cost = 1 + 5 * len(operands) * (name not in _TABLES)
         return value
 
     def window(self, name: str, specs: Sequence[TensorSpec], operands: Sequence[Operand]) -> list[Value]:

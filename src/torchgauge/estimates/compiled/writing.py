@@ -139,14 +139,21 @@ class KernelWriter:
             and self.buffer(value).storage is None
             and all(walk == walks.in_order(value.spec.numel) for each, walk in kernel.reads if each is value)
         ]
-        reads = {body.value: {each for each, _ in body.reads} for body in kernel.bodies}
+        # It goes by each loop's own reads, and those of earlier loops that could have been in place too.
+        reads: dict[Value, set[Value]] = {}
+        for body in sorted(kernel.bodies, key=lambda body: body.value.serial):
+            alike = {each for each, _ in body.reads if each.nbytes == body.value.nbytes}
+            reads[body.value] = alike.union(*(reads.get(each, ()) for each in alike))
         for value in stored:
             existed = value.home is not None and self._log.storages[value.home].born < value.piece.start
             if value.into or existed:
                 continue
             for other in spare:
-                alike = (other.spec.numel, other.spec.dtype) == (value.spec.numel, value.spec.dtype)
-                if alike and other in reads[value] and not (other.source and value.leaves):
+                if (
+                    other in reads[value]
+                    and other.spec.dtype == value.spec.dtype
+                    and not (other.source and value.leaves)
+                ):
                     spare.remove(other)
                     buffer = self._buffers[value] = self.buffer(other)
                     if not other.source:
