@@ -10,7 +10,7 @@ import numpy
 
 from torchgauge.estimates.parallel.collectives import collective_of, collective_seconds, links_for
 from torchgauge.records.device import Device
-from torchgauge.records.oplog import Call, OpLog
+from torchgauge.records.oplog import PARALLEL_ROLES, Call, Event, OpLog
 
 # The events that are not operators. Each acts on the event's stream and mark.
 RECORD, WAIT = Call("stream::record", ()), Call("stream::wait", ())
@@ -25,19 +25,21 @@ QUEUE_DEPTH = 1024
 class Frictions(NamedTuple):
     """What several GPUs cost besides the collectives themselves.
 
+    The last two are what one rank's host took beside an H200, against the same models under DDP.
+
     Attributes:
         contention: How much longer a kernel takes while a collective holds some of the GPU's units.
         straggling: How much slower the slowest GPU is, for each doubling of the nodes.
         collective_s: The host's time to issue a collective.
-        stream_s: Likewise for a record or a wait, with the bookkeeping that FSDP does around them.
+        fsdp_s: Likewise for FSDP's bookkeeping around each of its collectives.
         subclass_s: Likewise for unwrapping an operator's DTensors.
     """
 
     contention: float = 0.15
     straggling: float = 0.01
     collective_s: float = 60e-6
-    stream_s: float = 30e-6
-    subclass_s: float = 30e-6
+    fsdp_s: float = 700e-6
+    subclass_s: float = 65e-6
 
 
 FRICTIONS = Frictions()
@@ -92,10 +94,9 @@ def schedule(
     """One step of many in a row. `host_factor`, which `demands` include, also scales the host's work here."""
     assert log.job
     times = {at: seconds * link_factor for at, seconds in collective_times(log, device).items()}
-    extra = [_host_seconds(call, at in times) * host_factor for at, call in enumerate(log.calls)]
     pace = 1 + FRICTIONS.straggling * math.log2(log.job.nodes)
     demands = [
-        (issue + extra[event.call], busy * pace, launches, waits)
+        (issue + _host_seconds(log, event, times) * host_factor, busy * pace, launches, waits)
         for event, (issue, busy, launches, waits) in zip(log.events, demands, strict=True)
     ]
     streams = _Streams(log, times)
@@ -122,10 +123,14 @@ def busy_until(spans: Spans, moments: numpy.ndarray) -> numpy.ndarray:
     return numpy.asarray(numpy.interp(moments, edges, totals))
 
 
-def _host_seconds(call: Call, collective: bool) -> float:
-    if call.name == SUBCLASS_WORK:
-        return float(call.args[0] * FRICTIONS.subclass_s)
-    return FRICTIONS.collective_s if collective else FRICTIONS.stream_s * call.name.startswith("stream::")
+def _host_seconds(log: OpLog, event: Event, times: dict[int, float]) -> float:
+    call = log.calls[event.call]
+    if event.call not in times:
+        return FRICTIONS.subclass_s * call.args[0] if call.name == SUBCLASS_WORK else 0.0
+    sharding = not call.name.endswith("all_reduce") and any(
+        log.storages[each].role in PARALLEL_ROLES for each in event.reads + event.writes
+    )
+    return FRICTIONS.collective_s + FRICTIONS.fsdp_s * sharding
 
 
 class _Streams:
