@@ -6,7 +6,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -45,6 +45,12 @@ def fake_groups(
     )  # fmt: skip
     was_initialized = distributed.is_initialized()
 
+    class Unshared(distributed.HashStore):
+        """In place of a store that would wait for the other ranks to connect."""
+
+        def __init__(self, *_: Any, **__: Any) -> None:
+            super().__init__()
+
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(init).bind(*args, **kwargs).arguments
         size = given.get("world_size", -1)
@@ -68,6 +74,7 @@ def fake_groups(
         stack.enter_context(_everywhere(init, init_process_group))
         stack.enter_context(_everywhere(mesh, init_device_mesh))
         stack.enter_context(mock.patch.object(c10d, "_new_process_group_helper", new_group))
+        stack.enter_context(mock.patch.object(distributed, "TCPStore", Unshared))
         stack.enter_context(mock.patch.object(distributed, "is_nccl_available", lambda: True))
         stack.enter_context(mock.patch("torch.distributed.rpc.init_rpc", init_rpc, create=True))
         try:
@@ -80,12 +87,14 @@ def fake_groups(
 
 @contextlib.contextmanager
 def _everywhere(function: Callable[..., Any], stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Replace a function in all of torch.distributed's modules, also those that are imported meanwhile."""
+    """Replace a function in every module that has imported it, or that does so meanwhile."""
 
     def swap(old: object, new: object) -> None:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("torch.distributed") and vars(module).get(function.__name__) is old:
-                setattr(module, function.__name__, new)
+        for module in list(sys.modules.values()):
+            # A look at a lazy module would load it.
+            names = vars(module) if type(module) is ModuleType else {}
+            if names.get(function.__name__) is old:
+                names[function.__name__] = new
 
     swap(function, stand_in)
     try:

@@ -11,7 +11,6 @@ from torchgauge.reports.blocks import Fields, table
 from torchgauge.reports.document import Areas, Block, Curves, Marked, Range, Unit, View
 
 Namer = Callable[[Estimate], str]
-_LINKS = {"nvlink": "NVLink", "pcie": "PCIe"}
 
 
 def labelled(record: EstimateRecord) -> EstimateRecord:
@@ -29,7 +28,7 @@ def communication(results: list[Estimate], name: Namer) -> Block:
             ("Device", "text", each.device),
             ("GPUs", "count", each.ranks),
             ("Nodes", "count", cost.job.nodes),
-            ("Links", "text", f"{_LINKS[cost.link]}, {units.metric(cost.link_bytes_per_s, 'B/s')}"),
+            ("Links", "text", f"{_link(cost.link, each.device_name)}, {units.metric(cost.link_bytes_per_s, 'B/s')}"),
             ("Network", "text", f"{cost.network_gbps:,g} Gbps" if cost.job.nodes > 1 else None),
             ("Collectives", "s", each.communication_s),
             ("Exposed", "s", each.exposed_communication_s),
@@ -41,6 +40,10 @@ def communication(results: list[Estimate], name: Namer) -> Block:
     return table(
         "Communication", rows, note="Times and memory are one rank's, and items are the whole job's."
     )
+
+
+def _link(kind: str, gpu: str) -> str:
+    return "PCIe" if kind == "pcie" else "Infinity Fabric" if "AMD" in gpu else "NVLink"
 
 
 def details(result: Estimate, view: View) -> Iterator[Block]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy
+
 from torchgauge.errors import InputError
 from torchgauge.records.job import USUAL_PER_NODE, Job, Strategy
 
@@ -31,7 +33,7 @@ def _counts(ranks: Ranks) -> list[Any]:
     counts = list(ranks) if isinstance(ranks, Iterable) else [ranks]
     if not counts:
         raise InputError("ranks takes a number of GPUs or a list of them, and the list is empty")
-    return counts
+    return [int(each) if isinstance(each, numpy.integer) else each for each in counts]
 
 
 def check_devices(jobs: Sequence[Job | None], processors: Sequence[str], runs: bool) -> None:

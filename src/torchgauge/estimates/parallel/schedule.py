@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy
 
 from torchgauge.estimates.parallel.collectives import collective_of, collective_seconds, links_for
+from torchgauge.estimates.queueing import QUEUE_DEPTH
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import PARALLEL_ROLES, Call, Event, OpLog
 
@@ -19,7 +20,6 @@ HOST_WAIT = Call("stream::synchronize", ())  # for the whole device if it has no
 SUBCLASS_WORK = "stream::subclasses"
 # A future's callbacks run here, and whatever uses their results waits for them.
 CALLBACK_STREAM = 1
-QUEUE_DEPTH = 1024
 
 
 class Frictions(NamedTuple):
