@@ -28,7 +28,11 @@ def communication(results: list[Estimate], name: Namer) -> Block:
             ("Device", "text", each.device),
             ("GPUs", "count", each.ranks),
             ("Nodes", "count", cost.job.nodes),
-            ("Links", "text", f"{_link(cost.link, each.device_name)}, {units.metric(cost.link_bytes_per_s, 'B/s')}"),
+            (
+                "Links",
+                "text",
+                f"{_link(cost.link, each.device_name)}, {units.metric(cost.link_bytes_per_s, 'B/s')}",
+            ),
             ("Network", "text", f"{cost.network_gbps:,g} Gbps" if cost.job.nodes > 1 else None),
             ("Collectives", "s", each.communication_s),
             ("Exposed", "s", each.exposed_communication_s),
