@@ -58,6 +58,13 @@ def test_generate(profiled, step, calls):
     assert module_calls(result, "GPT2LMHeadModel") == calls
 
 
+@needs("transformers")
+def test_one_long_generation_is_measured_by_its_tokens(profiled):
+    result = profiled(GPT + "model.eval().generate(torch.ones(1, 3, dtype=torch.long), max_new_tokens=40)")
+    assert "one call of GPT2LMHeadModel" in how_found(result)
+    assert module_calls(result, "GPT2LMHeadModel.lm_head") == 1
+
+
 @needs("lightning")
 def test_lightning(profiled, tmp_path):
     result = profiled("""

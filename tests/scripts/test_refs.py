@@ -129,7 +129,7 @@ def test_a_workload_in_a_folder_imports_the_package_in_the_current_one(write_wor
 )
 @pytest.mark.parametrize("command", ["bench", "profile"])
 def test_bad_revisions_are_refused_before_anything_runs(repository, monkeypatch, command, options, message):
-    monkeypatch.setattr(f"torchgauge.api.{command}.Launcher", None)
+    monkeypatch.setattr(f"torchgauge.api.{command}.launcher_for", None)
     with pytest.raises(InputError, match=message):
         getattr(tg, command)("benchmarks/work.py", **options)
 

@@ -13,6 +13,7 @@ from torchgauge.errors import InputError
 from torchgauge.measure import cluster as remote
 from torchgauge.measure import findings, resuming, stats, sweeps
 from torchgauge.measure.points import measure_point
+from torchgauge.measure.ranked import launcher_for
 from torchgauge.measure.ref_gate import Gated
 from torchgauge.measure.stage import Progress
 from torchgauge.measure.worker_stage import WorkerStage
@@ -23,7 +24,7 @@ from torchgauge.records.failures import shareable
 from torchgauge.records.findings import Code
 from torchgauge.records.options import Options, documented
 from torchgauge.workers import dask_queue, torchrun
-from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
+from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S
 from torchgauge.workloads.bundles import bundle
 from torchgauge.workloads.revisions import Refs
 from torchgauge.workloads.sources import Arguments, AsScript, Case, Target, resolve
@@ -39,6 +40,7 @@ def bench(
     vary: Mapping[str, Any] | None = None,
     refs: Refs | None = None,
     fail_above: float | None = None,
+    ranks: int | None = None,
     set: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: object = "cpu",
@@ -73,6 +75,7 @@ def bench(
         vary: Values to compare, by name: `{"workers": [0, 4]}`. The first is the baseline.
         refs: Git revisions to compare, such as `["main", "HEAD"]`. "." is the working tree.
         fail_above: The record has not `passed` if a later revision is slower by more than this percentage.
+        ranks: Run the step in this many processes, with torchrun's variables set. The slowest one counts.
         set: Values or labels by axis: `{"batch": [1, 8], "mode": "eager"}`.
         timeout: Seconds that setup, or one call of the step, may take.
         save: A JSON file, rewritten after every point.
@@ -86,8 +89,8 @@ def bench(
     options = Options.among(locals())
     source, saved = resolve(target, script, args, step, vary), _saved_file(resume, save)
     planning = Planning(source, refs, fail_above)
-    if (source.script or refs is not None) and (cluster is not None or executor is not None):
-        raise InputError("--script and --refs need this machine's files, so they cannot run on a cluster")
+    if (source.script or refs is not None or ranks) and (cluster is not None or executor is not None):
+        raise InputError("--script, --refs and --ranks run on this machine, and not on a cluster")
     if torchrun.place():
         raise InputError("bench starts its own processes; use --ranks in place of torchrun")
     save = saved if save is None else save
@@ -104,7 +107,7 @@ def bench(
         )
 
     with ExitStack() as stack:
-        launcher = stack.enter_context(Launcher(threads, timeout))
+        launcher = stack.enter_context(launcher_for(ranks, threads, timeout))
         stats.prepare()
         client = None if cluster is None else stack.enter_context(dask_queue.connect(cluster))
         local = cluster is None and executor is None
@@ -115,7 +118,7 @@ def bench(
             target=source.label,
             environment=environment,
             options=options,
-            source_digest=planning.digest(plan),
+            source_digest=planning.digest(plan, ranks),
             results=[],
         )
         left = plan.points

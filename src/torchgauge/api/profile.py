@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from torchgauge.api.targets import Planning, refuse_idle_script
 from torchgauge.errors import InputError
 from torchgauge.estimates import devices
 from torchgauge.explain.findings import find_limits, limits_of
-from torchgauge.explain.profile_script import profile_script
+from torchgauge.explain.profile_script import of_rank, profile_script
 from torchgauge.explain.profiling import profile_point, trace_paths
+from torchgauge.measure.ranked import launcher_for
 from torchgauge.measure.ref_gate import Gated
 from torchgauge.measure.stage import Progress
 from torchgauge.records.atomic import check_writable
@@ -21,7 +20,7 @@ from torchgauge.records.device import Device
 from torchgauge.records.options import Options, documented
 from torchgauge.records.profile import Detail, ProfileOptions, ProfileRecord, ProfileResult
 from torchgauge.workers import torchrun
-from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S, Launcher
+from torchgauge.workers.launcher import DEFAULT_TIMEOUT_S
 from torchgauge.workloads.revisions import Refs
 from torchgauge.workloads.sources import Arguments, AsScript, Case, Target, resolve
 
@@ -36,6 +35,7 @@ def profile(
     vary: Mapping[str, Any] | None = None,
     refs: Refs | None = None,
     fail_above: float | None = None,
+    ranks: int | None = None,
     set: Mapping[str, Any] | None = None,
     preset: str | None = None,
     device: object = "cpu",
@@ -67,6 +67,7 @@ def profile(
         vary: Values to compare, by name: `{"workers": [0, 4]}`. The first is the baseline.
         refs: Git revisions to compare, such as `["main", "HEAD"]`. "." is the working tree.
         fail_above: The record has not `passed` if a later revision is slower by more than this percentage.
+        ranks: Run the step in this many processes, with torchrun's variables set. The slowest one counts.
         set: Values or labels by axis.
         steps: Marked steps in each capture; by default as many as the budget allows.
         rounds: Pairs of processes per case, one timed and one profiled. 5, or 3 for a slow step.
@@ -98,17 +99,17 @@ def profile(
     if save is not None:
         check_writable(save)
     folder = None if traces is None else _make_folder(traces)
-    with Launcher(threads, timeout) as launcher:
+    with launcher_for(ranks, threads, timeout) as launcher:
         environment = launcher.environment(options.device)
         if limits is not None and limits != "cpu":
             devices.find(limits)  # an unknown name is refused before anything runs
         plan = planning.plan(launcher, set, preset, seed)
         if place := torchrun.place():
-            if not source.script or len(plan.cases) > 1:
+            if not source.script or len(plan.cases) > 1 or ranks:
                 raise InputError(
                     "under torchrun, profile takes one --script; start torchgauge with --ranks instead"
                 )
-            plan.points = [[replace(case, point=case.point | {"rank": place.rank}) for case in plan.cases]]
+            plan.points = [[of_rank(case, place.rank) for case in plan.cases]]
             save = None if place.rank else save
         paths = trace_paths(plan.cases, folder) if folder else {}
         for path in paths.values():

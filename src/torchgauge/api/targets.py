@@ -31,13 +31,13 @@ class Planning:
         self._source = [*sources.values()][-1]
         return paired(launcher.plan(self._source, select, preset, seed), sources)
 
-    def digest(self, plan: Plan) -> str:
-        """Changes with the code, a script's arguments and the revisions."""
+    def digest(self, plan: Plan, ranks: int | None) -> str:
+        """Changes with the code, a script's arguments, the revisions and the ranks."""
         code = bundle(self._source, plan.file).digest() if plan.file else self._source.label
-        if not (self._source.script or self._revisions):
+        if not (self._source.script or self._revisions or ranks):
             return code
         commits = self._revisions.commits if self._revisions else None
-        return hashlib.sha256(repr((code, self._source.script, commits)).encode()).hexdigest()
+        return hashlib.sha256(repr((code, self._source.script, commits, ranks)).encode()).hexdigest()
 
 
 def refuse_idle_script(plan: Plan, results: Sequence[CaseResult | ProfileResult]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from torchgauge.cli.options import comparison_options, declared, target_options, verbose_option
+from torchgauge.cli.options import declared, running_options, target_options, verbose_option
 from torchgauge.cli.output import Outputs, output_options
 from torchgauge.errors import InputError
 from torchgauge.records.options import DECLARED
@@ -13,7 +13,7 @@ from torchgauge.records.options import DECLARED
 
 @click.command()
 @target_options
-@comparison_options
+@running_options
 @declared(*(name for name in DECLARED if name not in ("preset", "threads")))
 @click.option(
     "--resume",

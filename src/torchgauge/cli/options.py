@@ -54,8 +54,6 @@ def target_options(command: Command) -> Command:
             raise InputError("give a script's file or -m MODULE, not both")
         if module is not None or script:
             words = (script or f"-m {module}", *words)
-        if not words:
-            raise click.UsageError("Missing argument 'TARGET', or --script FILE.")
         if is_script := script is not None or module is not None:
             options |= {"script": True, "args": words[1:]}
         elif words[1:] and "resume" in options:
@@ -69,15 +67,24 @@ def target_options(command: Command) -> Command:
         command(target=words[0], set=parse_settings(set, "--set", is_script), **options)
 
     options: list[Callable[[Command], Command]] = [
-        click.argument("words", nargs=-1, metavar="TARGET | --script FILE [-- ARGUMENTS]"),
+        click.argument(
+            "words", nargs=-1, metavar="TARGET | --script FILE [-- ARGUMENTS]", callback=_with_a_target
+        ),
         click.option(
             "--script",
             is_flag=False,
             flag_value="",
+            is_eager=True,
             metavar="FILE",
             help="Run this script as it is, and find its steps. What follows -- is the script's.",
         ),
-        click.option("-m", "module", metavar="MODULE", help="The script is this module, as for python -m."),
+        click.option(
+            "-m",
+            "module",
+            is_eager=True,
+            metavar="MODULE",
+            help="The script is this module, as for python -m.",
+        ),
         click.option(
             "--step",
             metavar="NAME",
@@ -104,8 +111,17 @@ def target_options(command: Command) -> Command:
     return functools.reduce(lambda made, option: option(made), reversed(options), with_target)
 
 
-def comparison_options(command: Command) -> Command:
-    """`--vary`, `--refs` and `--fail-above`."""
+def _with_a_target(context: click.Context, _: click.Parameter, words: tuple[str, ...]) -> tuple[str, ...]:
+    scripts = (context.params.get(name) for name in ("script", "module"))
+    if not (words or any(isinstance(each, str) and each for each in scripts) or context.resilient_parsing):
+        raise click.MissingParameter(
+            "Give it, or --script FILE.", param_hint="'TARGET'", param_type="argument"
+        )
+    return words
+
+
+def running_options(command: Command) -> Command:
+    """`--vary`, `--refs`, `--fail-above` and `--ranks`."""
     refs = click.option(
         "--refs",
         metavar="A,B",
@@ -117,7 +133,13 @@ def comparison_options(command: Command) -> Command:
         metavar="PERCENT",
         help="Exit with 1 if a later revision is slower by more.",
     )
-    return _vary_option(refs(gate(command)))
+    ranks = click.option(
+        "--ranks",
+        type=int,
+        metavar="N",
+        help="Run the step in N processes, as torchrun would. The slowest counts.",
+    )
+    return _vary_option(refs(gate(ranks(command))))
 
 
 _vary_option = click.option(

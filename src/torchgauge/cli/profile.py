@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from torchgauge.cli.options import comparison_options, declared, target_options, verbose_option
+from torchgauge.cli.options import declared, running_options, target_options, verbose_option
 from torchgauge.cli.output import Outputs, output_options
 from torchgauge.records.options import About
 from torchgauge.reports.document import View
@@ -14,7 +14,7 @@ from torchgauge.workers import torchrun
 
 @click.command()
 @target_options
-@comparison_options
+@running_options
 @click.option("--traces", metavar="DIR", help="Keep a Chrome trace per case in this folder.")
 @click.option("--overhead", is_flag=True, help="Also measure what each profiler option costs.")
 @click.option(

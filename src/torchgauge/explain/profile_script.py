@@ -16,6 +16,7 @@ from torchgauge.measure.measurements import Measured, Pilot, TimedBlock
 from torchgauge.records.options import Options
 from torchgauge.records.profile import ProfileOptions, ProfileResult
 from torchgauge.workers import remote, torchrun
+from torchgauge.workers.group import RankGroup
 from torchgauge.workers.handle import WorkerError, refusal
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads import Skip
@@ -43,9 +44,12 @@ def profile_script(
     folder = tempfile.mkdtemp(dir=launcher.scratch)
     try:
         with launcher.host(script.ScriptSession, case, options, wanted, folder) as worker:
-            followed = worker.remote.follow()
-            worker.suspend()
-            result = _result(followed, ResultMaker(case, limits, keep), worker.remote, options)
+            if isinstance(worker, RankGroup):
+                return [
+                    _result(followed, _maker_of_rank(rank, case, limits, keep), worker.remote)
+                    for rank, followed in enumerate(worker.every.follow())
+                ]
+            result = _result(worker.remote.follow(), ResultMaker(case, limits, keep), worker.remote)
             if not torchrun.place():
                 return [result]
             gathered = worker.call(ranks.gather, "results", msgspec.json.encode(result))
@@ -56,14 +60,20 @@ def profile_script(
     return [msgspec.json.decode(each, type=ProfileResult) for each in gathered]
 
 
-def _result(
-    followed: Followed, maker: ResultMaker, session: "script.ScriptSession", options: Options
-) -> ProfileResult:
+def of_rank(case: Case, rank: int) -> Case:
+    """Each rank is a point of the report."""
+    return msgspec.structs.replace(case, point=case.point | {"rank": rank})
+
+
+def _maker_of_rank(rank: int, case: Case, limits: LimitsOn, keep: Path | None) -> ResultMaker:
+    return ResultMaker(of_rank(case, rank), limits, keep and keep.with_stem(f"{keep.stem},rank={rank}"))
+
+
+def _result(followed: Followed, maker: ResultMaker, session: "script.ScriptSession") -> ProfileResult:
     capture, facts, timed = followed.capture, followed.facts, followed.timed
     times = [laps.step_s(each, followed.script.period) for each in (timed, followed.early) if each]
-    step_s = min(
-        times, default=0.0
-    )  # each can only be too long: by warming up, or by the profiler's after-effect
+    # Each can only be too long: by warming up, or by the profiler's after-effect.
+    step_s = min(times, default=0.0)
     pilot = Pilot(
         facts=facts,
         first_call_s=step_s,

@@ -4,7 +4,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,7 +19,7 @@ from torchgauge.workers.remote import Attributes, Name, name_of
 from torchgauge.workers.scratch import check_room
 from torchgauge.workloads import Skip
 
-_POLL_S = 0.25
+POLL_S = 0.25
 _KEPT_OUTPUT_BYTES = 16_000
 _QUOTED_LINES, _QUOTED_WIDTH = 12, 300
 
@@ -27,6 +27,8 @@ _QUOTED_LINES, _QUOTED_WIDTH = 12, 300
 CHATTER = re.compile(
     r"(USDT|STAGE|ERROR|WARNING):[\d-]+ [\d:]+ \d+:\d+ \w+\.cpp:\d+\]|.* No CUDA runtime is found, using"
 )
+
+_NEEDS_TORCHRUN = re.compile(r"environment variable RANK expected|KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -147,6 +149,10 @@ class Worker(Generic[Hosted]):
             raise WorkerError(self._cause_of_death()) from None
         check_room(self._output.parent)
         self._drain_output()
+        return self._value(kind, value)
+
+    @staticmethod
+    def _value(kind: str, value: Any) -> Any:
         if kind == "value":
             return value
         if kind == "ended":
@@ -156,15 +162,12 @@ class Worker(Generic[Hosted]):
         )
 
     def _wait(self) -> None:
-        # Counting polls leaves out any time for which the user suspended the whole command.
-        waited, beat = 0.0, self._stacks.stat().st_mtime_ns
-        while not self._connection.poll(_POLL_S):
-            earlier, beat = beat, self._stacks.stat().st_mtime_ns
-            waited = (waited + _POLL_S) * (beat == earlier)
-            self._drain_output()
+        patience = self._patience()
+        while not self._connection.poll(POLL_S):
+            in_time = next(patience)
             if not is_alive(self.pid):  # its children may still hold the socket open
                 raise EOFError
-            if self.timeout_s is not None and waited >= self.timeout_s:
+            if not in_time:
                 with suppress(OSError):
                     os.kill(self.pid, signal.SIGUSR1)
                 time.sleep(0.1)
@@ -172,10 +175,21 @@ class Worker(Generic[Hosted]):
                 self.close()
                 raise WorkerError(Failure("timeout", f"timed out after {self.timeout_s:g} s", stack))
 
-    def _cause_of_death(self) -> Failure:
+    def _patience(self) -> Iterator[bool]:
+        """After each poll, whether to go on. Counting polls leaves out any time for which the user suspended
+        the whole command. A beat of the worker starts the count again."""
+        waited, beat = 0.0, None
+        while True:
+            earlier, beat = beat, self._stacks.stat().st_mtime_ns
+            waited = waited + POLL_S if earlier in (None, beat) else 0.0
+            self._drain_output()
+            yield self.timeout_s is None or waited < self.timeout_s
+
+    def _cause_of_death(self, code: int | None = None) -> Failure:
         self._drain_output()
         stack = dumped_traceback(self._stacks.read_text(errors="replace"))
-        code = self.close()
+        own = self.close()
+        code = own if code is None else code
         if code >= 0:
             return Failure("exit", f"the process exited with status {code}", stack)
         if code == -signal.SIGKILL:
@@ -222,3 +236,5 @@ def _word_for_script(error: WorkerError, script: str, output: str) -> None:
     failure.traceback = "\n".join(filter(None, [failure.traceback, output]))
     if failure.cause in ("exception", "exit"):
         failure.advice = "Check that the script runs by itself with these arguments."
+    if _NEEDS_TORCHRUN.search(failure.message):
+        failure.message += "; it is written for torchrun, so add --ranks N"

@@ -13,6 +13,7 @@ from torchgauge.workloads.scripts.reading import is_library
 _HARMLESS = (
     "torch._dynamo", "torch._inductor.compile_fx", "torch.fx.experimental.symbolic_shapes",
     "torchvision", "timm", "transformers", "transformers.modeling_utils", "torchgauge.ragged",
+    "transformers.trainer", "accelerate", "peft", "lightning", "pytorch_lightning",
 )  # fmt: skip
 _HARMLESS_PARTS = (
     "torch._inductor.",

@@ -17,13 +17,14 @@ from torchgauge.records.base import name_labels
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workers import remote
 from torchgauge.workers.forkserver import ForkServer, Inheritance
+from torchgauge.workers.group import Job, RankGroup
 from torchgauge.workers.handle import CHATTER, Worker, WorkerError, is_alive, refusal
 from torchgauge.workers.scratch import make_scratch
 from torchgauge.workloads import Skip
 from torchgauge.workloads.bundles import refuse_script
 from torchgauge.workloads.grids import selection
 from torchgauge.workloads.scripts import planning
-from torchgauge.workloads.sources import Plan, Source
+from torchgauge.workloads.sources import Case, Plan, Source
 from torchgauge.workloads.stop import stop_if_importing
 
 if TYPE_CHECKING:
@@ -71,6 +72,8 @@ class Launcher:
         if timeout_s is not None and not 0 < timeout_s <= math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {timeout_s!r}")
         self.threads, self.timeout_s = threads, timeout_s
+        self.job: Job | None = None
+        """With one, the user's code runs in that many ranks wherever it would run in one worker."""
         self.scratch = make_scratch()
         self._numbers = itertools.count()
         self._logged: set[str] = set()
@@ -115,17 +118,18 @@ class Launcher:
         Libraries read environment variables on import, so code that sets one must still come first.
         """
         groups, variables = worker.call(imports.report, shared)
-        if changed := {k: v for k, v in variables.items() if self._variables.get(k, os.environ.get(k)) != v}:
-            if shared:
-                self._variables |= changed
-                self._outdated = True
-            elif self._learning:
-                self._outdated, self._learning, self._learned = bool(self._learned), False, {}
+        if shared:
+            self._set_variables(variables)
+        elif self._learning and self._unlike(variables):
+            self._outdated, self._learning, self._learned = bool(self._learned), False, {}
         for group in groups:
             self._learn(group)
 
-    def worker(self) -> Worker[None]:
-        """A new worker, to be closed by the caller or by `with`."""
+    def worker(self, ranked: bool = False) -> Worker[None]:
+        """A new worker, to be closed by the caller or by `with`. One that is `ranked` follows `job`."""
+        job = self.job if ranked else None
+        if job:
+            self.expect("torchgauge.workers.elastic")
         if not self._live and not self._crowded:
             self._prepare_server()
         number = next(self._numbers)
@@ -134,15 +138,23 @@ class Launcher:
         stacks.touch()
         pid, connection = self._server.fork(output, stacks)
         self._live.add(pid)
-        worker = Worker[None](pid, connection, output, stacks, None, self._stop, self._log)
+        worker: Worker[None] = (RankGroup if job else Worker)(
+            pid, connection, output, stacks, None, self._stop, self._log
+        )
         worker.call(machine.prepare, list(map(os.path.abspath, sys.path)), self.threads)
+        if job and isinstance(worker, RankGroup):
+            try:
+                worker.start(job)
+            except Exception:
+                worker.close()
+                raise
         worker.timeout_s, worker.script = self.timeout_s, self._script
         worker.spared_s = sum(seconds or 0.0 for seconds in self._learned.values())
         return worker
 
     def host(self, factory: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> Worker[R]:
         """A new worker that holds what `factory` makes."""
-        worker = self.worker()
+        worker = self.worker(ranked=any(isinstance(each, Case) for each in args))
         try:
             return worker.host(factory, *args, **kwargs)
         except Exception:
@@ -194,14 +206,16 @@ class Launcher:
         if source.script:
             self._script = source.label
             self.expect("torch._dynamo")
+            if not source.checkout:
+                self._set_variables(planning.variables(source.text, os.environ))
             return planning.plan(source, selection(select or {}), preset, seed)
         refuse_script(source)
-        with self.worker() as worker:
+        with self.worker(ranked=True) as worker:
             if self.timeout_s is not None:  # a tight limit is meant for steps, and libraries import slowly
                 worker.timeout_s = max(self.timeout_s, min(10 * self.timeout_s, _SHORTEST_IMPORT_TIMEOUT_S))
             try:
                 plan = worker.call(planner, source, selection(select or {}), preset, seed, *more)
-                self.learn_imports(worker, shared=True)
+                self.learn_imports(worker, shared=not source.checkout)
             except Skip as skip:
                 raise InputError(f"{source.label} skips itself when imported: {skip}") from None
             except WorkerError as error:
@@ -209,6 +223,14 @@ class Launcher:
         if any("compile" in name_labels(case.variant) for case in plan.cases):
             self.expect("torch._dynamo", "torch._inductor.compile_fx")  # once, and not in the pilot too
         return plan
+
+    def _unlike(self, variables: Mapping[str, str]) -> dict[str, str]:
+        return {k: v for k, v in variables.items() if self._variables.get(k, os.environ.get(k)) != v}
+
+    def _set_variables(self, variables: Mapping[str, str]) -> None:
+        if changed := self._unlike(variables):
+            self._variables |= changed
+            self._outdated = True
 
     def _learn(self, group: Inheritance) -> None:
         known = self._refused.union(*(each.modules + each.chores for each in self._learned))

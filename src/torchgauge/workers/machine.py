@@ -1,6 +1,7 @@
 """The device and threads that a worker runs on, and the description of both."""
 
 import importlib.metadata
+import os
 import platform
 import sys
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torchgauge import __version__
 from torchgauge._torch.settings import numeric_settings
 from torchgauge.errors import InputError, unknown
 from torchgauge.records.environment import Environment
-from torchgauge.workers import imports
+from torchgauge.workers import imports, torchrun
 
 _LIBRARIES = ("numpy", "timm", "torchvision", "transformers", "triton")
 
@@ -36,6 +37,8 @@ def find_device(name: str) -> torch.device:
     except RuntimeError:
         raise unknown("device", name, present) from None
     if device.type != "cpu":
+        if device.index is None and torchrun.place():
+            device = torch.device(device.type, int(os.environ["LOCAL_RANK"]) % max(count, 1))
         if f"{device.type}:{device.index or 0}" not in present:
             raise InputError(f"device {name!r} is not available; this machine has {', '.join(present)}")
         if device.index is not None:

@@ -41,8 +41,11 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
     _dump = dump = os.open(stacks, os.O_WRONLY)
     faulthandler.enable(dump, all_threads=False)
     faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
+    answer(Connection(channel), str(Path(output).parent))
 
-    connection, hosted, pid = Connection(channel), None, os.getpid()
+
+def answer(connection: Connection, scratch: str) -> NoReturn:
+    hosted, pid = None, os.getpid()
     while True:
         try:
             action, name, args, kwargs = connection.recv()
@@ -62,7 +65,7 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
             reply = "input", str(error)
         except BaseException as error:
             if is_disk_full(error) and _raised_by_us(error):
-                reply = "machine", str(no_scratch(Path(output).parents[1], error))
+                reply = "machine", str(no_scratch(Path(scratch).parent, error))
             else:
                 reply = "failure", describe(error)
             traceback.clear_frames(error.__traceback__)

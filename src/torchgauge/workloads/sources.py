@@ -183,7 +183,13 @@ def _of_script(script: object, args: Arguments, step: str | None, vary: Mapping[
     except (TypeError, ValueError):
         raise InputError(f"args must be a list of the script's arguments, not {args!r}") from None
     how = Script(tuple(words), step, tuple((axis, tuple(each)) for axis, each in selection(vary).items()))
-    if not (place := os.fspath(script)).startswith("-m"):
+    place = os.fspath(script)
+    if os.path.basename(place.removeprefix("-m").strip()) in ("torchrun", "torch.distributed.run"):
+        raise InputError(
+            "give the script itself, and --ranks N; "
+            "or run `torchrun ... -m torchgauge profile --script train.py`"
+        )
+    if not place.startswith("-m"):
         return msgspec.structs.replace(_of_file(Path(place).expanduser(), None), script=how)
     module = place[2:].strip()
     if not all(part.isidentifier() for part in module.split(".")):

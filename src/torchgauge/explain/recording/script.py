@@ -5,6 +5,7 @@ the last capture that it reached is the one to be read.
 """
 
 import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -184,7 +185,7 @@ class ScriptSession(Session):
         finally:
             self._hides = False
             stepping.record_operators(True)
-            path = Path(self._folder, f"script-{len(self._laps)}.json")
+            path = Path(self._folder, f"{os.getpid()}-{len(self._laps)}.json")
             with _loaders_stopped():
                 self.save(str(path))
             self._keep(path, rehearsal, turn, [] if start is None else self._laps[start:])

@@ -73,7 +73,7 @@ class Finder:
         self._root: nn.Module | None = None
         self._others: Counter[int] = Counter()
         self._depth = self._root_depth = self._root_calls = self._function_depth = self._searches = 0
-        self._found_function, self._largest = False, 0
+        self._found_function, self._largest, self._bypassed_at = False, 0, 0
 
     def install(self) -> None:
         os.register_at_fork(after_in_child=lambda: setattr(self, "_thread", None))
@@ -221,7 +221,11 @@ class Finder:
         if self._running:
             self._running, running = None, self._running
             running()
-        if self._named:
+        if module is self._root and not self._root_depth:
+            # `generate` looks `__call__` up once, which it did before the root was chosen.
+            self._bypassed_at = self._depth
+            self._enter_root(args)
+        elif self._named:
             self._search(module)
         elif self._depth == 1 and not self._root_depth and not _is_tracing() and (size := _size(module)):
             self.calls[_class_name(module)] += 1
@@ -234,6 +238,9 @@ class Finder:
 
     def _leave_module(self, args: Arguments, result: Any) -> None:
         if self.is_here():
+            if self._depth == self._bypassed_at:
+                self._bypassed_at = 0
+                self._leave_root(args, result)
             self._depth -= 1
             if args[0] is self._root and self._root_calls == 1:
                 self._output = result

@@ -1,5 +1,6 @@
 """A script's cases, and the arguments of each. Nothing is run to list them."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,21 @@ def arguments(case: Case) -> list[str]:
     given = case.source.script.arguments
     filled = (_PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), each) for each in given)
     return [new for old, new in zip(given, filled, strict=True) if new or not old]
+
+
+def variables(text: str, given: Mapping[str, str]) -> dict[str, str]:
+    """Environment variables that a script sets before it imports torch, which a worker already has."""
+    found: dict[str, str] = {}
+    for statement in ast.parse(text).body:
+        match statement:
+            case ast.Import() | ast.ImportFrom() if re.search(r"\btorch\b", ast.unparse(statement)):
+                return found
+            case ast.Assign([ast.Subscript(target, ast.Constant(str(name)))], ast.Constant(str(value))):
+                found |= {name: value} if ast.unparse(target) == "os.environ" else {}
+            case ast.Expr(ast.Call(function, [ast.Constant(str(name)), ast.Constant(str(value))])):
+                if ast.unparse(function) == "os.environ.setdefault" and name not in given:
+                    found.setdefault(name, value)
+    return found
 
 
 def as_typed(text: str) -> Label:

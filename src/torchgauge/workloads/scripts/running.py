@@ -127,6 +127,7 @@ class ScriptRun:
             lambda _: self._begin("evaluation"), lambda _: self._begin("an epoch's start")
         )
         stepping.watch_loader_workers(self._fetching)
+        stepping.watch(sys.modules["torch.multiprocessing.spawn"], "start_processes", self._refuse_spawning)
         try:
             exec(compile(tree, module.__file__ or "", "exec", dont_inherit=True), vars(module))
         except SystemExit as ending:
@@ -152,6 +153,13 @@ class ScriptRun:
         self._ending = "ended"
         while True:
             self._pause(_OVER)
+
+    def _refuse_spawning(self, _: object) -> None:
+        """Its processes would train to the end, unmeasured."""
+        raise InputError(
+            f"{self._label} starts its ranks with torch.multiprocessing.spawn, where its steps cannot be "
+            "followed; have it read RANK from the environment, as for torchrun, and add --ranks N"
+        )
 
     def _begin(self, interlude: str) -> None:
         if self._running and self._finder.is_here() and not self._interlude:
