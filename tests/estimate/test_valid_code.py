@@ -433,3 +433,14 @@ def test_a_sparse_gradient_costs_its_rows_and_not_the_table(capture, layer, opti
     log = capture(setup, on)
     assert 2048 * 256 <= max(each.nbytes for each in log.allocations if each.born >= 0) <= 2 * 2048 * 256
     assert sum(work.bytes for work in works(log)) < 1_000_000 * 256 / 2
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize("on", ["cpu", "t4"])
+def test_bfloat16_autocast_is_accepted_where_it_is_not_native(capture, on):
+    def step():
+        x = torch.randn(64, 64).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            assert (x @ x).dtype == (torch.float32 if on == "cpu" else torch.bfloat16)
+
+    capture(lambda: step, on)
