@@ -10,17 +10,21 @@ import psutil
 import torchgauge as tg
 
 
-@tg.workload
-def llama_7b():
+@tg.workload(sweep={"task": ["train", "compiled", "generate"]})
+def llama_8b(task):
     import torch
     import transformers
 
-    net = transformers.LlamaForCausalLM(transformers.LlamaConfig()).to("cuda")
+    config = transformers.LlamaConfig(vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8)
+    net = transformers.LlamaForCausalLM(config).to("cuda")
     optimizer, ids = torch.optim.AdamW(net.parameters()), torch.randint(32000, (1, 2048), device="cuda")
+    if task == "generate":
+        return lambda: net.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4096)
+    call = torch.compile(net) if task == "compiled" else net
 
     def step():
         with torch.autocast("cuda", torch.bfloat16):
-            loss = net(ids, labels=ids, attention_mask=torch.ones_like(ids)).loss
+            loss = call(ids, labels=ids, attention_mask=torch.ones_like(ids)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -44,4 +48,6 @@ def measure(*arguments):
 
 if __name__ == "__main__":
     print("gpt study, full size, both variants:", measure("gpt", "--preset", "full"))
-    print("Llama 7B, a training step:", measure(__file__))
+    print("Llama 8B, a training step:", measure(__file__, "--set", "task=train"))
+    print("Llama 8B, a compiled training step:", measure(__file__, "--set", "task=compiled"))
+    print("Llama 8B, generating 4,096 tokens:", measure(__file__, "--set", "task=generate"))

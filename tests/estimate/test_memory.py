@@ -1,5 +1,8 @@
 """What is reserved, whether that fits, and what fills the memory."""
 
+import importlib
+from pathlib import Path
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -42,6 +45,18 @@ def test_what_fits_is_what_torch_sees_less_its_context(on, seen):
         ).fits
 
     assert fits(seen - 0.8) and not fits(seen - 0.4)
+
+
+def test_memory_is_that_of_steps_measured_on_an_h100(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    runs = importlib.import_module("h100_runs")
+    rows = runs.rows(
+        "mlp.train.8192.*.eager", "recommender.train.4096.*.adamw.eager", "encoder.train.64.*.adamw.eager",
+        "unet.infer.64.*.eager", "unet.train.32.*.nchw.adamw.eager", "lstm.train.16.*.eager",
+    )  # fmt: skip
+    results = [(estimate(runs.capture(row), row.gpu), row) for row in rows]
+    assert len(rows) == 7 and max(abs(each.peak_bytes / row.peak_bytes - 1) for each, row in results) < 0.02
+    assert sum(abs(each.reserved_bytes / row.reserved_bytes - 1) for each, row in results) / 7 < 0.05
 
 
 class Language(nn.Module):

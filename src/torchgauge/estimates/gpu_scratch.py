@@ -61,20 +61,24 @@ def _convolution(work: Work, shape: Convolution) -> int:
             * (shape.in_channels + -shape.in_channels % 4)
             * bool(shape.in_channels % 8)
         )
-    elif shape.in_channels <= 4:
-        rearranged = size == 2 and shape.passes != ("forward",)
+    elif shape.passes != ("forward",) and (size > 2 or shape.in_channels <= 4):
+        rearranged = True
     else:
         # A kernel that sees each pixel once is a plain product in either layout.
-        rearranged = shape.taps * shape.out_pixels != shape.in_pixels
+        rearranged = shape.in_channels > 4 and shape.taps * shape.out_pixels != shape.in_pixels
     return size * (inputs + outputs + shape.weights) * rearranged
 
 
 def _recurrent(call: Call, work: Work, step: Product) -> int:
-    """The weights again and one matrix more, and for every token one layer's gates and each one's output."""
+    """The weights again and one matrix more, and for every token one layer's gates.
+
+    Each layer's output is there too, but for backward, which finds those among what was kept for it.
+    """
     sequence, size = call.args[0], item_bytes(work.dtype)
     tokens = sequence.numel // sequence.shape[-1]
-    cells = work.elements / (tokens * step.n)
-    weights = work.flops / (2 * tokens * (1 + (work.style == "backward")))
+    backward = work.style == "backward"
+    cells = 0 if backward else work.elements / (tokens * step.n)
+    weights = work.flops / (2 * tokens * (1 + backward))
     return round(size * (weights + step.n * step.k + tokens * (step.n + cells * step.k)))
 
 

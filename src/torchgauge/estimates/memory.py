@@ -8,7 +8,6 @@ import numpy
 
 from torchgauge.estimates.allocator import SMALLEST_BLOCK
 from torchgauge.estimates.demand import USUAL_STEPS
-from torchgauge.estimates.heap import fresh_bytes as fresh_bytes
 from torchgauge.estimates.requests import Requests, requests_of
 from torchgauge.estimates.workspaces import workspaces
 from torchgauge.operators.work import Work
