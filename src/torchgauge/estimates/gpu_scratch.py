@@ -70,15 +70,11 @@ def _convolution(work: Work, shape: Convolution) -> int:
 
 
 def _recurrent(call: Call, work: Work, step: Product) -> int:
-    """The weights again and one matrix more, and for every token one layer's gates.
-
-    Each layer's output is there too, but for backward, which finds those among what was kept for it.
-    """
+    """The weights again and one matrix more, and for every token one layer's gates and each one's output."""
     sequence, size = call.args[0], item_bytes(work.dtype)
     tokens = sequence.numel // sequence.shape[-1]
-    backward = work.style == "backward"
-    cells = 0 if backward else work.elements / (tokens * step.n)
-    weights = work.flops / (2 * tokens * (1 + backward))
+    cells = work.elements / (tokens * step.n)
+    weights = work.flops / (2 * tokens * (1 + (work.style == "backward")))
     return round(size * (weights + step.n * step.k + tokens * (step.n + cells * step.k)))
 
 
