@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, dataloader
 
 from torchgauge._torch import compiler, profiler
 
-Arguments = tuple[Any, ...]
-Entering = Callable[[Arguments], object]
-Leaving = Callable[[Arguments, Any], object]
+Positional = tuple[Any, ...]
+Entering = Callable[[Positional], object]
+Leaving = Callable[[Positional, Any], object]
 
 RAISED = object()
 """What a `Leaving` gets in place of a result."""
@@ -100,7 +100,7 @@ def watch_loader_workers(fetching: Callable[[int, int, bool], None]) -> None:
     """Before each batch from worker processes: their number, the batches that they may have ready, and
     whether the loop will have to wait."""
 
-    def entering(args: Arguments) -> None:
+    def entering(args: Positional) -> None:
         batches = args[0]
         ready = len(batches._task_info.get(batches._rcvd_idx, ())) == 2 or not batches._data_queue.empty()
         fetching(batches._num_workers, batches._num_workers * batches._prefetch_factor, not ready)

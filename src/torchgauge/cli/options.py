@@ -48,8 +48,14 @@ def target_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_target(
-        words: tuple[str, ...], script: str | None, module: str | None, set: tuple[str, ...], **options: Any
+        target: str | None,
+        words: tuple[str, ...],
+        script: str | None,
+        module: str | None,
+        set: tuple[str, ...],
+        **options: Any,
     ) -> None:
+        words = words if target is None else (target, *words)
         if module is not None and script:
             raise InputError("give a script's file or -m MODULE, not both")
         if module is not None or script:
@@ -67,9 +73,8 @@ def target_options(command: Command) -> Command:
         command(target=words[0], set=parse_settings(set, "--set", is_script), **options)
 
     options: list[Callable[[Command], Command]] = [
-        click.argument(
-            "words", nargs=-1, metavar="TARGET | --script FILE [-- ARGUMENTS]", callback=_with_a_target
-        ),
+        click.argument("target", required=False, metavar="TARGET | --script FILE", callback=_or_script),
+        click.argument("words", nargs=-1, metavar="[-- ARGUMENTS]"),
         click.option(
             "--script",
             is_flag=False,
@@ -111,13 +116,17 @@ def target_options(command: Command) -> Command:
     return functools.reduce(lambda made, option: option(made), reversed(options), with_target)
 
 
-def _with_a_target(context: click.Context, _: click.Parameter, words: tuple[str, ...]) -> tuple[str, ...]:
+def _or_script(context: click.Context, _: click.Parameter, target: str | None) -> str | None:
     scripts = (context.params.get(name) for name in ("script", "module"))
-    if not (words or any(isinstance(each, str) and each for each in scripts) or context.resilient_parsing):
+    if not (
+        target is not None
+        or any(isinstance(each, str) and each for each in scripts)
+        or context.resilient_parsing
+    ):
         raise click.MissingParameter(
             "Give it, or --script FILE.", param_hint="'TARGET'", param_type="argument"
         )
-    return words
+    return target
 
 
 def running_options(command: Command) -> Command:

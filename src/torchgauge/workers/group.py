@@ -20,7 +20,7 @@ _LAUNCH = Name("torchgauge.workers.elastic", "launch")
 _LAUNCH_S, _AGENT_S = 120.0, 40.0
 
 
-class Job(Protocol):
+class RankRules(Protocol):
     """How many ranks there are, and how one request becomes theirs and their answers one."""
 
     ranks: int
@@ -37,7 +37,7 @@ def check_ranks(ranks: object) -> None:
 class RankGroup(Worker[Hosted]):
     """The process itself is the launcher's agent. A fault of one rank ends all, since others may wait."""
 
-    def start(self, job: Job) -> None:
+    def start(self, job: RankRules) -> None:
         self._job, self._members = job, dict[int, tuple[int, Connection]]()
         address, end = str(self._output.with_suffix(".ranks")), time.monotonic() + _LAUNCH_S
         with socket.socket(socket.AF_UNIX) as listener:

@@ -17,7 +17,7 @@ from torchgauge.records.base import name_labels
 from torchgauge.records.environment import Environment, check_threads
 from torchgauge.workers import remote
 from torchgauge.workers.forkserver import ForkServer, Inheritance
-from torchgauge.workers.group import Job, RankGroup
+from torchgauge.workers.group import RankGroup, RankRules
 from torchgauge.workers.handle import CHATTER, Worker, WorkerError, is_alive, refusal
 from torchgauge.workers.scratch import make_scratch
 from torchgauge.workloads import Skip
@@ -37,7 +37,7 @@ else:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Planner = Callable[..., Plan]  # takes a source, a selection, a preset and a seed, and then `more`
+CaseLister = Callable[..., Plan]  # takes a source, a selection, a preset and a seed, and then `more`
 
 DEFAULT_TIMEOUT_S = 900.0
 _MOST_LOGGED_LINES = 40
@@ -72,7 +72,7 @@ class Launcher:
         if timeout_s is not None and not 0 < timeout_s <= math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {timeout_s!r}")
         self.threads, self.timeout_s = threads, timeout_s
-        self.job: Job | None = None
+        self.job: RankRules | None = None
         """With one, the user's code runs in that many ranks wherever it would run in one worker."""
         self.scratch = make_scratch()
         self._numbers = itertools.count()
@@ -199,7 +199,7 @@ class Launcher:
         select: Mapping[str, Any] | None = None,
         preset: str | None = None,
         seed: int = 0,
-        planner: Planner = cases.plan,
+        planner: CaseLister = cases.plan,
         more: Sequence[object] = (),
     ) -> Plan:
         """List the cases. The source is imported in a worker, so nothing in it can harm this process."""

@@ -18,7 +18,7 @@ from torch import nn
 
 from torchgauge._torch import stepping
 from torchgauge._torch.profiler import without_compiler_wrapper
-from torchgauge._torch.stepping import RAISED, Arguments
+from torchgauge._torch.stepping import RAISED, Positional
 from torchgauge.workloads.scripts import reading
 
 DECORATOR = "__torchgauge_step__"
@@ -128,11 +128,11 @@ class Finder:
             self._unused.add(optimizer)
             self._last = None
 
-    def _enter_scaler(self, args: Arguments) -> None:
+    def _enter_scaler(self, args: Positional) -> None:
         """A `GradScaler` may skip the update, and the iteration is over all the same."""
         self._enter_update(args[1:], updates=False)
 
-    def _enter_update(self, args: Arguments, updates: bool = True) -> None:
+    def _enter_update(self, args: Positional, updates: bool = True) -> None:
         if self._named:
             return self._search(None) if self.is_here() else None
         if not (self.is_here() or self._differentiating):  # on a GPU, autograd has threads of its own
@@ -146,7 +146,7 @@ class Finder:
         self._inside += args[:1]
         return None
 
-    def _leave_update(self, _: Arguments, result: Any) -> None:
+    def _leave_update(self, _: Positional, result: Any) -> None:
         if self._named or not (self.is_here() or self._differentiating):
             return
         self._updating -= 1
@@ -181,11 +181,11 @@ class Finder:
             rule = f"from the end of one {last}.step() to the end of the next"
             self._end(rule + (f", with {len(others) + 1} optimizers in it" if others else ""))
 
-    def _scaling(self, args: Arguments) -> None:
+    def _scaling(self, args: Positional) -> None:
         if self.is_here() and args[1:]:
             self._scaled = self._note_loss(args[1])
 
-    def _enter_backward(self, args: Arguments) -> None:
+    def _enter_backward(self, args: Positional) -> None:
         if not self.is_here():
             return
         if not self._differentiating:
@@ -200,7 +200,7 @@ class Finder:
             self._scaled = False
         self._differentiating += 1
 
-    def _leave_backward(self, _: Arguments, result: Any) -> None:
+    def _leave_backward(self, _: Positional, result: Any) -> None:
         if self.is_here():
             self._differentiating -= 1
             self._end_if_due()  # for optimizers that step inside the backward pass
@@ -213,7 +213,7 @@ class Finder:
 
     # Modules
 
-    def _enter_module(self, args: Arguments) -> None:
+    def _enter_module(self, args: Positional) -> None:
         if not self.is_here():
             return
         self._depth += 1
@@ -236,7 +236,7 @@ class Finder:
             elif not self._waits:
                 self._consider(module, size)
 
-    def _leave_module(self, args: Arguments, result: Any) -> None:
+    def _leave_module(self, args: Positional, result: Any) -> None:
         if self.is_here():
             if self._depth == self._bypassed_at:
                 self._bypassed_at = 0
@@ -265,7 +265,7 @@ class Finder:
         if running:
             self._set_up()
 
-    def _enter_root(self, args: Arguments) -> None:
+    def _enter_root(self, args: Positional) -> None:
         if self.is_here() and args[0] is self._root:
             self._root_depth += 1
             if self._root_depth > 1 or self._differentiating:  # checkpointing calls it again
@@ -279,7 +279,7 @@ class Finder:
             elif self._named or not self._trains:
                 self._end(f"from one call of {_class_name(args[0])} to the next")
 
-    def _leave_root(self, args: Arguments, result: Any) -> None:
+    def _leave_root(self, args: Positional, result: Any) -> None:
         if self.is_here() and args[0] is self._root:
             self._root_depth -= 1
             if not self._differentiating:
@@ -319,13 +319,13 @@ class Finder:
         self.stop_looking()
         self._set_up()
 
-    def _enter_function(self, _: Arguments) -> None:
+    def _enter_function(self, _: Positional) -> None:
         if self.is_here():
             self._function_depth += 1
             self.stop_looking()
             self._set_up()
 
-    def _leave_function(self, _: Arguments, result: Any) -> None:
+    def _leave_function(self, _: Positional, result: Any) -> None:
         if self.is_here():
             self._function_depth -= 1
             if not self._function_depth and result is not RAISED:
