@@ -389,6 +389,8 @@ def test_streams_and_events_work_and_the_host_waits_for_them(capture, module):
         (lambda x, mask: x.__setitem__(mask, x[0]), True),
         (lambda x, mask: x.__setitem__(mask, 0.0), False),
         (lambda x, mask: x[mask.long()], False),
+        (lambda x, mask: functional.one_hot(mask.long(), 2), False),
+        (lambda x, mask: functional.one_hot(mask.long()), True),
         (lambda x, mask: torch.linalg.inv(x.float()), True),
         (lambda x, mask: torch.linalg.inv_ex(x.float()), False),
     ],

@@ -37,6 +37,13 @@ def _group_norm(x: Tensor, *args: Any) -> Any:
     return NotImplemented if x.is_contiguous() else aten.group_norm(x.contiguous(), *args)
 
 
+def _one_hot(labels: Tensor, num_classes: int = -1) -> Any:
+    """CUDA leaves the check of the labels to the kernel, so the host does not read them."""
+    if num_classes < 1 or labels.dtype != torch.int64:
+        return NotImplemented
+    return labels.new_zeros((*labels.shape, num_classes)).scatter_(-1, labels.unsqueeze(-1), 1)
+
+
 def _softmax(kernel: Any) -> Callable[..., Any]:
     def run(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
         return kernel(x, dim, True) if x.dtype == torch.float16 and dtype == torch.float32 else NotImplemented
@@ -151,6 +158,7 @@ def cuda_routes(
     choices: dict[Operator, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: attention,
         aten.group_norm.default: _group_norm,
+        aten.one_hot.default: _one_hot,
         aten.dropout.default: _dropout,
         aten.batch_norm.default: _batch_norm,
         aten.lstm_cell.default: _cell(aten._thnn_fused_lstm_cell),
