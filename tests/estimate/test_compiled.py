@@ -1,9 +1,11 @@
 """The logs of compiled steps: fusion, what is saved, graph breaks and CUDA graphs."""
 
 import copy
+import importlib
 import logging
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,13 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import torchgauge as tg
+from torchgauge.estimates import devices
+from torchgauge.estimates.capture.session import FakeRun
 from torchgauge.estimates.compiled import walks
+from torchgauge.estimates.steps import PricedStep
+from torchgauge.estimates.summary import summarize
+from torchgauge.records.estimate import Estimate
+from torchgauge.records.job import Job
 from torchgauge.records.oplog import TensorSpec
 
 MIB = 2**20
@@ -390,6 +398,34 @@ def test_what_is_not_followed_is_said(compiled):
     )
     with pytest.raises(RuntimeError, match="fastest"):
         compiled(torch.sin, (8, 8), mode="fastest")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_collectives_stay_between_compiled_graphs(strategy):
+    with FakeRun(devices.find(H100), Job(4, parallel=strategy)) as run:
+        model, x = nn.Sequential(*(mlp(4096, 1) for _ in range(3))).cuda(), torch.randn(512, 4096).cuda()
+        call = torch.compile(model)
+        log = run.step(tg.Step(lambda: call(x).sum().backward()))
+
+    def collectives(log):
+        return [each for each in calls(log) if each.name.startswith("nccl::")]
+
+    assert collectives(log) == collectives(log.uncompiled) != [] and "gelu" not in names(log)
+    assert names(log, "backward").count("region") >= 3 and not finding(log, "graph_breaks")
+
+
+@pytest.mark.parametrize("pattern", ["mlp.*.compile", "encoder.*.compile", "unet.infer.*.compile"])
+def test_peaks_and_launches_are_those_of_an_h100(monkeypatch, pattern):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    for switches in (torch.backends.cuda.matmul, torch.backends.cudnn):
+        monkeypatch.setattr(switches, "allow_tf32", switches.allow_tf32)
+    runs = importlib.import_module("h100_runs")
+    assert runs.rows(pattern)
+    for row in runs.rows(pattern):
+        step = PricedStep(runs.capture(row), devices.find(H100))
+        result = summarize(step, Estimate(workload="", point={}, variant={}, device=H100, status="ok"))
+        assert result.peak_bytes == pytest.approx(row.peak_bytes, rel=0.03)
+        assert result.launches == pytest.approx(row.launches, rel=0.25)
 
 
 MOVES = [

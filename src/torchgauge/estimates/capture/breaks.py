@@ -20,6 +20,8 @@ from torchgauge._torch.compile_rules import disabling_code, on_graph_break
 # Each running function and the instruction that it has reached, outermost first.
 Trail = list[tuple[CodeType, int]]
 
+DISTRIBUTED_HOOK = "a hook of a distributed wrapper"
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _CAPTURE = (f"{_PACKAGE}estimates{os.sep}", f"{_PACKAGE}_torch{os.sep}")
@@ -96,12 +98,12 @@ def untraced(trail: Trail) -> tuple[int, str] | None:
         ours = code.co_filename.startswith(_TORCH)
         # torch also disables functions that Dynamo has rules of its own for, such as `checkpoint`.
         if disabled and (not ours or code.co_filename.startswith(_WRAPPERS)):
-            return depth - 1, "a hook of a distributed wrapper" if ours else "torch.compiler.disable"
+            return depth - 1, DISTRIBUTED_HOOK if ours else "torch.compiler.disable"
         if ours and code.co_qualname in _RECURRENT:
             return depth, "a recurrent layer"
         disabled = code in disabling
     if trail and trail[-1][0].co_filename.startswith(_WRAPPERS):
-        return len(trail) - 1, "a hook of a distributed wrapper"
+        return len(trail) - 1, DISTRIBUTED_HOOK
     return None
 
 

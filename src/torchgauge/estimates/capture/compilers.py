@@ -252,9 +252,9 @@ class Compilers:
     def _break(self, running: _Running, reason: str, trail: breaks.Trail) -> None:
         running.graph = None
         running.compiled.sites.add(trail)
-        self._doubts.breaks.setdefault(
-            (reason, breaks.place_of(trail) or user_line()[0]), running.compiled.whole
-        )
+        if reason != breaks.DISTRIBUTED_HOOK:  # Those are meant to run between graphs.
+            place = breaks.place_of(trail) or user_line()[0]
+            self._doubts.breaks.setdefault((reason, place), running.compiled.whole)
 
     def _side_effect(self, reason: str) -> None:
         if running := self._innermost():

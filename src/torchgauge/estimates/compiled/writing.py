@@ -61,9 +61,9 @@ class KernelWriter:
         inputs = [value for value in piece.values if value.kind == "input"]
         call = Call("inductor::region", tuple(value.spec for value in inputs), ())
         like = replace(
-            self.like(piece, piece.start, issued), entered=not piece.backward, nodes=int(piece.backward)
+            self.like(piece, piece.start, issued), entered=int(not piece.backward), nodes=int(piece.backward)
         )
-        return Draft(replace(like, entered=int(like.entered)), call, list(map(self.buffer, inputs)), [])
+        return Draft(like, call, list(map(self.buffer, inputs)), [])
 
     def seeds(self, piece: Piece, issued: Issued) -> list[Draft]:
         """One launch draws a seed for each random value in the graph."""
