@@ -183,15 +183,13 @@ def _mixes(rows: FusedKernel, columns: FusedKernel) -> bool:
         return False
     elements = rows.count * rows.span
     tall = elements >= _MIXED_ELEMENTS and rows.count >= max(_MIXED_ROWS, 2 * rows.span)
-    if (
-        not tall
-        or rows.span > _MIXED_COLUMNS
-        or rows.ancestors & columns.members
-        or columns.ancestors & rows.members
-    ):
+    if not tall or rows.span > _MIXED_COLUMNS or rows.ancestors & columns.members:
+        return False
+    passed = [value for value in columns.inputs() if value in rows.writes]
+    if _must_wait_between(rows, columns) or any(value.spec.numel != elements for value in passed):
         return False
     whole = [{value for value, walk in each.reads if walk.distinct == elements} for each in (rows, columns)]
-    return bool(whole[0] & whole[1])
+    return bool(passed or whole[0] & whole[1])
 
 
 def _batch(kernels: list[FusedKernel]) -> None:

@@ -197,11 +197,12 @@ class _Rewriter:
             result = piece.graph.results[storage]
             if result.numel in given or self._log.storages[storage].born not in self._marks.events:
                 continue
-            zeros = PlannedBuffer(TensorSpec((result.numel,), result.dtype), piece.start)
+            zeros = PlannedBuffer(TensorSpec(result.shape, result.dtype), piece.start)
             call = Call("aten::zeros", (zeros.spec.shape,), (zeros.spec,))
             drafts.append(Draft(self._writer.like(piece, piece.start, "eager"), call, [], [zeros]))
             for place, draft in enumerate(kernels):
-                if draft.call.name.startswith("inductor::") and zeros.spec in (draft.call.outputs or ()):
+                sizes = [each.numel for each in draft.call.outputs or ()]
+                if draft.call.name.startswith("inductor::") and result.numel in sizes:
                     call = replace(draft.call, args=(zeros.spec, *draft.call.args))
                     kernels[place] = draft._replace(call=call, inputs=[zeros, *draft.inputs])
                     break

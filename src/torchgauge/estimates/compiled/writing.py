@@ -167,9 +167,7 @@ class KernelWriter:
                 by_value[value].add(walk)
         read = [self._traffic(value, found, kernel.span) for value, found in by_value.items()]
         written = tuple(
-            TensorSpec(
-                (min(value.count, value.spec.numel) if value.into else value.spec.numel,), value.spec.dtype
-            )
+            _part(value, min(value.count, value.spec.numel) if value.into else value.spec.numel)
             for value in stored
         )
         calls, events = self._log.calls, self._log.events
@@ -182,7 +180,7 @@ class KernelWriter:
         return Draft(like, call, list(map(self.buffer, by_value)), list(map(self.buffer, stored)))
 
     def _traffic(self, value: Value, found: set[Walk], span: int) -> TensorSpec:
-        """What a kernel reads of one buffer, as a flat tensor."""
+        """What a kernel reads of one buffer."""
         count = min(sum(walk.distinct for walk in found), value.spec.numel)
         if self._gpu and len(found) == 1 and not (walk := next(iter(found))).irregular:
             # A block that reduces one row made of short runs, as a group of channels last is, wastes the rest
@@ -191,4 +189,9 @@ class KernelWriter:
             runs = [length * item_bytes(value.spec.dtype) for length, step in levels if step == 1]
             if len(levels) > 1 and runs:
                 count *= max(1, _SECTOR_BYTES // runs[0])
-        return TensorSpec((count,), value.spec.dtype)
+        return _part(value, count)
+
+
+def _part(value: Value, count: int) -> TensorSpec:
+    """So many of a value's elements. All of them keep their shape, for reports."""
+    return TensorSpec(value.spec.shape if count == value.spec.numel else (count,), value.spec.dtype)
