@@ -13,11 +13,13 @@ from torchgauge.estimates.terms import Terms, prefixes
 
 # What we expect before the fit, in microseconds.
 PRIORS = {
-    "view": 1.5, "module": 4, "node": 5, "phase": 100, "wait": 15, "local": 2, "launch": 4,
-    "operator": 9, "copy": 9, "matmul": 20, "convolution": 22, "attention": 50, "recurrent": 150, "norm": 15,
+    "view": 3, "view.inner": 1, "module": 3, "module.outer": 8,
+    "operator.in_place": 7, "backward.operator.in_place": 5, "attention.cudnn": 40,
+    "node": 5, "phase": 100, "wait": 15, "local": 2, "launch": 4,
+    "operator": 9, "copy": 9, "matmul": 20, "convolution": 22, "attention": 30, "recurrent": 150, "norm": 15,
     "backward.operator": 7, "backward.copy": 7, "backward.matmul": 15, "backward.convolution": 45,
-    "backward.attention": 60, "backward.recurrent": 200, "backward.norm": 15,
-    "tensor": 0.7, "tensor.new": 2.5, "recorded": 4, "recomputed": 20,
+    "backward.attention": 40, "backward.recurrent": 200, "backward.norm": 15,
+    "tensor": 0.7, "tensor.new": 2.5, "recorded": 4, "recomputed": 30,
     "compiled.region": 100, "compiled.input": 1, "compiled.generated": 10, "compiled.operand": 0.7,
     "compiled.call": 2, "graph.region": 120, "graph.input": 0.5, "graph.launch": 0.2,
 }  # fmt: skip
@@ -27,13 +29,13 @@ HOST = {f"host.{name}": us * 1e-6 for name, us in PRIORS.items()} | {"host.trans
 
 
 def _effects(_device, term):
-    return [(prefix, 0.2 if prefix == "host" else 0.35) for prefix in prefixes(term)]
+    return [(prefix, 0.2 if prefix == "host" else 0.4) for prefix in prefixes(term)]
 
 
 def _observation(row, step):
     """The step's host work against its time, less what the host spent waiting for the device."""
     counts = Counter()
-    for each in host_counts(step.log, step.works, step.call_launches):
+    for each in host_counts(step.log, step.works, step.call_launches, step.device):
         for name, count in each.items():
             counts[name] += count
     # Only the kernels' spread over the step is the model's: their sum is the measured one.

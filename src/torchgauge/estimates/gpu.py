@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from torchgauge.estimates import gpu_products
-from torchgauge.estimates.gpu_rates import add_traffic, ampere_share, issue_rate, matrix_unit, round_up
+from torchgauge.estimates.gpu_rates import add_kernel, add_traffic, ampere_share, issue_rate, matrix_unit, round_up
 from torchgauge.estimates.gpu_streams import streaming
 from torchgauge.estimates.terms import Terms
 from torchgauge.operators.attention import kernel_on
@@ -23,8 +23,8 @@ def gpu_terms(work: Work, device: Device, tf32: bool) -> Terms:
     terms = Terms(launches=work.kernels)
     _MODELS.get(work.kind, streaming)(work, device, tf32, terms)
     if work.staged_bytes:
-        terms.serial["memory.staged"] = 2 * work.staged_bytes / device.bytes_per_s
-        terms.launches += 1
+        elements = work.staged_bytes / item_bytes(work.dtype)
+        add_kernel(terms, "transposed.staged", elements, 2 * work.staged_bytes, device)
     terms.serial["fixed.kernel"] = terms.serial["gap"] = terms.launches * 1e-6
     return terms
 

@@ -3,6 +3,7 @@
 import math
 
 from torchgauge.estimates.gpu_rates import (
+    add_kernel,
     add_traffic,
     ampere_share,
     cache_rate,
@@ -16,6 +17,9 @@ from torchgauge.operators.work import Convolution, Product, Work
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import item_bytes
 
+# Products with so few rows have kernels of their own, which only stream the other operand.
+_FEW_ROWS = 4
+
 
 def matmul(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
     shape, size = work.geometry, item_bytes(work.dtype)
@@ -28,18 +32,20 @@ def matmul(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
     if unit == "tensor" and alignment < 16:
         # Only kernels written for Ampere and earlier take such rows, and they load them in small pieces.
         peak *= ampere_share(device)
-        loads = f"issue.matmul.align{alignment}" + ".turned" * (not all(shape.along_k))
-        terms.compute[loads] = tiling.flops * size / 16 / issue_rate(device)
+        loads = "issue.matmul.unaligned" + (".batched" if shape.batch > 1 else ".turned" * (not all(shape.along_k)))
+        terms.compute[loads] = tiling.flops * size / 16 * (4 / alignment) ** 1.5 / issue_rate(device)
     elif unit == "tensor" and size == 4 and ampere_share(device) < 1 and not all(shape.along_k):
         # These tensor cores read TF32 only along k, so other operands are turned on the way.
         terms.compute["tensor.turned" + ".both" * (not any(shape.along_k))] = work.flops / peak
     terms.compute[name] = work.flops / peak
-    terms.compute[f"{unit}.idle"] = max(0.0, tiling.flops - work.flops) / peak
-    terms.compute[f"{name}.tiles"] = 64 * tiling.outputs / peak
+    if unit == "tensor" or min(shape.m, shape.n) > _FEW_ROWS:
+        terms.compute[f"{unit}.idle"] = max(0.0, tiling.flops - work.flops) / peak
+        terms.compute[f"{name}.tiles"] = 64 * tiling.outputs / peak
     weights = min(work.bytes, shape.k * shape.n * size) if shape.batch == 1 else 0
     add_traffic(terms, "matmul", device, work.bytes - weights, weights)
-    terms.serial[f"fixed.matmul.{unit}"] = 1e-6
-    if min(shape.m, shape.n) > 1:
+    vector = min(shape.m, shape.n) <= _FEW_ROWS
+    terms.serial[f"fixed.matmul.{'vector' if vector else unit}"] = 1e-6
+    if not vector:
         # With too few tiles to hide it, each step along k waits for its loads.
         few = 1 / (1 + shape.batch * shape.m * shape.n / (128 * 128 * device.units))
         terms.serial[f"fixed.depth.matmul.{unit}{wide}"] = few * min(shape.k, 4096) / 2048 * 1e-6
@@ -64,11 +70,12 @@ def recurrent(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
     step, size = work.geometry, item_bytes(work.dtype)
     assert isinstance(step, Product)
     unit, peak = matrix_unit(work.dtype, device, tf32)
-    name = "recurrent" + ".backward" * (work.style == "backward")
+    wide = ".tf32" * (unit == "tensor" and size == 4)
+    name = f"recurrent{wide}" + ".backward" * (work.style == "backward")
     stepped = tiled(1, step.m, step.n, step.k, device.units).flops * step.repeats
-    terms.compute[f"{unit}.{name}"] = stepped / peak
+    terms.compute[f"{unit}.{name}"] = (stepped if step.m > _FEW_ROWS else step.flops) / peak
     terms.memory["cache.recurrent"] = step.repeats * step.n * step.k * size / cache_rate(device)
-    terms.serial[f"{unit}.recurrent.inputs"] = max(0.0, work.flops - step.flops) / peak
+    terms.serial[f"{unit}.recurrent{wide}.inputs"] = max(0.0, work.flops - step.flops) / peak
     terms.serial[f"memory.{name}"] = work.elements * size / device.bytes_per_s
     terms.serial[f"fixed.{name}"] = step.repeats * 1e-6
     terms.launches, terms.elapsed = step.repeats * (2.8 if work.style == "backward" else 2.2), 0.7
@@ -83,10 +90,8 @@ def convolution(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
         _implicit_gemm(work, shape, device, tf32, terms)
     if shape.bias and not (shape.depthwise and work.access != "channels_last"):
         # cuDNN is not given the bias: a kernel of its own adds it, or sums its gradient.
-        passes = 2 if shape.passes == ("forward",) else 1
-        moved = passes * work.elements * item_bytes(work.dtype)
-        terms.serial["memory.strided"] = moved / device.bytes_per_s
-        terms.launches += 1
+        name, passes = ("strided", 2) if shape.passes == ("forward",) else ("reduction.outer", 1)
+        add_kernel(terms, name, work.elements, passes * work.elements * item_bytes(work.dtype), device)
 
 
 def _depthwise(work: Work, shape: Convolution, device: Device, terms: Terms) -> None:
@@ -102,6 +107,10 @@ def _depthwise(work: Work, shape: Convolution, device: Device, terms: Terms) -> 
         # The gradient of a strided convolution meets a quarter of its taps.
         taps = shape.taps / (4 if name == "input" and shape.strided else 1)
         terms.compute[f"issue.depthwise.{kernel}.{name}{wide}"] = outputs * taps
+        if wide and name == "weight":
+            # cuDNN has no kernel for this in float32, and runs a product per channel with a tile one row high.
+            product = tiled(shape.groups, 1, shape.taps, shape.out_pixels, device.units)
+            terms.compute["fp32.idle.depthwise"] = product.flops / device.flops_per_s["fp32"]
         terms.compute[f"issue.outputs.{kernel}.{name}" + ".strided" * shape.strided] = outputs
         terms.serial[f"fixed.depthwise.{kernel}.{name}"] = 1e-6
     add_traffic(terms, f"depthwise.{kernel}", device, work.bytes)
@@ -126,9 +135,12 @@ def _implicit_gemm(work: Work, shape: Convolution, device: Device, tf32: bool, t
     inner, outer = (round_up(each / shape.groups, step) for each in (shape.in_channels, shape.out_channels))
     if style == "stem":
         inner = min(inner, 4)
+    elif style == "odd_groups" and unit == "tensor":
+        inner, outer = (1 << (each - 1).bit_length() for each in (inner, outer))
     products = {
         "forward": (shape.out_pixels, outer, inner * shape.taps),
-        "input": (shape.out_pixels, inner, outer * shape.taps),
+        # Only ungrouped kernels skip the zeros that a stride leaves in the gradient.
+        "input": (shape.in_pixels if shape.groups > 1 else shape.out_pixels, inner, outer * shape.taps),
         "weight": (outer, inner * shape.taps, shape.out_pixels),
     }
     wide = ".tf32" * (unit == "tensor" and size == 4)
@@ -142,18 +154,20 @@ def _implicit_gemm(work: Work, shape: Convolution, device: Device, tf32: bool, t
         terms.compute[f"{unit}.conv.{style}.{name}{wide}"] = useful / peak
         terms.serial[f"fixed.conv.{unit}.{style}.{name}"] = 1e-6
         idle, tiles = idle + max(0.0, tiling.flops - useful), tiles + 64 * tiling.outputs
-    terms.compute[f"{unit}.idle.conv.{style}"] = idle / peak
+    # Rows of channels that end inside a cache line waste part of each load, and of each tile.
+    narrow = ".narrow" * (style != "stem" and math.gcd(shape.in_channels, shape.out_channels) % 64 > 0)
+    terms.compute[f"{unit}.idle.conv.{style}{narrow}"] = idle / peak
     terms.compute[f"{unit}.conv.tiles"] = tiles / peak
     terms.serial[f"fixed.conv.depth.{unit}"] = min(inner * shape.taps, 2048) / 1024 * 1e-6
     weights = min(work.bytes, shape.weights * size * len(shape.passes))
-    add_traffic(terms, f"conv.{style}", device, work.bytes - weights, weights)
+    add_traffic(terms, f"conv.{style}{narrow}", device, work.bytes - weights, weights)
     # These are means: some kernels clear a buffer first, or leave the weights' gradient to a second one.
     terms.launches = (1.0 if style in ("point", "stem") else 1.7) * len(shape.passes) + (
         "weight" in shape.passes
     ) / 2
     if style == "odd_groups":
         # Often each group gets a kernel, and without tensor cores those run side by side.
-        terms.launches += min(shape.groups, 32) * len(shape.passes) * (0.25 if unit == "tensor" else 1.0)
+        terms.launches += min(shape.groups, 32) * len(shape.passes) * (0.15 if unit == "tensor" else 1.0)
         terms.elapsed = 1.0 if unit == "tensor" else 0.5
     if unit == "tensor":
         _relayout(work, shape, style, device, terms)
@@ -162,6 +176,11 @@ def _implicit_gemm(work: Work, shape: Convolution, device: Device, tf32: bool, t
 def _relayout(work: Work, shape: Convolution, style: str, device: Device, terms: Terms) -> None:
     """Tensor cores want channels last and in multiples of 16 bytes, so cuDNN copies other operands."""
     size, passes = item_bytes(work.dtype), len(shape.passes)
+    if work.access == "channels_last" and style == "odd_groups":
+        # Each operand is copied with its groups padded to a power of two.
+        for _ in range(2 * passes):
+            add_kernel(terms, "transposed.regroup", work.bytes / size / 2 / passes, work.bytes / passes, device)
+        return
     if work.access == "channels_last":
         if not (shape.in_channels * size % 16 or shape.out_channels * size % 16):
             return

@@ -13,6 +13,8 @@ _TILES = ((128, 128, 1.0), (128, 64, 0.9), (64, 128, 0.9), (64, 64, 0.75), (128,
 # Kernels written for Ampere run on later data-centre chips, but without the instructions behind their peaks.
 _AMPERE_KERNELS = {"hopper": 0.62, "blackwell": 0.3}
 _CACHE_BYTES_PER_UNIT_S = 5e10
+# About the instruction slots that an element takes, over the slowdown of the same kernel's bytes.
+_USUAL_SLOTS = {"strided": 130, "reduction.outer": 35, "transposed.staged": 300, "transposed.regroup": 300}
 
 
 class Tiling(NamedTuple):
@@ -54,6 +56,14 @@ def add_traffic(terms: Terms, name: str, device: Device, warm: float, cold: floa
     cached = warm / (1 + (warm / (0.6 * device.cache_bytes)) ** 3)
     terms.memory[f"memory.{name}"] = (warm - cached + cold) / device.bytes_per_s
     terms.memory[f"cache.{name}"] = cached / cache_rate(device)
+
+
+def add_kernel(terms: Terms, name: str, elements: float, moved: float, device: Device) -> None:
+    """Another kernel inside the operator, of a family that is bound by instructions or else by its bytes."""
+    issuing, moving = elements / issue_rate(device), moved / device.bytes_per_s
+    term, amount = ("issue", issuing) if _USUAL_SLOTS[name] * issuing > moving else ("memory", moving)
+    terms.serial[f"{term}.{name}"] = terms.serial.get(f"{term}.{name}", 0.0) + amount
+    terms.launches += 1
 
 
 @functools.lru_cache(4096)

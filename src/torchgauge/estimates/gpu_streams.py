@@ -21,6 +21,10 @@ _LAUNCHES = {
 def streaming(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
     name = _kernel(work)
     moved = work.bytes * (2.5 if work.style == "safe" else 1.0)
+    if name.startswith("index.gradient"):
+        # The whole table is cleared first, by a plain fill.
+        moved = 1.5 * work.read_bytes
+        terms.serial["memory.stream.fill"] = max(0.0, work.bytes - moved) / device.bytes_per_s
     if work.tensors > 1:
         add_traffic(terms, name, device, 0.0, moved)
     else:
@@ -32,7 +36,10 @@ def streaming(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
     terms.compute[f"issue.{name}{half}"] = steps / issue_rate(device)
     terms.launches = next((_LAUNCHES[each] for each in prefixes(name) if each in _LAUNCHES), work.kernels)
     terms.serial[f"fixed.{name}"] = terms.launches * 1e-6
-    if work.kind == "norm":
+    if name.startswith("transposed"):
+        # The longer a row of the result, the fewer of a block's loads share a sector.
+        terms.compute[f"issue.sectors.{work.kind}"] = min(work.row / 256, 1.0) * steps / issue_rate(device)
+    elif work.kind == "norm":
         _norm_blocks(work, name + half, device, terms)
     elif name.startswith("reduction"):
         _reduction_blocks(work, name, device, terms)
@@ -94,8 +101,13 @@ def _norm_blocks(work: Work, name: str, device: Device, terms: Terms) -> None:
     elif work.statistics and work.access != "channels_last" and work.style != "affine":
         idle = max(0.0, 2 * device.units / work.statistics - 1)
         terms.compute[f"issue.idle.{name}"] = idle * work.elements / rate
-    elif work.statistics and work.style != "affine":
-        terms.serial[f"fixed.depth.{name}"] = _depth(work.elements / work.statistics)
+    elif work.statistics and work.access == "channels_last":
+        if work.style != "affine":
+            terms.serial[f"fixed.depth.{name}"] = _depth(work.elements / work.statistics)
+        if ".native" in name:
+            # ATen starts at most 128 blocks for each 32 channels, and a unit has room for four.
+            idle = max(0.0, 4 * device.units / (128 * math.ceil(work.statistics / 32)) - 1)
+            terms.compute[f"issue.idle.{name}"] = idle * work.elements / rate
 
 
 def _reduction_blocks(work: Work, name: str, device: Device, terms: Terms) -> None:

@@ -125,7 +125,7 @@ class PricedStep:
             (work.flops / _HOST_FLOPS_PER_S + work.bytes / _HOST_BYTES_PER_S) * (call.place == "host")
             for call, work in zip(self.log.calls, self.works, strict=True)
         ]
-        counted = host_counts(self.log, self.works, self.call_launches)
+        counted = host_counts(self.log, self.works, self.call_launches, self.device)
         return [
             weigh(counts, self.device.coefficients) + computing[event.call]
             for event, counts in zip(self.log.events, counted, strict=True)
