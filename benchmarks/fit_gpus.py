@@ -38,6 +38,7 @@ PRIORS = {
     "memory.relayout": 2, "memory.relayout.point": 0.4, "memory.relayout.point.odd": 1.2,
     "memory.relayout.padding": 0.7, "memory.relayout.stem": 1, "memory.attention.backward": 1.8,
     "memory.index": 1.4, "memory.sort": 4, "memory.resample": 1.5, "memory.lists": 1.25,
+    "memory.generated.reduction": 1.3,
     "issue.stream": 15, "issue.stream.costly": 45, "issue.unrolled": 170, "issue.strided": 170,
     "issue.transposed": 200, "issue.transposed.staged": 400, "issue.transposed.regroup": 400,
     "issue.sectors": 200, "issue.join": 40, "issue.join.strided": 250, "issue.lists": 40,
