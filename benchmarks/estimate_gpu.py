@@ -95,7 +95,9 @@ def main():
         if options.only in (None, tier):
             predicted = run()
             show(fit, title, predicted)
-            if options.save:
+            # Each GeForce card has two close relatives here, which most unmeasured GPUs lack. So that span
+            # stays as it was found with the cards in separate families.
+            if options.save and tier != "gpu.none":
                 save_span(
                     tier,
                     [float(fit.runs[at][0]["measured_ms"]) / 1e3 / each for at, each in predicted.items()],

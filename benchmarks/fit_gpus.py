@@ -103,6 +103,9 @@ def family(device):
     """GPUs that behave alike: one architecture, and one of the classes of chip that it was made in."""
     if device.key in LOW_POWER:
         return "low power"
+    if "tf32" in device.flops_per_s and device.flops_per_s["fp16"] < 2.1 * device.flops_per_s["vector"]:
+        # GeForce cards and the A10G have tensor cores at half rate, which the rest of the chip keeps fed.
+        return "half rate"
     return device.architecture, device.key.startswith("a100")
 
 

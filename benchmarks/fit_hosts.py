@@ -29,6 +29,8 @@ HOST = {f"host.{name}": us * 1e-6 for name, us in PRIORS.items()} | {"host.trans
 
 
 def _effects(_device, term):
+    if term == "host.phase":
+        return [("host", 0.2)]  # No step is small enough to tell this from the cost of each parameter.
     return [(prefix, 0.2 if prefix == "host" else 0.4) for prefix in prefixes(term)]
 
 

@@ -68,5 +68,9 @@ def test_the_mean_error_is_bounded(estimates, names, estimated, measured, unit, 
 
 
 def test_intervals_hold_the_measured_times(estimates):
-    outside = [name for name, (row, each) in estimates.items() if not each.low_s <= row.measured_ms / 1e3 <= each.high_s]
+    outside = [
+        name
+        for name, (row, each) in estimates.items()
+        if not each.low_s <= row.measured_ms / 1e3 <= each.high_s
+    ]
     assert not outside

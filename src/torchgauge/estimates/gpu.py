@@ -10,7 +10,14 @@ import math
 from collections.abc import Callable
 
 from torchgauge.estimates import gpu_products
-from torchgauge.estimates.gpu_rates import add_kernel, add_traffic, ampere_share, issue_rate, matrix_unit, round_up
+from torchgauge.estimates.gpu_rates import (
+    add_kernel,
+    add_traffic,
+    ampere_share,
+    issue_rate,
+    matrix_unit,
+    round_up,
+)
 from torchgauge.estimates.gpu_streams import streaming
 from torchgauge.estimates.terms import Terms
 from torchgauge.operators.attention import kernel_on

@@ -32,7 +32,9 @@ def matmul(work: Work, device: Device, tf32: bool, terms: Terms) -> None:
     if unit == "tensor" and alignment < 16:
         # Only kernels written for Ampere and earlier take such rows, and they load them in small pieces.
         peak *= ampere_share(device)
-        loads = "issue.matmul.unaligned" + (".batched" if shape.batch > 1 else ".turned" * (not all(shape.along_k)))
+        loads = "issue.matmul.unaligned" + (
+            ".batched" if shape.batch > 1 else ".turned" * (not all(shape.along_k))
+        )
         terms.compute[loads] = tiling.flops * size / 16 * (4 / alignment) ** 1.5 / issue_rate(device)
     elif unit == "tensor" and size == 4 and ampere_share(device) < 1 and not all(shape.along_k):
         # These tensor cores read TF32 only along k, so other operands are turned on the way.
@@ -179,7 +181,9 @@ def _relayout(work: Work, shape: Convolution, style: str, device: Device, terms:
     if work.access == "channels_last" and style == "odd_groups":
         # Each operand is copied with its groups padded to a power of two.
         for _ in range(2 * passes):
-            add_kernel(terms, "transposed.regroup", work.bytes / size / 2 / passes, work.bytes / passes, device)
+            add_kernel(
+                terms, "transposed.regroup", work.bytes / size / 2 / passes, work.bytes / passes, device
+            )
         return
     if work.access == "channels_last":
         if not (shape.in_channels * size % 16 or shape.out_channels * size % 16):

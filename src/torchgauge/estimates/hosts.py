@@ -13,7 +13,9 @@ Counts = dict[str, float]
 # Operators whose library has a cost of its own, for finding a plan or checking arguments.
 _OWN_COST = frozenset({"matmul", "convolution", "attention", "recurrent", "norm", "copy"})
 # Views that other operators make, with no call from Python.
-_INNER_VIEWS = frozenset(f"aten::{name}" for name in ("t", "_unsafe_view", "detach", "alias", "empty", "as_strided"))
+_INNER_VIEWS = frozenset(
+    f"aten::{name}" for name in ("t", "_unsafe_view", "detach", "alias", "empty", "as_strided")
+)
 # What the probes of `calibrate` took on the host of speed 1. A CPU's calibration runs only the first two.
 _PROBED = {"host.view": 1.09e-6, "host.module": 1.91e-6, "host.operator": 7.48e-6, "host.matmul": 22.4e-6,
            "host.convolution": 12.8e-6, "host.norm": 11.2e-6}  # fmt: skip
@@ -25,7 +27,9 @@ def host_speed_from(probed: Mapping[str, float]) -> float | None:
     return round(statistics.geometric_mean(ratios), 3) if ratios else None
 
 
-def host_counts(log: OpLog, works: Sequence[Work], launches: Sequence[float], device: Device) -> Iterator[Counts]:
+def host_counts(
+    log: OpLog, works: Sequence[Work], launches: Sequence[float], device: Device
+) -> Iterator[Counts]:
     """One entry per event. `works` and `launches` are by call, and events that are alike share an entry."""
     known: dict[tuple[object, ...], Counts] = {}
     phase = log.events[-1].phase if log.events else ""
@@ -36,7 +40,12 @@ def host_counts(log: OpLog, works: Sequence[Work], launches: Sequence[float], de
             call, work = log.calls[event.call], works[event.call]
             issue = _eager if event.issued == "eager" else _compiled
             counts = issue(event, call, work, launches[event.call])
-            counts |= {"module": min(event.entered, 1), "node": event.nodes, "phase": turns, "wait": call.waits}
+            counts |= {
+                "module": min(event.entered, 1),
+                "node": event.nodes,
+                "phase": turns,
+                "wait": call.waits,
+            }
             # A module that calls another is more often the model's own, with more Python than torch's layers.
             counts["module.outer"] = max(event.entered - 1, 0)
             if work.kind == "attention" and event.issued != "graph":
