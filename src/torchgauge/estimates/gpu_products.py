@@ -110,7 +110,7 @@ def _depthwise(work: Work, shape: Convolution, device: Device, terms: Terms) -> 
         taps = shape.taps / (4 if name == "input" and shape.strided else 1)
         terms.compute[f"issue.depthwise.{kernel}.{name}{wide}"] = outputs * taps
         if wide and name == "weight":
-            # cuDNN has no kernel for this in float32, and runs a product per channel with a tile one row high.
+            # cuDNN has no float32 kernel for this, and runs a product of one row per channel.
             product = tiled(shape.groups, 1, shape.taps, shape.out_pixels, device.units)
             terms.compute["fp32.idle.depthwise"] = product.flops / device.flops_per_s["fp32"]
         terms.compute[f"issue.outputs.{kernel}.{name}" + ".strided" * shape.strided] = outputs
