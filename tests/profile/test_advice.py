@@ -38,7 +38,7 @@ def by_label(results):
 KEEPING = """
 import collections
 
-@tg.workload(sweep={"keeps": ["nothing", "outputs", "graph", "saved", "window", "numbers", "joined"]})
+@tg.workload(sweep={"keeps": ["outputs", "graph", "saved", "window", "numbers", "joined", "vmap"]})
 def work(keeps):
     net = torch.nn.Sequential(torch.nn.Linear(8, 512), torch.nn.Tanh())
     optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
@@ -61,6 +61,8 @@ def work(keeps):
             window.append(out.detach())
         elif keeps == "numbers":
             history.append(loss.detach())
+        elif keeps == "vmap":
+            torch.vmap(torch.sum)(out.detach())
         elif keeps == "joined":
             state["all"] = torch.cat([state["all"], out.detach()])
         return loss.detach()
@@ -74,8 +76,8 @@ def test_kept_tensors_are_growth_with_their_line(profile_target, write_workload)
     path = write_workload(KEEPING)
     results = by_label(profile_target(path, detail=Detail(shapes=True, memory=True)))
     assert {keeps: each.growth_bytes for keeps, each in results.items()} == {
-        "nothing": 0, "outputs": OUTPUT_BYTES, "graph": 0, "saved": OUTPUT_BYTES + 4, "window": 0,
-        "numbers": 4, "joined": OUTPUT_BYTES,
+        "outputs": OUTPUT_BYTES, "graph": 0, "saved": OUTPUT_BYTES + 4, "window": 0,
+        "numbers": 4, "joined": OUTPUT_BYTES, "vmap": 0,
     }  # fmt: skip
     lines = {
         keeps: f.evidence["line"] for keeps, each in results.items() if (f := found(each, "memory_growth"))

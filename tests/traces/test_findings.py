@@ -218,3 +218,36 @@ def test_allocations_of_either_exporter(sketch, phase):
         trace.events[-1]["ph"] = phase
     result = tg.trace(trace).results[0]
     assert (result.memory[0].peak_bytes, result.span_us) == (2**28, 100)
+
+
+def test_the_report_opens_with_the_answer_and_the_users_function(sketch):
+    trace = sketch()
+    for start in trace.steps(3, 1000):
+        trace.add("python_function", "/home/someone/train.py(12): fit", start, 1000)
+        trace.add("python_function", "torch/utils/data/dataloader.py(700): __next__", start + 5, 410)
+        input_wait(trace, start, ill=True)
+    record = tg.trace(trace)
+    answer = record.results[0].answer
+    assert (answer.code, answer.at_stake_us, answer.line) == ("input_wait", 400, "train.py:12 (fit)")
+    assert str(record).split("\n\n")[1].startswith(answer.message) and b"someone" not in record.to_json()
+
+
+@pytest.mark.parametrize(
+    ("name", "code"), [("sync", "synchronisation"), ("upload", "copies"), ("clean", None)]
+)
+def test_a_planted_fault_is_the_answer(public_data, name, code):
+    (result,) = tg.trace(public_data("gpu_runs") / "traces" / f"planted_{name}.json.gz").results
+    assert [each.code for each in result.findings] == [code] * bool(code)
+    assert (result.answer and result.answer.code) == code
+
+
+@pytest.mark.parametrize(
+    ("kept", "grows"), [([1, 1, 1, 1, 1], True), ([9, 0, 0, 0, 0], False), ([1, 2, -2, 1, 1], False)]
+)
+def test_memory_that_rises_in_every_step(sketch, kept, grows):
+    trace = sketch()
+    for start, mib in zip(trace.steps(5, 1000), kept, strict=True):
+        trace.op("aten::mm", start, 1000)
+        trace.add("cpu_instant_event", "[memory]", start + 1, 0, Bytes=mib << 20, Device_Type=1, Device_Id=0)
+    found = findings(trace).get("memory_growth")
+    assert found.evidence["growth_bytes"] == 1 << 20 if grows else found is None

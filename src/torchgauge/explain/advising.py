@@ -68,7 +68,7 @@ def advise(result: ProfileResult, analysis: Analysis, inspection: Inspection | N
     e = Evidence(analysis.trace, _unprofiled(analysis, result))
     if not e.total:
         return
-    costs = [each for each in diagnose(e.trace, e.budget) if _holds(each, e, result)]
+    costs = [each for each in diagnose(e.trace, e.budget) if _holds(each, e, result, seen)]
     costs += _pauses(e, analysis.budget)
     if result.step_us:
         costs += _host_bound(e, costs)
@@ -109,7 +109,9 @@ def _unprofiled(analysis: Analysis, result: ProfileResult) -> Budget:
     return dataclasses.replace(budget, ns=np.rint(ns).astype(np.int64))
 
 
-def _holds(finding: Finding, e: Evidence, result: ProfileResult) -> bool:
+def _holds(finding: Finding, e: Evidence, result: ProfileResult, seen: Inspection) -> bool:
+    if finding.code == Code.MEMORY_GROWTH:
+        return not seen.growth
     if (least := _FROM_TRACE.get(finding.code)) is None:
         return False
     if finding.code == Code.COPIES and e.parts[Part.TRANSFER] >= NOTABLE * e.total:
@@ -211,7 +213,7 @@ def _growth(kept: Growth, step_us: float | None) -> Iterator[Finding]:
     if kept.graph_nodes:
         advice = "Call .item() or .detach() on a loss or an output before you add it up or store it."
     found = growth(
-        message, advice, kept.bytes, kept.overflow_steps, bool(kept.graph_nodes),
+        message, advice, kept.bytes, kept.overflow_steps, bool(kept.graph_nodes), step_us,
         device=kept.device, graph_nodes=kept.graph_nodes, made_at=made_at,
     )  # fmt: skip
     yield at_line(found, line)

@@ -171,11 +171,14 @@ def levels_at(blocks: list[MemoryBlock], time_ns: Ints) -> Ints:
     return np.append(0, np.cumsum(changes[:, 1]))[np.searchsorted(changes[:, 0], time_ns, "right")]
 
 
-def left_behind(blocks: list[MemoryBlock], edges_ns: list[int]) -> tuple[int, MemoryBlock | None]:
+def left_behind(
+    blocks: list[MemoryBlock], edges_ns: list[int], with_shapes: range
+) -> tuple[int, MemoryBlock | None]:
     """The bytes that each step between these edges leaves on one device, and a block of the largest kind.
 
     Batches differ in size, so the level between steps says little. What counts is the blocks that outlive
     their step, less the old ones that go. Only a tensor that is copied as it grows is judged by the level.
+    Recording shapes holds on to what `torch.vmap` wraps, so the steps `with_shapes` prove nothing alone.
     """
     steps = len(edges_ns) - 1 - SETTLING_STEPS
     by_step: dict[int, list[MemoryBlock]] = defaultdict(list)
@@ -187,7 +190,10 @@ def left_behind(blocks: list[MemoryBlock], edges_ns: list[int]) -> tuple[int, Me
         b.bytes for b in blocks if b.born_ns < edges_ns[0] and edges_ns[SETTLING_STEPS] < b.died_ns < EVER
     )
     # What only one step leaves is a cache that was filled late.
-    if sum(step < steps for step in by_step) > 1:
+    leaving = {step for step in by_step if step < steps}
+    if leaving and leaving <= set(with_shapes):
+        return 0, None
+    if len(leaving) > 1:
         grown = max(sum(each.bytes for each in kept) - sum(lost), 0)
         by_line = Counter[str | None]()
         for each in kept:

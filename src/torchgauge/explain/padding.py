@@ -87,6 +87,8 @@ def padded_ns(e: Evidence, padding: Padding, has_shapes: bool) -> int:
         whole = [any(_is_whole(dims, items, lengths) for dims in each.dims) for each in events.input_sets]
         marked = np.array([*whole, False])[events.inputs] & (trace.own_class != Class.AUTOGRAD)
         chosen = trace.enclosing(marked | events.named(f"{COMPILED_REGION}|CompiledFunctionBackward")) >= 0
+        # A recurrent layer's backward pass goes position by position.
+        chosen |= trace.enclosing(np.append(chosen, False)[trace.forward]) >= 0
     if e.on_device:
         chosen &= events.kind >= Kind.KERNEL
     return int(e.spent[chosen & model].sum())

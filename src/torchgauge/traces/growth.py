@@ -10,17 +10,24 @@ from torchgauge.traces.evidence import Evidence
 from torchgauge.traces.memory import by_device
 
 # Growth costs no time, but it ends the run. So a large one ranks above any share of a step.
-_LARGE_BYTES, _SOON_STEPS = 64 * 1024, 100_000
+_LARGE_BYTES, _SOON_STEPS, _SOON_US = 64 * 1024, 100_000, 3600e6
 _FIRST, _MIDDLE = 2.0, 0.3
 _FEWEST_STEPS = 4
 
 
 def growth(
-    message: str, advice: str, per_step: int, overflow_steps: int | None, graph: bool = False, **more: Any
+    message: str,
+    advice: str,
+    per_step: int,
+    overflow_steps: int | None,
+    graph: bool = False,
+    step_us: float | None = None,
+    **more: Any,
 ) -> Finding:
     """Small growth is a note, since a list of an epoch's predictions is usually meant."""
     evidence = {"growth_bytes": per_step, "overflow_steps": overflow_steps, **more}
-    if per_step >= _LARGE_BYTES or (overflow_steps is not None and overflow_steps < _SOON_STEPS):
+    soon_steps = max(_SOON_STEPS, _SOON_US / step_us if step_us else 0)
+    if per_step >= _LARGE_BYTES or (overflow_steps is not None and overflow_steps < soon_steps):
         return Code.MEMORY_GROWTH.warning(message, advice, evidence | {"weight": _FIRST})
     if graph:
         return Code.MEMORY_GROWTH.warning(message, advice, evidence | {"weight": _MIDDLE})

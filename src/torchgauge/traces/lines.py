@@ -96,8 +96,9 @@ def line_of(code: str, trace: Trace, steps: Steps, lines: Lines) -> str | None:
         return None
     events = trace.events
     rows = np.flatnonzero(_CULPRITS[code](trace, steps) & (steps.of(trace) >= 0))
-    # A loader runs lines of the user's own, and the one to name is that which asks it for a batch.
-    times = events.start_ns[rows] if code == Code.INPUT_WAIT else call_times(trace, rows)
+    # A loader or an optimizer may run lines of the user's own, and the one to name is that which calls it.
+    whole = code in (Code.INPUT_WAIT, Code.UNFUSED_OPTIMIZER)
+    times = events.start_ns[rows] if whole else call_times(trace, rows)
     return lines.heaviest(lines.at(times), events.duration_ns[rows])
 
 

@@ -34,7 +34,7 @@ from torchgauge.traces.steps import find_steps
 from torchgauge.workers.load import available_bytes
 
 _CLOCK_MARK, _CLOCK_MARKS = "torchgauge: clock", 20
-_FEWEST_STEPS, _FEWEST_MARKED, _FEWEST_UNMARKED = 4, 2, 3
+_FEWEST_STEPS, _FEWEST_MARKED = 4, 2
 _LONGEST_S = 3.0
 _FEWEST_NODES = 2
 
@@ -59,7 +59,7 @@ class Inspector:
         self, run: Callable[[], object], reset: Callable[[], None], steps: int, earlier: int
     ) -> Inspection:
         """`earlier` steps have been run before. A loop that ends meanwhile gives what its last steps show."""
-        marked = range(1, 1 + (steps - _FEWEST_UNMARKED if self._with_peak else _FEWEST_MARKED))
+        marked = self._marked = range(1, 1 + (steps // 2 if self._with_peak else _FEWEST_MARKED))
         # Every rank must run as many steps as the others.
         alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
         before, began = Census(), time.monotonic()
@@ -154,7 +154,10 @@ class Inspector:
         nodes = nodes if nodes >= _FEWEST_NODES else 0
         own = self._own_device(blocks)
         for device in dict.fromkeys((own, "cpu")):
-            per_step, block = lifetimes.left_behind([b for b in blocks if b.device == device], edges_ns)
+            here = [each for each in blocks if each.device == device]
+            per_step, block = lifetimes.left_behind(
+                here, edges_ns, self._marked if self._with_peak else range(0)
+            )
             # The CPU's allocator is silent about old blocks that go, and only those that Python holds are
             # followed. So growth must show in those, or in the graph that holds the others.
             old, new = (sum(b.bytes for b in each.blocks if b.device == device) for each in (before, after))
