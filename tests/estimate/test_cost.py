@@ -13,7 +13,7 @@ from torchgauge.errors import InputError
 from torchgauge.estimates import devices
 from torchgauge.estimates.calibration_probes import probe_calls
 from torchgauge.estimates.fitting import Observation, fit_additive, fit_overlapped
-from torchgauge.estimates.memory import fresh_bytes
+from torchgauge.estimates.heap import fresh_bytes
 from torchgauge.estimates.search import largest_that_fits
 from torchgauge.estimates.steps import PricedStep
 from torchgauge.estimates.summary import summarize
