@@ -14,6 +14,9 @@ transformers = pytest.importorskip("transformers")
 SIZES = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 300}
 MODELS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, num_attention_heads=4)),
+    "window": lambda: transformers.MistralForCausalLM(
+        transformers.MistralConfig(**SIZES, num_attention_heads=8, sliding_window=32)
+    ),
     "t5": lambda: transformers.T5ForConditionalGeneration(
         transformers.T5Config(vocab_size=300, d_model=256, num_layers=1, decoder_start_token_id=0)
     ),
@@ -89,6 +92,11 @@ def test_a_static_cache_is_read_whole_for_every_token(estimate):
         for result in (dynamic, static)
     ]
     assert attention[1] / attention[0] == pytest.approx(2, rel=0.2)
+
+
+def test_a_sliding_window_bounds_the_cache(estimate):
+    short, long = (estimate(tokens, "window")[1] for tokens in (100, 2000))
+    assert long.peak_bytes == pytest.approx(short.peak_bytes, rel=0.1)
 
 
 def test_kept_scores_need_every_token(estimate):

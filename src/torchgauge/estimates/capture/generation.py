@@ -1,8 +1,9 @@
 """Following a `generate()` of transformers token by token, and a long one by a few of its tokens.
 
-Token t of a generation is the second token of one whose prompt is longer by t - 2. So a long generation is
-stopped after two tokens and run again from longer prompts, with only that token logged. The samples are
-weighted so that they sum to the whole, and the last of them holds the full cache.
+Token t of a generation is the third token of one whose prompt is longer by t - 3. (The second would do, but
+a sliding window then still holds the whole prompt.) So a long generation is stopped after two tokens and run
+again from longer prompts, with only that token logged. The samples are weighted so that they sum to the
+whole, and the last of them holds the full cache.
 """
 
 import contextlib
@@ -37,6 +38,7 @@ class _Run:
 
     Attributes:
         samples: The tokens to log, each with how many it stands for. Empty if all are logged.
+        sample: The one that it runs for.
         skipped: How many tokens were put into its prompt.
         start: The index of the first event of the running token.
     """
@@ -45,6 +47,7 @@ class _Run:
     start: int
     tokens: int = 0
     samples: dict[int, float] = field(default_factory=dict)
+    sample: int = 2
     skipped: int = 0
     made: int = 0
 
@@ -97,7 +100,7 @@ class Generations:
             result = generate(model, *args, **kwargs)
             for token in list(run.samples)[1:]:
                 del result
-                run.skipped, run.made = token - 2, 0
+                run.sample, run.skipped, run.made = token, token - 3, 0
                 result = generate(model, **_lengthened(model, options, run))
         except Exception:
             if not run.skipped:
@@ -128,11 +131,11 @@ class Generations:
             event.token, event.weight = token, run.samples.get(token, 1.0)
         run.start, self._operators.position = len(events), None
         # Made-up tokens must not end a sequence, which is taken to reach its greatest length.
-        stop = token >= run.tokens or bool(run.samples and run.made >= 2)
+        stop = token >= (run.sample if run.samples else run.tokens)
         if (note := self._ledger.note(done)).writable:
             note.values = Values.EXACT
             done.fill_(stop)
-        if not stop or token >= run.tokens:
+        if not run.samples or token in (run.sample - 1, run.tokens):
             self._resume()
         return done
 
