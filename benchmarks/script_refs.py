@@ -1,11 +1,11 @@
-"""How often does `bench --refs` call 5% more work slower, and how often does it call unchanged code different?
+"""How often does `bench --refs` call 5% more work slower, and unchanged code different?
 
     python benchmarks/script_refs.py [--slower N] [--unchanged N] [--script] [--threads N]
 
 A repository gets three commits: a package, the same with a new comment, and the same with 21 passes for 20.
-Each trial is one point of `bench --refs` with the default options, and the trials go round steps that are bound
-by compute, memory and Python. Only the import of torch is shared between them. With --script the step is that of
-a training script, whose optimizer does not grow, so it gets a little under 5% more work.
+Each trial is one point of `bench --refs` with the default options, and the trials go round steps that are
+bound by compute, memory and Python. Only the import of torch is shared between them. With --script the step
+is that of a training script, whose optimizer does not grow, so it gets a little under 5% more work.
 """
 
 import argparse

@@ -2,10 +2,11 @@
 
     python benchmarks/script_time.py [--repeats N] [NAME ...]
 
-Each script notes the time at the end of every step. It runs by itself, under `profile --script`, and by itself
-again. "Alone" is the mean step of those two runs after warm-up, and "drift" is how far they differ from each
-other. "Same run" is what the script noted while it was being profiled, which drift cannot reach. "Adds" is the
-command's whole time, less the script's own time to its first step. The output is a Markdown table.
+Each script notes the time at the end of every step. It runs by itself, under `profile --script`, and by
+itself again. "Alone" is the mean step of those two runs after warm-up, and "drift" is how far they differ
+from each other. "Same run" is what the script noted while it was being profiled, which drift cannot reach.
+"Adds" is the command's whole time, less the script's own time to its first step. The output is a Markdown
+table.
 """
 
 import argparse

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchgauge.measure import ref_gate
-from torchgauge.records.bench import CaseResult
-from torchgauge.records.profile import ProfileResult
 from torchgauge.workers.handle import refusal
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.bundles import bundle
@@ -40,7 +38,7 @@ class Planning:
         return hashlib.sha256(repr((code, self._source.script, commits, ranks)).encode()).hexdigest()
 
 
-def refuse_idle_script(plan: Plan, results: Sequence[CaseResult | ProfileResult]) -> None:
+def refuse_idle_script(plan: Plan, results: Sequence[ref_gate.Judged]) -> None:
     """A script that fails in every case is bad input, with one message. Otherwise a failure is a row."""
     failures = [each.failure for each in results if each.failure]
     if plan.cases[0].source.script and len(failures) == len(plan.cases):

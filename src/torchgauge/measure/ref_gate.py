@@ -13,7 +13,7 @@ from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import ProfileResult
 from torchgauge.workloads.sources import REF
 
-Result = CaseResult | ProfileResult
+Judged = CaseResult | ProfileResult
 # The allowed rate of false alarms does not cover the luck of two checkouts' layouts in memory.
 _SUREST_PERCENT = 2.0
 
@@ -43,7 +43,7 @@ class Gated(Sweep[Kept]):
             self.record.findings = [*judge(points, self.fail_above, self.record.complete), *others]
 
 
-def judge(points: Sequence[Sequence[Result]], fail_above: float, complete: bool = True) -> Iterator[Finding]:
+def judge(points: Sequence[Sequence[Judged]], fail_above: float, complete: bool = True) -> Iterator[Finding]:
     """A revision fails the gate if it is slower beyond doubt, and by more than `fail_above` percent."""
     limit, evidence = 1 / (1 + fail_above / 100), {"fail_above_percent": fail_above}
     sure = limit if fail_above < _SUREST_PERCENT else 1.0

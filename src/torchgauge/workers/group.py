@@ -47,7 +47,8 @@ class RankGroup(Worker[Hosted]):
             while len(self._members) < job.ranks:
                 if wait([listener, self._connection], max(end - time.monotonic(), 0)) != [listener]:
                     with suppress(EOFError, OSError):
-                        self._value(*self._connection.recv()) if self._connection.poll() else None
+                        if self._connection.poll():
+                            self._value(*self._connection.recv())  # raises the agent's own fault
                     raise WorkerError(Failure("exit", "torch's launcher could not start the ranks"))
                 connection = Connection(listener.accept()[0].detach())
                 rank, pid = connection.recv()

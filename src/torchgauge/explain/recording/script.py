@@ -49,12 +49,8 @@ class ScriptSession(Session):
         self._early: list[Lap] = []
         self._best: ScriptCapture | None = None
         self._inspection = Inspection()
-        self._compiled, self._beaten, self._hides, self._waiting_s = (
-            compiler.frames_compiled(),
-            0.0,
-            False,
-            0.0,
-        )
+        self._compiled, self._hides = compiler.frames_compiled(), False
+        self._beaten = self._waiting_s = 0.0
 
     def follow(self) -> Followed:
         ended = False
@@ -177,8 +173,9 @@ class ScriptSession(Session):
             ranks.most(0)  # no rank's first step waits for another's profiler to start
         turn, start = Turn(0, 0.0, 0.0, 0), None
         try:
-            with profiler.unrecorded():
-                self._script.catch_up() if catch_up else None
+            if catch_up:
+                with profiler.unrecorded():
+                    self._script.catch_up()
             start = len(self._laps)
             self._hides = len(laps.usual(self._laps)) < len(self._laps) and not self._laps_all_pause()
             turn = self.turn(steps, 0)

@@ -338,9 +338,10 @@ def _size(module: nn.Module) -> int:
     lazy = nn.parameter.is_lazy  # type: ignore[attr-defined]
     weights = sum(1 if lazy(each) else each.numel() for each in module.parameters())
     # A frozen or quantized model has them where `parameters` does not look.
-    return weights or int(
-        isinstance(module, torch.jit.ScriptModule) or "quantized" in str(list(map(type, module.modules())))
+    hidden = (
+        isinstance(m, torch.jit.ScriptModule) or ".quantized." in type(m).__module__ for m in module.modules()
     )
+    return weights or int(any(hidden))
 
 
 def _is_tracing() -> bool:
