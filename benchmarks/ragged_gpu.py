@@ -87,6 +87,10 @@ class Shapes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
+        if name in ("relu_", "add_", "masked_fill_"):  # These change no shape, and are slow on meta tensors.
+            return args[0]
+        if name == "native_batch_norm":
+            return args[0], args[3], args[4]
         if name == "convolution":
             self.calls.append((name, args[0].shape, args[1].shape, *map(tuple, args[3:6])))
         elif "attention" in name:  # All but the count of packed rows.

@@ -145,9 +145,9 @@ class Tiling:
         back = np.empty(len(rows), dtype=np.int64)
         back[rows] = np.flatnonzero(real)
         holes = [np.flatnonzero(~mask) for mask in self._masks]
-        counts = [len(back), *(mask.size for mask in self._masks), *map(len, holes)]
+        lengths = [len(back), *(mask.size for mask in self._masks), *map(len, holes)]
         with torch.inference_mode(False):  # Autograd may have to save these for a later call.
-            parts = upload(np.concatenate([back, source, *holes]), device).split_with_sizes(counts)
+            parts = upload(np.concatenate([back, source, *holes]), device).split_with_sizes(lengths)
         index = _RowMap(parts[1 : 1 + len(holes)], parts[1 + len(holes) :], parts[0])
         if type(index.back) is Tensor:  # A fake tensor must not outlive its mode.
             self._indices[device] = index

@@ -68,7 +68,7 @@ class TokenCollator:
         for name, values in fields.items():
             if [value.shape[:1] for value in values] == shapes and name != "label":
                 real = values if masks is None else [v[m.bool()] for v, m in zip(values, masks, strict=True)]
-                field = Ragged(real)
+                field: Any = Ragged(real)
             elif len({value.shape for value in values}) == 1:
                 field = torch.stack(values)
             else:

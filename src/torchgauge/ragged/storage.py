@@ -127,7 +127,7 @@ class Packed:
         if self.rows == (0, 1):
             return rows
         order = (*self.rows, *tail_of(len(self.dims), self.rows))
-        sizes = [size if type(size) is int else size[item] for size in map(self.dims.__getitem__, order)]
+        sizes = [size if isinstance(size, int) else size[item] for size in map(self.dims.__getitem__, order)]
         return rows.view(sizes).permute(inverse(order))[0]
 
     def subset(self, start: int, stop: int) -> "Packed":

@@ -15,7 +15,7 @@ from .planning import rung
 from .products import autocast_dtype
 from .uploads import kept, upload
 
-Kernel = Literal["flash", "efficient"]
+RowKernel = Literal["flash", "efficient"]
 
 _HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8  # In elements. Both kernels read 16 bytes at a time.
@@ -30,7 +30,7 @@ def capability(device: torch.device) -> tuple[int, int] | None:
 
 def choose(
     device: torch.device, dtype: torch.dtype, widths: tuple[int, int], drops: bool, askew: bool
-) -> Kernel | None:
+) -> RowKernel | None:
     """The kernel that `sdpa_kernel` allows and that gives the loop's answer, if there is one.
 
     `widths` are those of a key's and a value's head. `askew` is causal attention with more queries than keys,
@@ -75,7 +75,7 @@ def bound(lengths: Sequence[int]) -> int:
 
 
 def attend(
-    kernel: Kernel,
+    kernel: RowKernel,
     operands: Sequence[Tensor],
     offsets: Sequence[Tensor],
     bounds: Sequence[int],

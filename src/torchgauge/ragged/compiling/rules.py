@@ -399,7 +399,7 @@ def _multi_head_attention(
     else:
         weights = in_weight.chunk(3)
     if query is memory[0] and query is memory[1] and not options.get("use_separate_proj_weight"):
-        projected = _times(query.values, in_weight, in_bias).chunk(3, 1)
+        projected = list(_times(query.values, in_weight, in_bias).chunk(3, 1))
     else:
         biases = [None] * 3 if in_bias is None else in_bias.chunk(3)
         projected = [_times(own.values, weights[at], biases[at]) for at, own in enumerate([query, *memory])]

@@ -80,7 +80,7 @@ class Stream:
 
 def _arrangement(tensor: Tensor) -> tuple[list[int], bool]:
     """The order of the dimensions in memory, and whether they leave no gaps."""
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     return [dim for dim in order if tensor.shape[dim] > 1], tensor.permute(order).is_contiguous()
 
 

@@ -40,7 +40,7 @@ def _plan(x: Ragged, queries: Dim, keys: Dim, width: int, by_matmul: bool = Fals
 
 def _kernel(
     like: Tensor, queries: Dim, keys: Dim, widths: tuple[int, int], dropout: float, causal: bool
-) -> varlen.Kernel | None:
+) -> varlen.RowKernel | None:
     """The kernel that takes these items as packed rows, if any."""
     if isinstance(queries, int) and isinstance(keys, int):
         return None
@@ -56,7 +56,7 @@ def _kernel(
 
 
 def _on_rows(
-    kernel: varlen.Kernel, operands: Sequence[Tensor], n: int, sizes: Sequence[Dim], *options: Any
+    kernel: varlen.RowKernel, operands: Sequence[Tensor], n: int, sizes: Sequence[Dim], *options: Any
 ) -> Tensor:
     lengths = [tuple(filter(None, each(size, n))) for size in sizes]
     offsets = [varlen.offsets_on(operands[0].device, own) for own in lengths]
@@ -121,7 +121,7 @@ def _attention(
     if not _are_sequences([query, key, value], length) or key._data.dims[length] != value._data.dims[length]:
         return NotImplemented
     queries, keys = query._data.dims[length], key._data.dims[length]
-    masks = [] if attn_mask is None else [None if is_causal else _as_bias(attn_mask, query, keys)]
+    masks: list[Any] = [] if attn_mask is None else [None if is_causal else _as_bias(attn_mask, query, keys)]
     if any(mask is None for mask in masks):
         return NotImplemented
     n, rows = query._data.n, (0, length)
@@ -174,8 +174,8 @@ def _heads_agree(operands: Sequence[Ragged], grouped: bool) -> bool:
     query, key, _ = operands
     if query.dim() > 4 or len({autocast_dtype(x.device, x.dtype) for x in operands}) > 1:
         return False
-    ours, theirs, others = (x._data.dims[1] if x.dim() == 4 else 1 for x in operands)
-    shared = ours == theirs or (grouped and isinstance(ours, int) and theirs and ours % theirs == 0)
+    ours, theirs, others = (x.shape[1] if x.dim() == 4 else 1 for x in operands)
+    shared = ours == theirs or (grouped and theirs and ours % theirs == 0)
     return bool(ours and shared and theirs == others and query._data.dims[-1] == key._data.dims[-1])
 
 

@@ -73,7 +73,7 @@ def _axes(x: Ragged, *settings: Any) -> tuple[WindowAxis, ...]:
 
 def _is_narrow(x: Ragged, outputs: int) -> bool:
     """Whether these are large images of few channels, on which no call beats the loop's own."""
-    channels = x._data.dims[1]
+    channels = x.shape[1]
     few = channels < FEW_CHANNELS and outputs < FEW_CHANNELS and not planning.is_accelerator(x.device)
     return bool(few and x.ragged_dims and x.numel() >= storage.PLANE * channels * x._data.n)
 
@@ -236,7 +236,7 @@ def _pooled(
     x: Ragged, op: Callable[..., Tensor], sizes: Sequence[Dim], settings: Sequence[Any], fill: float
 ) -> Ragged:
     """`op` takes a tensor, a stride and a padding. `settings` are the kernel, those two, and the dilation."""
-    channels = x._data.dims[1]
+    channels = x.shape[1]
     if _is_narrow(x, channels):
         return _as_in_loop(x, lambda part: op(part, *settings[1:3]))
     axes = _axes(x, *settings)
