@@ -29,7 +29,7 @@ class _RowMap(NamedTuple):
     back: Tensor  # For each packed row, its place in the buckets put end to end.
 
 
-class Tiling:
+class BucketLayout:
     """Where each packed row lies in the padded buckets. `spread` and `collect` are each other's adjoints."""
 
     def __init__(
@@ -154,11 +154,11 @@ class Tiling:
         return index
 
 
-_tiling = functools.lru_cache(maxsize=256)(Tiling)
+_tiling = functools.lru_cache(maxsize=256)(BucketLayout)
 
 
 @functools.lru_cache(maxsize=256)
-def tiling(sizes: tuple[Dim, ...], buckets: Buckets) -> Tiling:
+def tiling(sizes: tuple[Dim, ...], buckets: Buckets) -> BucketLayout:
     """The places of rows of these sizes."""
     return _tiling(
         sizes, buckets, tuple(tuple(buckets.side(size, group) for size in sizes) for group in buckets.groups)
@@ -167,7 +167,7 @@ def tiling(sizes: tuple[Dim, ...], buckets: Buckets) -> Tiling:
 
 class _Spread(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tiles: Tiling, fill: float | None, values: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, tiles: BucketLayout, fill: float | None, values: Tensor) -> tuple[Tensor, ...]:
         ctx.tiles = tiles
         return tuple(tiles.spread(values, fill))
 
@@ -178,7 +178,7 @@ class _Spread(torch.autograd.Function):
 
 class _Collect(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tiles: Tiling, *blocks: Tensor) -> Tensor:
+    def forward(ctx: Any, tiles: BucketLayout, *blocks: Tensor) -> Tensor:
         ctx.tiles = tiles
         return tiles.collect(list(blocks))
 
@@ -187,13 +187,13 @@ class _Collect(torch.autograd.Function):
         return None, *_spread(ctx.tiles, grads[0], 0)
 
 
-def _spread(tiles: Tiling, values: Tensor, fill: float | None) -> Iterable[Tensor]:
+def _spread(tiles: BucketLayout, values: Tensor, fill: float | None) -> Iterable[Tensor]:
     if values.requires_grad and torch.is_grad_enabled():
         return _Spread.apply(tiles, fill, values)
     return tiles.spread(values, fill)
 
 
-def _collect(tiles: Tiling, blocks: list[Tensor]) -> Tensor:
+def _collect(tiles: BucketLayout, blocks: list[Tensor]) -> Tensor:
     if blocks[0].requires_grad and torch.is_grad_enabled():
         return _Collect.apply(tiles, *blocks)
     return tiles.collect(blocks)
