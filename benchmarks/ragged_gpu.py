@@ -79,7 +79,9 @@ def estimate():
 
 
 class Shapes(TorchDispatchMode):
-    """Notes the shapes of attention and convolution."""
+    """Notes the shapes of attention and convolution. Meta kernels are slow, so it spares what it can."""
+
+    convolved = {}  # noqa: RUF012
 
     def __init__(self):
         super().__init__()
@@ -87,13 +89,20 @@ class Shapes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
-        if name in ("relu_", "add_", "masked_fill_"):  # These change no shape, and are slow on meta tensors.
+        if name in ("relu_", "add_", "masked_fill_"):
             return args[0]
-        if name == "native_batch_norm":
-            return args[0], args[3], args[4]
+        if name in ("native_batch_norm", "native_layer_norm"):
+            return args[0], args[3], args[3]
+        if name in ("mm", "addmm"):
+            return args[-1].new_empty(len(args[-2]), args[-1].shape[1])
+        if name == "index_select" and args[1] == 0:
+            return args[0].new_empty(len(args[2]), *args[0].shape[1:])
         if name == "convolution":
             self.calls.append((name, args[0].shape, args[1].shape, *map(tuple, args[3:6])))
-        elif "attention" in name:  # All but the count of packed rows.
+            if self.calls[-1] not in self.convolved:
+                self.convolved[self.calls[-1]] = func(*args)
+            return self.convolved[self.calls[-1]]
+        if "attention" in name:  # All but the count of packed rows.
             self.calls.append((name, args[0].shape[1:], args[3].shape, *args[5:7]))
         return func(*args, **(kwargs or {}))
 
@@ -102,7 +111,7 @@ def shapes(batches=200, first=20):
     """On meta tensors, which are planned for as a GPU's are."""
     print(f"\n| Case | Calls a batch | Shapes in the first {first} | New in the next {batches - first} |")
     print("|---|---|---|---|")
-    draw, layers, backbone = random.Random(0), encoder("meta"), resnet50("meta")
+    draw, layers, backbone = random.Random(0), encoder("meta").eval(), resnet50("meta")
     cases = {
         f"Encoder, {name}": lambda n=name: layers(sequences(lengths_of(n, draw), "meta")) for name in BATCHES
     }
