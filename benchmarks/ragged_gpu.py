@@ -81,7 +81,7 @@ def estimate():
 class Shapes(TorchDispatchMode):
     """Notes the shapes of attention and convolution. Meta kernels are slow, so it spares what it can."""
 
-    convolved = {}  # noqa: RUF012
+    convolved = {}
 
     def __init__(self):
         super().__init__()
