@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from heapq import merge
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -83,7 +82,8 @@ def follow_blocks(
 ) -> list[MemoryBlock]:
     """All blocks, given those that were found alive `before` the events and `after` them."""
     blocks, living = list(before), {(each.device, each.address): each for each in before}
-    for event in merge(events, sightings, key=lambda each: each.time_ns):
+    both: list[AllocatorEvent | Sighting] = [*events, *sightings]
+    for event in sorted(both, key=lambda each: each.time_ns):
         block = living.get(key := (event.device, event.address))
         if isinstance(event, Sighting):
             if block and block.died_ns >= event.time_ns:

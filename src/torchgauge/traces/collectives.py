@@ -145,4 +145,4 @@ def _link(trace: Trace, rows: Ints, ranks: int) -> float | None:
     # ROCm numbers its devices otherwise in events than in the metadata.
     name = events.device_names.get(events.devices[device]) or next(iter(events.device_names.values()), "")
     links = links_of(name)
-    return links and links.bus_bytes_per_s(ranks, -(-ranks // _NODE_RANKS))
+    return links.bus_bytes_per_s(ranks, -(-ranks // _NODE_RANKS)) if links else None

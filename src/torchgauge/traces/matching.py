@@ -31,7 +31,7 @@ _DOING = {
 _MOST_ACTIVITIES, _NEARLY_LAST = 12, 0.1
 _UNEVEN = ("all_to_all", "gather", "scatter")
 
-_Series = tuple[str, int, str, str]
+_SeriesKey = tuple[str, int, str, str]
 """A step's name, which of the steps of that name it is, a group, and an operation."""
 
 
@@ -48,7 +48,7 @@ class RankCalls:
     """All that is kept of a trace for matching."""
 
     file: str
-    series: dict[_Series, list[_Arrival]] = field(default_factory=lambda: defaultdict(list))
+    series: dict[_SeriesKey, list[_Arrival]] = field(default_factory=lambda: defaultdict(list))
 
 
 def rank_calls(trace: Trace, file: str, budget: Budget, calls: list[CollectiveCall]) -> RankCalls:
@@ -93,14 +93,14 @@ def _activities(trace: Trace, budget: Budget, starts_ns: np.ndarray) -> list[dic
 
 def match(job: list[RankCalls], results: list[TraceResult]) -> tuple[list[MatchedCollective], list[LateRank]]:
     """Calls match by step, group, operation and order. If the ranks' counts or sizes differ, none does."""
-    series: dict[_Series, dict[int, list[_Arrival]]] = defaultdict(dict)
+    series: dict[_SeriesKey, dict[int, list[_Arrival]]] = defaultdict(dict)
     ranks = {each.file: each.rank for each in results if each.rank is not None and not each.truncated}
     files = {rank: file for file, rank in ranks.items()}
     if len({each.world_size for each in results} - {None}) > 1:
         return [], []
     for each in job:
-        for key, arrivals in each.series.items() if each.file in ranks else ():
-            series[key][ranks[each.file]] = arrivals
+        for key, own in each.series.items() if each.file in ranks else ():
+            series[key][ranks[each.file]] = own
     alike: dict[tuple[str, int | None, int | None], list[np.ndarray]] = defaultdict(list)
     lateness: dict[int, _Lateness] = defaultdict(_Lateness)
     steps = set()
