@@ -8,7 +8,7 @@ from torchgauge.estimates.devices import up_to_date
 from torchgauge.estimates.heap import fresh_bytes
 from torchgauge.estimates.hosts import host_counts
 from torchgauge.estimates.memory import held_bytes
-from torchgauge.estimates.parallel.schedule import communicates, schedule
+from torchgauge.estimates.parallel.schedule import schedule
 from torchgauge.estimates.passes import EAGER, Pass, after
 from torchgauge.estimates.queueing import LaunchQueue
 from torchgauge.estimates.terms import Terms, weigh
@@ -148,7 +148,7 @@ class PricedStep:
                 self.log.events, self.issue_s, self.busy_s, self.launched, strict=True
             )
         ]
-        if communicates(self.log):
+        if self.log.job and self.log.events:
             played = schedule(self.log, self.device, events, host_factor)
             return Timeline(played.seconds, played.host_s)
         queue, result = LaunchQueue(), Timeline([], [])
