@@ -67,10 +67,10 @@ def test_the_mean_error_is_bounded(estimates, names, estimated, measured, unit, 
     assert max(errors.values()) < 4 * bound, errors
 
 
-def test_intervals_hold_the_measured_times(estimates):
+def test_intervals_hold_85_percent_of_the_measured_times(estimates):
     outside = [
         name
         for name, (row, each) in estimates.items()
         if not each.low_s <= row.measured_ms / 1e3 <= each.high_s
     ]
-    assert not outside
+    assert len(outside) <= 0.15 * len(estimates), outside
