@@ -386,7 +386,7 @@ def test_code_that_was_compiled_before_the_capture_is_said_to_be_eager(capture):
 
 def test_what_is_not_followed_is_said(compiled):
     def attention(q):
-        return (q @ q.mT / 8).softmax(-1) @ q
+        return functional.dropout((q @ q.mT / 8).softmax(-1)) @ q
 
     def said(function=torch.sin, **options):
         return finding(compiled(function, (4, 4, 64, 64), **options), "compiler-not-followed")

@@ -20,6 +20,7 @@ from torchgauge.records.oplog import Call, Event, OpLog, TensorSpec
 
 _COMMUNICATION = ("nccl::", "stream::")
 _LARGEST_CONSTANT = 2**10  # elements
+_LONGEST_SOFTMAX = 24  # values, with the scale, mask and dropout around it
 _STATIC_ROLES = ("parameters", "optimizer_state")
 
 
@@ -97,11 +98,14 @@ def _is_attention(value: Value) -> bool:
     """Whether this is a product of softmaxed scores, which are only scaled and masked by addition before."""
     if value.name != "bmm" or value.kind != "library" or value.piece.backward:
         return False
-    names = []
-    while value.edges and len(names) < 24 and (not names or value.kind in ("pointwise", "alias")):
-        value = max((edge.value for edge in value.edges[: len(names) + 1]), key=lambda each: each.spec.numel)
-        names.append(value.name)
-    return value.name == "bmm" and "exp" in names and "where" not in names
+    names, scores = set(), value.edges[0].value
+    for _ in range(_LONGEST_SOFTMAX):
+        if scores.kind not in ("pointwise", "alias") or not scores.edges:
+            break
+        names.add(scores.name)
+        # The scores are the largest operand of each step, and older than a dropout's mask.
+        scores = max((edge.value for edge in scores.edges), key=lambda each: (each.nbytes, -each.serial))
+    return scores.name == "bmm" and "exp" in names and "where" not in names
 
 
 class _Rewriter:
