@@ -46,7 +46,7 @@ class _Compiled:
 
 
 @dataclass
-class _Running:
+class _CompiledCall:
     """A call of compiled code.
 
     Attributes:
@@ -69,7 +69,7 @@ class Compilers:
     def __init__(self, device: Device, ledger: Ledger) -> None:
         self._device, self._ledger = device, ledger
         self._marks, self._doubts = GraphMarks(), CompilerDoubts()
-        self._running: list[_Running] = []
+        self._running: list[_CompiledCall] = []
         # The autograd nodes numbered below each bound, and from the one before, belong to that graph.
         self._bounds: list[int] = []
         self._owners: list[TracedGraph | None] = []
@@ -172,9 +172,11 @@ class Compilers:
 
     def _call(self, compiled: _Compiled, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         kind, caching = "cuda" if self._ledger.gpu else "cpu", torch.is_autocast_cache_enabled()
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        lower = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         self._claim_nodes(None)
-        running = _Running(compiled, sys._getframe(), _node(), autocast and str(autocast).partition(".")[2])
+        running = _CompiledCall(
+            compiled, sys._getframe(), _node(), lower if torch.is_autocast_enabled(kind) else None
+        )
         with unwatched():
             running.shapes.update(
                 tuple(each.shape) for each in nests.tensors((args, kwargs)) if not each.is_nested
@@ -195,7 +197,7 @@ class Compilers:
             self._running.pop()
             del running  # It holds this frame, and so the arguments.
 
-    def _note_limits(self, running: _Running) -> None:
+    def _note_limits(self, running: _CompiledCall) -> None:
         compiled = running.compiled
         compiled.shapes.add(frozenset(running.shapes))
         if compiled.dynamic or len(compiled.shapes) > 1:
@@ -203,7 +205,7 @@ class Compilers:
         if compile_rules.has_memory_budget():
             self._doubts.unheeded.add("activation_memory_budget")
 
-    def _innermost(self) -> _Running | None:
+    def _innermost(self) -> _CompiledCall | None:
         """The compiled call that is running, unless it has since started a backward pass."""
         if self._running and (self._running[-1].node == _node() or compile_rules.traces_gradients()):
             return self._running[-1]
@@ -212,7 +214,7 @@ class Compilers:
     def _trail(self) -> breaks.Trail:
         return breaks.trail_from(self._running[-1].frame)[0]
 
-    def _forward_graph(self, running: _Running, call: Call) -> TracedGraph | None:
+    def _forward_graph(self, running: _CompiledCall, call: Call) -> TracedGraph | None:
         trail, compiled = self._trail(), running.compiled
         if outside := breaks.untraced(trail):
             self._break(running, outside[1], trail[: outside[0]])
@@ -249,7 +251,7 @@ class Compilers:
             self._bounds.append(next_node_number())
             self._owners.append(graph)
 
-    def _break(self, running: _Running, reason: str, trail: breaks.Trail) -> None:
+    def _break(self, running: _CompiledCall, reason: str, trail: breaks.Trail) -> None:
         running.graph = None
         running.compiled.sites.add(trail)
         if reason != breaks.DISTRIBUTED_HOOK:  # Those are meant to run between graphs.

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from torchgauge.estimates.compiled.values import Piece
+from torchgauge.estimates.compiled.values import GraphPiece
 from torchgauge.estimates.compiled.writing import Draft, PlannedBuffer
 from torchgauge.records.oplog import Allocation, Call, Event, MemoryRole, OpLog, item_bytes
 
 _SMALLEST_TRACKED_READ = 16384
 
 # By event, its piece and where that starts and ends in the new log.
-Spans = dict[int, tuple[Piece, int, int]]
+PieceSpans = dict[int, tuple[GraphPiece, int, int]]
 
 
 class LogAssembler:
@@ -19,13 +19,13 @@ class LogAssembler:
         self._log = log
         self._rows: list[Event | Draft] = []
         self._places: dict[int, int] = {}  # of the events that were kept
-        self._pieces: Spans = {}  # by eager event
+        self._pieces: PieceSpans = {}  # by eager event
 
     def add_event(self, at: int, event: Event) -> None:
         self._places[at] = len(self._rows)
         self._rows.append(event)
 
-    def add_piece(self, piece: Piece, drafts: list[Draft]) -> None:
+    def add_piece(self, piece: GraphPiece, drafts: list[Draft]) -> None:
         span = piece, len(self._rows), len(self._rows) + len(drafts)
         self._pieces.update(dict.fromkeys(range(piece.start, piece.end), span))
         self._rows += drafts
@@ -81,7 +81,7 @@ class LogAssembler:
 
     def _relived(
         self, old: Allocation, buffer: PlannedBuffer | None, uses: list[int],
-        spans: Spans,
+        spans: PieceSpans,
     ) -> Allocation:  # fmt: skip
         born, died = self._birth(old.born, uses), self._death(old.died, uses, spans)
         if old.born in self._pieces and old.born not in self._places:
@@ -98,7 +98,7 @@ class LogAssembler:
             return min([self._places.get(born, len(self._rows)), *uses[:1]])
         return uses[0] if uses else self._pieces[born][1]
 
-    def _death(self, died: int, uses: list[int], spans: Spans) -> int:
+    def _death(self, died: int, uses: list[int], spans: PieceSpans) -> int:
         if died > len(self._log.events):
             return len(self._rows) + 1
         if died - 1 not in self._pieces:
@@ -112,7 +112,7 @@ class LogAssembler:
         return max(forward) if forward else end if incoming else 0
 
     def _made(
-        self, buffer: PlannedBuffer, uses: dict[int, list[int]], events: list[Event], spans: Spans
+        self, buffer: PlannedBuffer, uses: dict[int, list[int]], events: list[Event], spans: PieceSpans
     ) -> Allocation:
         assert buffer.storage is not None
         born, died, origin = (

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torchgauge.estimates.compiled import kinds, products, walks
 from torchgauge.estimates.compiled.decomposing import Recipe, recipe_of
-from torchgauge.estimates.compiled.loops import Maker, Operand, scattered
+from torchgauge.estimates.compiled.loops import Maker, ViewedValue, scattered
 from torchgauge.estimates.compiled.marks import GraphMarks, TracedGraph
-from torchgauge.estimates.compiled.values import Piece, Value
+from torchgauge.estimates.compiled.values import GraphPiece, Value
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call, Event, OpLog, TensorSpec, item_bytes
 
@@ -19,18 +19,18 @@ _FOREACH_REDUCTIONS = ("norm", "max", "powsum")
 
 
 @dataclass(eq=False)
-class _Cell:
+class _StorageCell:
     """A storage, with the value that compiled code last put there, and the input that each piece sees."""
 
     nbytes: int
     storage: int | None = None
     on_host: bool = False
     value: Value | None = None
-    inputs: dict[Piece, Value] = field(default_factory=dict)
+    inputs: dict[GraphPiece, Value] = field(default_factory=dict)
 
 
-class _View(NamedTuple):
-    cell: _Cell
+class _CellView(NamedTuple):
+    cell: _StorageCell
     spec: TensorSpec
     offset: int
 
@@ -40,7 +40,7 @@ class GraphBuilder:
 
     def __init__(self, log: OpLog, marks: GraphMarks, device: Device) -> None:
         self._log, self._marks, self._device = log, marks, device
-        self._cells: dict[int, _Cell] = {}
+        self._cells: dict[int, _StorageCell] = {}
         self._recipes: dict[int, Recipe | None] = {}
         # Only a graph with a backward pass is searched for repeated work.
         self._known: dict[TracedGraph, dict[object, Value]] = {
@@ -48,14 +48,14 @@ class GraphBuilder:
         }
         self._channels_last = self._choose_layouts()
 
-    def add(self, piece: Piece, at: int) -> None:
+    def add(self, piece: GraphPiece, at: int) -> None:
         event, offsets = self._log.events[at], self._marks.events[at].offsets
         call = self._log.calls[event.call]
         if call.tag == "view" or call.place == "host":
             return
         specs = (*call.inputs, *(call.outputs or ()))
         views = [
-            _View(self._cell(storage), spec, offset)
+            _CellView(self._cell(storage), spec, offset)
             for storage, spec, offset in zip(event.operands, specs, offsets, strict=True)
             if storage is not None
         ]
@@ -83,7 +83,7 @@ class GraphBuilder:
         for storage in event.writes:
             self._cells.pop(storage, None)
 
-    def finish(self, pieces: Sequence[Piece]) -> None:
+    def finish(self, pieces: Sequence[GraphPiece]) -> None:
         """Leave behind what is returned, changed or kept, unless only a backward pass was waiting for it."""
         returned = {storage for piece in pieces for storage in piece.graph.results}
         releasing = {at for piece in pieces if piece.backward for at in range(piece.start, piece.end)}
@@ -110,16 +110,16 @@ class GraphBuilder:
             )
         }  # fmt: skip
 
-    def _cell(self, storage: int) -> _Cell:
+    def _cell(self, storage: int) -> _StorageCell:
         if storage not in self._cells:
             allocation = self._log.storages[storage]
-            self._cells[storage] = _Cell(allocation.nbytes, storage, allocation.on_host)
+            self._cells[storage] = _StorageCell(allocation.nbytes, storage, allocation.on_host)
         return self._cells[storage]
 
-    def _read(self, maker: Maker, view: _View) -> Operand:
+    def _read(self, maker: Maker, view: _CellView) -> ViewedValue:
         cell, piece = view.cell, maker.piece
         if cell.value and (cell.value.piece is piece or piece.differentiates(cell.value.piece)):
-            return Operand(cell.value, view.spec, view.offset)
+            return ViewedValue(cell.value, view.spec, view.offset)
         value = cell.inputs.get(piece)
         if value is None and piece.backward:
             value = next(
@@ -132,24 +132,24 @@ class GraphBuilder:
             # A recipe's own storage that nothing wrote holds a constant.
             value = maker.value("empty" if cell.storage is None else "input", "", spec, [])
             value.home, cell.inputs[piece] = cell.storage, value
-        return Operand(value, view.spec, view.offset)
+        return ViewedValue(value, view.spec, view.offset)
 
-    def _write(self, maker: Maker, view: _View, value: Value) -> None:
+    def _write(self, maker: Maker, view: _CellView, value: Value) -> None:
         if view.spec.nbytes < view.cell.nbytes and self._holds_values(maker, view.cell):
             into = maker.own_copy(self._read(maker, view).value)
-            edge = Operand.of(value).edge(walks.in_order(value.spec.numel))
+            edge = ViewedValue.of(value).edge(walks.in_order(value.spec.numel))
             value = maker.scatter("copy", into, view.spec.numel, [edge], False)
         self._set(view.cell, value)
 
-    def _holds_values(self, maker: Maker, cell: _Cell) -> bool:
+    def _holds_values(self, maker: Maker, cell: _StorageCell) -> bool:
         return bool(cell.value) or (
             cell.storage is not None and self._log.storages[cell.storage].born < maker.at
         )
 
-    def _set(self, cell: _Cell, value: Value) -> None:
+    def _set(self, cell: _StorageCell, value: Value) -> None:
         cell.value, cell.inputs = value, {}
 
-    def _leave(self, cell: _Cell) -> None:
+    def _leave(self, cell: _StorageCell) -> None:
         """Have the cell's value end up in its storage."""
         if cell.value is None or (root := cell.value.behind_aliases()).home == cell.storage:
             return
@@ -157,12 +157,14 @@ class GraphBuilder:
             root = cell.value = Maker(cell.value.piece, cell.value.at).copy(cell.value)
         root.home = cell.storage
 
-    def _follow(self, maker: Maker, recipe: Recipe, inputs: list[_View], outputs: list[_View]) -> None:
+    def _follow(
+        self, maker: Maker, recipe: Recipe, inputs: list[_CellView], outputs: list[_CellView]
+    ) -> None:
         cells = {place: (view.cell, view.offset) for place, view in enumerate(inputs)}
 
-        def view(storage: int, spec: TensorSpec, offset: int) -> _View:
-            cell, base = cells.get(storage) or cells.setdefault(storage, (_Cell(spec.nbytes), 0))
-            return _View(cell, spec, base + offset)
+        def view(storage: int, spec: TensorSpec, offset: int) -> _CellView:
+            cell, base = cells.get(storage) or cells.setdefault(storage, (_StorageCell(spec.nbytes), 0))
+            return _CellView(cell, spec, base + offset)
 
         for call, slots in recipe.steps:
             self._simple(maker, call, [view(*slot) for slot in slots])
@@ -175,7 +177,7 @@ class GraphBuilder:
                 alike = operand.spec == operand.value.spec == output.spec and result.cell.storage is None
                 self._write(maker, output, operand.value if alike else maker.alias(output.spec, operand))
 
-    def _simple(self, maker: Maker, call: Call, views: list[_View]) -> None:
+    def _simple(self, maker: Maker, call: Call, views: list[_CellView]) -> None:
         treatment, name = kinds.treatment_of(call), kinds.bare_name(call.name)
         if treatment == "nothing":
             return
@@ -206,7 +208,7 @@ class GraphBuilder:
             self._write(maker, view, value)
 
     def _scatter(
-        self, maker: Maker, call: Call, operands: list[Operand], in_place: bool, cell: _Cell
+        self, maker: Maker, call: Call, operands: list[ViewedValue], in_place: bool, cell: _StorageCell
     ) -> None:
         target, (count, adds) = operands[0], scattered(call)
         assert call.outputs
@@ -219,7 +221,7 @@ class GraphBuilder:
         ]
         self._set(cell, maker.scatter(kinds.bare_name(call.name), into, count, edges, adds))
 
-    def _foreach(self, maker: Maker, call: Call, views: list[_View]) -> None:
+    def _foreach(self, maker: Maker, call: Call, views: list[_CellView]) -> None:
         """The plain operator on each item of the lists."""
         name, remaining = kinds.bare_name(call.name).removeprefix("_foreach_"), iter(views)
         length, columns = len(call.args[0]), []
@@ -240,7 +242,7 @@ class GraphBuilder:
         if self._log.calls[(event := self._log.events[at - 1]).call].name == "aten::sum":
             self._leave(self._cell(event.writes[0]))
 
-    def _library(self, maker: Maker, call: Call, views: list[_View], event: Event) -> None:
+    def _library(self, maker: Maker, call: Call, views: list[_CellView], event: Event) -> None:
         inputs, outputs = views[: len(call.inputs)], views[len(call.inputs) :]
         if "attention_backward" in call.name:
             self._keep_sums(maker.at)

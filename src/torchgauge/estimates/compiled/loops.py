@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchgauge.estimates.compiled import kinds, walks
-from torchgauge.estimates.compiled.values import Edge, Piece, Value, ValueKind
+from torchgauge.estimates.compiled.values import Edge, GraphPiece, Value, ValueKind
 from torchgauge.records.oplog import Call, TensorSpec
 
 _SHORTEST_REDUCTION = 8  # Shorter ones are unrolled into pointwise code.
@@ -17,7 +17,7 @@ _WINDOW_COST = 40
 _TABLES = ("embedding", "gather", "index", "_unsafe_index", "_unsafe_masked_index")
 
 
-class Operand(NamedTuple):
+class ViewedValue(NamedTuple):
     """A value as an operator sees it: through a view, perhaps."""
 
     value: Value
@@ -25,7 +25,7 @@ class Operand(NamedTuple):
     offset: int = 0
 
     @classmethod
-    def of(cls, value: Value) -> "Operand":
+    def of(cls, value: Value) -> "ViewedValue":
         return cls(value, value.spec)
 
     def edge(self, walk: walks.Walk) -> Edge:
@@ -42,7 +42,7 @@ class Operand(NamedTuple):
 class Maker:
     """Adds the values of the eager event `at` to a piece. `known` holds those that need not be made twice."""
 
-    piece: Piece
+    piece: GraphPiece
     at: int
     known: dict[object, Value] | None = None
 
@@ -52,7 +52,7 @@ class Maker:
         return value
 
     def pointwise(
-        self, name: str, spec: TensorSpec, operands: Sequence[Operand], scalars: tuple[object, ...] = ()
+        self, name: str, spec: TensorSpec, operands: Sequence[ViewedValue], scalars: tuple[object, ...] = ()
     ) -> Value:
         edges = [each.edge(walks.broadcast(spec, each.spec, each.offset)) for each in operands]
         if name in ("clone", "_to_copy") and edges and _is_whole(edges[0], spec):
@@ -68,13 +68,13 @@ class Maker:
             self.known[key] = value
         return value
 
-    def alias(self, spec: TensorSpec, operand: Operand) -> Value:
+    def alias(self, spec: TensorSpec, operand: ViewedValue) -> Value:
         """The operand's elements, as if they lay as `spec` says."""
         if operand.spec.shape != spec.shape:
             return self.value("alias", "view", spec, [operand.edge(walks.in_order(spec.numel))])
         return self.value("alias", "view", spec, [operand.edge(walks.broadcast(spec, *operand[1:]))])
 
-    def gather(self, name: str, spec: TensorSpec, operands: Sequence[Operand]) -> Value:
+    def gather(self, name: str, spec: TensorSpec, operands: Sequence[ViewedValue]) -> Value:
         if name == "cat" and len(set(operands)) == 1:  # which is only a repetition
             return self.value("pointwise", "clone", spec, [operands[0].anyhow()])
         edges = [each.anyhow(spec.numel, place) for place, each in enumerate(operands)]
@@ -87,10 +87,10 @@ class Maker:
         value.cost = 1 + 5 * len(operands) * (name not in _TABLES)
         return value
 
-    def window(self, name: str, specs: Sequence[TensorSpec], operands: Sequence[Operand]) -> list[Value]:
+    def window(self, name: str, specs: Sequence[TensorSpec], operands: Sequence[ViewedValue]) -> list[Value]:
         if "pool" in name and name.endswith("backward"):
             operands = [operands[0], *operands[2:]]  # The pooled image only gives a shape.
-        values = []
+        values: list[Value] = []
         for spec in specs:
             # A maximum's place is kept as an offset in its window.
             spec = replace(spec, dtype="int8") if spec.dtype == "int64" and values else spec
@@ -98,7 +98,7 @@ class Maker:
             values[-1].cost = _WINDOW_COST
         return values
 
-    def reduction(self, name: str, spec: TensorSpec, operand: Operand, dims: object) -> Value:
+    def reduction(self, name: str, spec: TensorSpec, operand: ViewedValue, dims: object) -> Value:
         shape, steps = operand.spec.shape, operand.spec.steps
         chosen = (dims,) if type(dims) is int else dims if isinstance(dims, tuple) and dims else None
         reduced = {dim % len(shape) for dim in chosen} if chosen and shape else set(range(len(shape)))
@@ -134,7 +134,7 @@ class Maker:
     def copy(self, value: Value) -> Value:
         return self.value("pointwise", "copy", value.spec, [Edge(value, walks.in_order(value.spec.numel))])
 
-    def library(self, call: Call, operands: Sequence[Operand]) -> Value:
+    def library(self, call: Call, operands: Sequence[ViewedValue]) -> Value:
         value = self.value("library", kinds.bare_name(call.name), TensorSpec((0,), "uint8"), [])
         value.call, value.edges = call, [each.anyhow() for each in operands]
         for spec in call.outputs or ():

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from torchgauge.estimates.compiled import kinds, walks
-from torchgauge.estimates.compiled.values import Edge, Piece, Value, users_of
+from torchgauge.estimates.compiled.values import Edge, GraphPiece, Value, users_of
 from torchgauge.estimates.compiled.walks import Walk
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import TensorSpec
@@ -32,7 +32,7 @@ class LoopBody:
         return len(self.reads) + sum(each.cost for each in self.inlined)
 
 
-def lower(piece: Piece, device: Device) -> list[LoopBody]:
+def lower(piece: GraphPiece, device: Device) -> list[LoopBody]:
     """The piece's loops and library calls, in the order in which their buffers were decided on."""
     return _Lowering(device).run(piece.values)
 

@@ -8,7 +8,7 @@ from torchgauge.estimates.compiled.fusion import FusedKernel
 from torchgauge.estimates.compiled.values import Value
 
 
-class Schedule:
+class KernelOrder:
     """`stored` has the values that each kernel writes to memory, and `order` the kernels in turn."""
 
     def __init__(self, kernels: list[FusedKernel]) -> None:

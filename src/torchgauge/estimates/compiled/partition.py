@@ -8,7 +8,7 @@ import numpy
 from scipy.sparse import csgraph, csr_array
 
 from torchgauge.estimates.compiled import kinds
-from torchgauge.estimates.compiled.values import Edge, Piece, Value, needed, users_of
+from torchgauge.estimates.compiled.values import Edge, GraphPiece, Value, needed, users_of
 from torchgauge.records.oplog import OpLog
 
 _ENDLESS = 2**30  # scipy's capacities have 32 bits
@@ -17,7 +17,7 @@ _SOURCE, _SINK = 0, 1
 Users = dict[Value, list[Value]]
 
 
-def partition(pieces: Sequence[Piece], log: OpLog) -> None:
+def partition(pieces: Sequence[GraphPiece], log: OpLog) -> None:
     """Drop dead values, and leave each piece with only edges among its own."""
     _prune(pieces)
     trained = {piece.graph for piece in pieces if piece.backward}
@@ -39,16 +39,16 @@ def partition(pieces: Sequence[Piece], log: OpLog) -> None:
     _prune(joint)
 
 
-def _prune(pieces: Sequence[Piece]) -> None:
+def _prune(pieces: Sequence[GraphPiece]) -> None:
     every = (value for piece in pieces for value in piece.values if value.kind != "input")
     live = needed(every)
     for piece in pieces:
         piece.values = [value for value in piece.values if value in live]
 
 
-def _forward_pieces(values: list[Value], log: OpLog) -> dict[Value, Piece | None]:
+def _forward_pieces(values: list[Value], log: OpLog) -> dict[Value, GraphPiece | None]:
     """For each value that a forward piece could compute, which one. A constant has None."""
-    sides: dict[Value, Piece | None] = {}
+    sides: dict[Value, GraphPiece | None] = {}
     for value in values:
         if not value.piece.backward:
             sides[value] = value.piece
@@ -59,7 +59,9 @@ def _forward_pieces(values: list[Value], log: OpLog) -> dict[Value, Piece | None
     return sides
 
 
-def _after_cut(values: list[Value], users: Users, sides: dict[Value, Piece | None], log: OpLog) -> set[Value]:
+def _after_cut(
+    values: list[Value], users: Users, sides: dict[Value, GraphPiece | None], log: OpLog
+) -> set[Value]:
     """The values that the backward pass computes. Of equal cuts this takes the one that computes least."""
     free = [value for value in values if value in sides and value.kind != "library"]
     entry = {value: 2 + 2 * place for place, value in enumerate(free)}
@@ -149,7 +151,7 @@ def _stored_in_backward(value: Value, users: Users) -> bool:
     )
 
 
-def _make_self_contained(piece: Piece, late: set[Value]) -> None:
+def _make_self_contained(piece: GraphPiece, late: set[Value]) -> None:
     """Give the piece an input for each saved value, and its own copy of what it computes again."""
     own, piece.values = piece.values, []
     twins = {value: value for value in own}
@@ -168,7 +170,7 @@ def _make_self_contained(piece: Piece, late: set[Value]) -> None:
             piece.values.append(each)
 
 
-def _twin(value: Value, piece: Piece, recomputed: bool) -> Value:
+def _twin(value: Value, piece: GraphPiece, recomputed: bool) -> Value:
     if recomputed:
         twin = copy.copy(value)
         twin.piece, twin.home, twin.saved = piece, None, False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from torchgauge.estimates.compiled.loops import Maker, Operand
+from torchgauge.estimates.compiled.loops import Maker, ViewedValue
 from torchgauge.estimates.compiled.values import Value
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call, TensorSpec, item_bytes
@@ -18,14 +18,18 @@ _OPERATORS_PER_CONVOLUTION = 300
 _LAYOUT_FACTORS = {"grouped": 1.358, "small": 0.783, "narrowing": 0.725, "other": 0.823}
 
 
-def product(maker: Maker, call: Call, operands: Sequence[Operand], device: Device, cast: str | None) -> Value:
+def product(
+    maker: Maker, call: Call, operands: Sequence[ViewedValue], device: Device, cast: str | None
+) -> Value:
     """`cast` is the dtype that autocast gives a float32 product."""
     assert call.outputs
     result = call.outputs[0]
     if cast and result.dtype == "float32":
         halves = [_cast(maker, each, cast) for each in operands]
         lower = _with(replace(call, tf32=False), halves, replace(result, dtype=cast))
-        return maker.pointwise("_to_copy", result, [Operand.of(product(maker, lower, halves, device, None))])
+        return maker.pointwise(
+            "_to_copy", result, [ViewedValue.of(product(maker, lower, halves, device, None))]
+        )
     *biases, left, right = operands
     (m, k), n = left.spec.shape[-2:], right.spec.shape[-1]
     unit = _ALIGNED_BYTES // item_bytes(result.dtype)
@@ -39,12 +43,14 @@ def product(maker: Maker, call: Call, operands: Sequence[Operand], device: Devic
     ]
     wide = TensorSpec((*result.shape[:-1], wide_n), result.dtype)
     value = maker.library(_with(call, padded, wide), padded).results[0]
-    return maker.alias(result, Operand(value, replace(result, strides=wide.steps)))
+    return maker.alias(result, ViewedValue(value, replace(result, strides=wide.steps)))
 
 
-def _cast(maker: Maker, operand: Operand, dtype: str) -> Operand:
-    value = maker.pointwise("_to_copy", replace(operand.value.spec, dtype=dtype), [Operand.of(operand.value)])
-    return Operand(value, replace(operand.spec, dtype=dtype), operand.offset)
+def _cast(maker: Maker, operand: ViewedValue, dtype: str) -> ViewedValue:
+    value = maker.pointwise(
+        "_to_copy", replace(operand.value.spec, dtype=dtype), [ViewedValue.of(operand.value)]
+    )
+    return ViewedValue(value, replace(operand.spec, dtype=dtype), operand.offset)
 
 
 def _pays_to_pad(call: Call, m: int, k: int, n: int, device: Device) -> bool:
@@ -58,14 +64,14 @@ def _pays_to_pad(call: Call, m: int, k: int, n: int, device: Device) -> bool:
     return m * n * k > balance / 2 * (m * k + n * k + m * n)
 
 
-def _padded(maker: Maker, operand: Operand, sides: tuple[int, ...]) -> Operand:
+def _padded(maker: Maker, operand: ViewedValue, sides: tuple[int, ...]) -> ViewedValue:
     shape = (*operand.spec.shape[: -len(sides)], *sides)
     if shape == operand.spec.shape:
         return operand
-    return Operand.of(maker.gather("constant_pad_nd", TensorSpec(shape, operand.spec.dtype), [operand]))
+    return ViewedValue.of(maker.gather("constant_pad_nd", TensorSpec(shape, operand.spec.dtype), [operand]))
 
 
-def _with(call: Call, operands: Sequence[Operand], *outputs: TensorSpec) -> Call:
+def _with(call: Call, operands: Sequence[ViewedValue], *outputs: TensorSpec) -> Call:
     specs = (each.spec for each in operands)
     args = tuple(next(specs, None) if isinstance(each, TensorSpec) else each for each in call.args)
     return replace(call, args=args, outputs=outputs)
@@ -101,7 +107,9 @@ def _narrows(call: Call) -> bool:
     return 2 * out_channels <= in_channels and height > 1
 
 
-def convolution(maker: Maker, call: Call, operands: Sequence[Operand], last: bool, gpu: bool) -> list[Value]:
+def convolution(
+    maker: Maker, call: Call, operands: Sequence[ViewedValue], last: bool, gpu: bool
+) -> list[Value]:
     """On a GPU the bias is added, and its gradient summed, by generated code."""
     outputs, backward = list(call.outputs or ()), call.name.endswith("backward")
     images = list(operands[: 2 + backward] if gpu else operands)
@@ -123,7 +131,7 @@ def convolution(maker: Maker, call: Call, operands: Sequence[Operand], last: boo
         bias = operands[2]._replace(
             spec=TensorSpec((*operands[2].spec.shape, *[1] * len(dims[1:])), kept[0].dtype)
         )
-        values = [maker.pointwise("add", kept[0], [Operand.of(values[0]), bias])]
+        values = [maker.pointwise("add", kept[0], [ViewedValue.of(values[0]), bias])]
     return values
 
 
@@ -134,10 +142,10 @@ def _channels_last(spec: TensorSpec) -> TensorSpec:
     return replace(spec, strides=(channels * height * width, 1, width * channels, channels))
 
 
-def _in_channels_last(maker: Maker, operand: Operand, throughout: bool) -> Operand:
+def _in_channels_last(maker: Maker, operand: ViewedValue, throughout: bool) -> ViewedValue:
     """In a graph that is in channels last `throughout`, only what comes from outside needs a copy."""
     spec, wanted = operand.spec, _channels_last(operand.spec)
     alike = all(size == 1 or a == b for size, a, b in zip(spec.shape, spec.steps, wanted.steps, strict=True))
     if not alike and (not throughout or operand.value.behind_aliases().kind == "input"):
-        return Operand(maker.pointwise("clone", wanted, [operand]), wanted)
+        return ViewedValue(maker.pointwise("clone", wanted, [operand]), wanted)
     return operand._replace(spec=wanted)

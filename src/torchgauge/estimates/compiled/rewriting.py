@@ -11,9 +11,9 @@ from torchgauge.estimates.compiled.doubts import CompilerDoubts
 from torchgauge.estimates.compiled.fusion import fuse
 from torchgauge.estimates.compiled.lowering import lower
 from torchgauge.estimates.compiled.marks import GraphMarks, TracedGraph
-from torchgauge.estimates.compiled.ordering import Schedule
+from torchgauge.estimates.compiled.ordering import KernelOrder
 from torchgauge.estimates.compiled.partition import partition
-from torchgauge.estimates.compiled.values import Piece, Value
+from torchgauge.estimates.compiled.values import GraphPiece, Value
 from torchgauge.estimates.compiled.writing import Draft, Issued, KernelWriter, PlannedBuffer
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import Call, Event, OpLog, TensorSpec
@@ -27,11 +27,15 @@ _STATIC_ROLES = ("parameters", "optimizer_state")
 def compiled_log(log: OpLog, marks: GraphMarks, device: Device, doubts: CompilerDoubts) -> OpLog:
     """Also tells `doubts` what it finds on the way."""
     turns = list(_turns(log, marks))
-    pieces = [each for each in turns if isinstance(each, Piece)]
+    pieces = [each for each in turns if isinstance(each, GraphPiece)]
     builder = GraphBuilder(log, marks, device)
     for turn in turns:
-        for at in range(turn.start, turn.end) if isinstance(turn, Piece) else (turn,):
-            if isinstance(turn, Piece) and at in marks.events and not _stays_as_it_is(log, at, turn.start):
+        for at in range(turn.start, turn.end) if isinstance(turn, GraphPiece) else (turn,):
+            if (
+                isinstance(turn, GraphPiece)
+                and at in marks.events
+                and not _stays_as_it_is(log, at, turn.start)
+            ):
                 builder.add(turn, at)
             else:
                 builder.pass_by(log.events[at])
@@ -43,7 +47,7 @@ def compiled_log(log: OpLog, marks: GraphMarks, device: Device, doubts: Compiler
     return _Rewriter(log, marks, device, doubts, pieces).run(turns)
 
 
-def _turns(log: OpLog, marks: GraphMarks) -> Iterator[Piece | int]:
+def _turns(log: OpLog, marks: GraphMarks) -> Iterator[GraphPiece | int]:
     """The pieces, and between them the events that run as they are.
 
     A compiled backward pass returns all its gradients at once, so their accumulation and hooks wait for it.
@@ -61,16 +65,18 @@ def _turns(log: OpLog, marks: GraphMarks) -> Iterator[Piece | int]:
             piece.end, waiting = at + 1, []
             continue
         if piece:
-            yield from (piece, *waiting)
+            yield piece
+            yield from waiting
         piece, waiting = None, []
         if mark is None or _stays_as_it_is(log, at, at):
             yield at
         else:
-            piece = Piece(
+            piece = GraphPiece(
                 mark.graph, mark.backward, not mark.backward and event.phase == "backward", at, at + 1
             )
     if piece:
-        yield from (piece, *waiting)
+        yield piece
+        yield from waiting
 
 
 def _communicates(log: OpLog, event: Event) -> bool:
@@ -98,7 +104,7 @@ def _is_attention(value: Value) -> bool:
     """Whether this is a product of softmaxed scores, which are only scaled and masked by addition before."""
     if value.name != "bmm" or value.kind != "library" or value.piece.backward:
         return False
-    names, scores = set(), value.edges[0].value
+    names, scores = set[str](), value.edges[0].value
     for _ in range(_LONGEST_SOFTMAX):
         if scores.kind not in ("pointwise", "alias") or not scores.edges:
             break
@@ -110,7 +116,7 @@ def _is_attention(value: Value) -> bool:
 
 class _Rewriter:
     def __init__(
-        self, log: OpLog, marks: GraphMarks, device: Device, doubts: CompilerDoubts, pieces: list[Piece]
+        self, log: OpLog, marks: GraphMarks, device: Device, doubts: CompilerDoubts, pieces: list[GraphPiece]
     ) -> None:
         self._log, self._marks, self._device = log, marks, device
         self._writer, self._assembler = KernelWriter(log, device.backend == "gpu"), LogAssembler(log)
@@ -137,10 +143,10 @@ class _Rewriter:
                 doubts.not_replayed.add("it works on CPU tensors")
         self._with_gradient = _used_with_gradients(log, marks)
 
-    def run(self, turns: list[Piece | int]) -> OpLog:
+    def run(self, turns: list[GraphPiece | int]) -> OpLog:
         running = None
         for turn in turns:
-            if isinstance(turn, Piece):
+            if isinstance(turn, GraphPiece):
                 key = turn.graph, turn.backward
                 self._assembler.add_piece(turn, self._drafts(turn, key != running))
                 running = key if turn.values else running
@@ -157,9 +163,9 @@ class _Rewriter:
     def _issued(self, graph: TracedGraph) -> Issued:
         return "graph" if graph in self._replayed else "compiled"
 
-    def _drafts(self, piece: Piece, enters: bool) -> list[Draft]:
+    def _drafts(self, piece: GraphPiece, enters: bool) -> list[Draft]:
         writer, issued = self._writer, self._issued(piece.graph)
-        schedule = Schedule(fuse(lower(piece, self._device)))
+        schedule = KernelOrder(fuse(lower(piece, self._device)))
         kernels = writer.kernels(piece, schedule, issued, self._backward_pieces[piece.graph] == 1)
         if not kernels:
             return []
@@ -175,11 +181,11 @@ class _Rewriter:
             self._log.storages[storage].role not in _STATIC_ROLES and not self._log.storages[storage].on_host
         )
 
-    def _changes_an_input(self, piece: Piece) -> bool:
+    def _changes_an_input(self, piece: GraphPiece) -> bool:
         changed = (each for each in piece.values if each.kind != "input" and not _is_new(each, self._log))
         return any(self._moves(each.home) for each in changed)
 
-    def _staging(self, piece: Piece) -> list[Draft]:
+    def _staging(self, piece: GraphPiece) -> list[Draft]:
         """A CUDA graph reads fixed addresses, so its other inputs are first copied there."""
         moving = [value for value in piece.values if value.kind == "input" and self._moves(value.home)]
         if piece.graph not in self._replayed or not moving:
@@ -190,7 +196,7 @@ class _Rewriter:
         like = self._writer.like(piece, piece.start, "compiled")
         return [Draft(like, call, list(map(self._writer.buffer, moving)), copies)]
 
-    def _zero_gradients(self, piece: Piece, kernels: list[Draft]) -> list[Draft]:
+    def _zero_gradients(self, piece: GraphPiece, kernels: list[Draft]) -> list[Draft]:
         """A result that the loss does not use, such as the logits beside it, gets a gradient of zeros.
 
         The first kernel that writes a gradient of that size adds it.

@@ -44,7 +44,7 @@ class Value:
     spec: TensorSpec
     edges: list[Edge]
     at: int
-    piece: "Piece"
+    piece: "GraphPiece"
     count: int = 0
     span: int = 1
     cost: int = 1
@@ -74,7 +74,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Piece:
+class GraphPiece:
     """Events of one graph that run without a pause, from `start` to `end - 1`.
 
     A graph is one forward and one backward piece, unless collectives or work on the host cut them up.
@@ -92,7 +92,7 @@ class Piece:
     deferred: list[int] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
 
-    def differentiates(self, other: "Piece") -> bool:
+    def differentiates(self, other: "GraphPiece") -> bool:
         """Whether this piece can have the other's values saved for it."""
         return self.backward and not other.backward and (self.graph is other.graph or other.recomputes)
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from torchgauge.estimates.compiled import kinds, walks
 from torchgauge.estimates.compiled.fusion import FusedKernel
-from torchgauge.estimates.compiled.ordering import Schedule
+from torchgauge.estimates.compiled.ordering import KernelOrder
 from torchgauge.estimates.compiled.products import PRODUCTS
-from torchgauge.estimates.compiled.values import Piece, Value
+from torchgauge.estimates.compiled.values import GraphPiece, Value
 from torchgauge.estimates.compiled.walks import Walk
 from torchgauge.records.oplog import Call, Event, OpLog, TensorSpec, item_bytes
 
@@ -51,13 +51,13 @@ class KernelWriter:
         self._log, self._gpu = log, gpu
         self._buffers: dict[Value, PlannedBuffer] = {}
 
-    def like(self, piece: Piece, at: int, issued: Issued) -> Event:
+    def like(self, piece: GraphPiece, at: int, issued: Issued) -> Event:
         """The eager event that one of the piece stands for. A value may have moved to the other pass."""
         event = self._log.events[at]
         phase = event.phase if piece.start <= at < piece.end else self._log.events[piece.start].phase
         return replace(event, phase=phase, issued=issued, entered=0, nodes=0, grad_enabled=False)
 
-    def region(self, piece: Piece, issued: Issued) -> Draft:
+    def region(self, piece: GraphPiece, issued: Issued) -> Draft:
         inputs = [value for value in piece.values if value.kind == "input"]
         call = Call("inductor::region", tuple(value.spec for value in inputs), ())
         like = replace(
@@ -65,14 +65,14 @@ class KernelWriter:
         )
         return Draft(like, call, list(map(self.buffer, inputs)), [])
 
-    def seeds(self, piece: Piece, issued: Issued) -> list[Draft]:
+    def seeds(self, piece: GraphPiece, issued: Issued) -> list[Draft]:
         """One launch draws a seed for each random value in the graph."""
         count = sum(value.name in kinds.RANDOM for value in piece.values)
         seeds = PlannedBuffer(TensorSpec((count,), "int64"), piece.start)
         call = Call("aten::random_", (seeds.spec,), (seeds.spec,))
         return [Draft(self.like(piece, piece.start, issued), call, [seeds], [seeds])] * bool(count)
 
-    def kernels(self, piece: Piece, schedule: Schedule, issued: Issued, donated: bool) -> list[Draft]:
+    def kernels(self, piece: GraphPiece, schedule: KernelOrder, issued: Issued, donated: bool) -> list[Draft]:
         """`donated` says that no later piece needs the saved values, whose buffers can then be reused."""
         drafts, left = [], schedule.readers.copy()
         for kernel in schedule.order:
@@ -93,7 +93,7 @@ class KernelWriter:
         self._keep_for_reuse(schedule)
         return drafts
 
-    def _keep_for_reuse(self, schedule: Schedule) -> None:
+    def _keep_for_reuse(self, schedule: KernelOrder) -> None:
         """A dead buffer waits for the next one of its size, unless that raises the peak that was planned."""
         levels = schedule.levels(schedule.order)
         limit, last_uses = max(levels, default=0), dict[PlannedBuffer, int]()
