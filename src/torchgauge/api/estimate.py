@@ -9,7 +9,7 @@ from typing import Any
 from torchgauge.errors import InputError, unknown
 from torchgauge.estimates import devices
 from torchgauge.estimates.calibrating import NamedProgress, local_device
-from torchgauge.estimates.demand import USUAL_MARGIN, Demand
+from torchgauge.estimates.demand import USUAL_MARGIN, Commission
 from torchgauge.estimates.estimating import Destination, Estimator, session
 from torchgauge.estimates.parallel.planning import Ranks, check_devices, jobs_for
 from torchgauge.measure.sweeping import Sweep
@@ -86,7 +86,7 @@ def estimate(
     source, report = sources.resolve(target, script, args, step), progress or (lambda *_: None)
     named = {name: None if _is_local(name) else devices.find(name) for name in _names(device)}
     labels = {name: found.key if found else name for name, found in named.items()}
-    demand = Demand(items, _prices({} if price is None else price, labels), margin, expandable_segments)
+    demand = Commission(items, _prices({} if price is None else price, labels), margin, expandable_segments)
     jobs = jobs_for(ranks, per_node, network, parallel)
     processors = [name for name, each in named.items() if name == "cpu" or (each and each.backend == "cpu")]
     check_devices(jobs, processors, check)

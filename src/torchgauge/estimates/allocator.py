@@ -47,12 +47,12 @@ class _Pool:
 
     small: bool
     private: bool
-    free: list[tuple[int, int, "Piece"]] = field(default_factory=list)
-    unmapped: list["Piece"] = field(default_factory=list)
+    free: list[tuple[int, int, "CacheBlock"]] = field(default_factory=list)
+    unmapped: list["CacheBlock"] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
-class Piece:
+class CacheBlock:
     """A block of a segment. Only an expandable segment has blocks with no memory mapped behind them."""
 
     pool: _Pool
@@ -60,8 +60,8 @@ class Piece:
     size: int
     mapped: bool = True
     used: bool = False
-    before: "Piece | None" = None
-    after: "Piece | None" = None
+    before: "CacheBlock | None" = None
+    after: "CacheBlock | None" = None
 
 
 class CachingAllocator:
@@ -77,7 +77,7 @@ class CachingAllocator:
         self._settings, self._limit, self._address = settings, limit, 0
         self._pools: dict[tuple[Hashable, bool, bool], _Pool] = {}
 
-    def take(self, nbytes: int, stream: Hashable = 0, private: bool = False) -> Piece:
+    def take(self, nbytes: int, stream: Hashable = 0, private: bool = False) -> CacheBlock:
         """`private` asks for the pool of CUDA graphs, which is never given back."""
         size = self._rounded(nbytes)
         key = stream, size <= _SMALL, private
@@ -97,7 +97,7 @@ class CachingAllocator:
         piece.used = True
         return piece
 
-    def give(self, piece: Piece) -> None:
+    def give(self, piece: CacheBlock) -> None:
         piece.used = False
         _list(_merged(piece))
 
@@ -107,7 +107,7 @@ class CachingAllocator:
             step = 2 ** (nbytes.bit_length() - 1) // divisions
         return _up(max(nbytes, 1), step)
 
-    def _cached(self, pool: _Pool, size: int) -> Piece | None:
+    def _cached(self, pool: _Pool, size: int) -> CacheBlock | None:
         free, largest_split = pool.free, self._settings.largest_split
         if (at := bisect.bisect_left(free, (size,))) == len(free):
             return None
@@ -119,13 +119,13 @@ class CachingAllocator:
             return None
         return free.pop(at)[2]
 
-    def _reserve(self, pool: _Pool, size: int) -> Piece | None:
+    def _reserve(self, pool: _Pool, size: int) -> CacheBlock | None:
         if self._settings.expandable:
             return self._expand(pool, size)
         if size < _MEDIUM:
             size = _SMALL_SEGMENT if pool.small else _MEDIUM_SEGMENT
         size = _up(size, _SMALL_SEGMENT)
-        return Piece(pool, self._new_address(size), size) if self._claim(size) else None
+        return CacheBlock(pool, self._new_address(size), size) if self._claim(size) else None
 
     def _new_address(self, size: int) -> int:
         """The driver hands out addresses from the top down, and ties between blocks go to the lowest."""
@@ -139,10 +139,10 @@ class CachingAllocator:
         self.most_reserved = max(self.most_reserved, self.reserved)
         return True
 
-    def _expand(self, pool: _Pool, size: int) -> Piece | None:
+    def _expand(self, pool: _Pool, size: int) -> CacheBlock | None:
         """Map pages into the lowest stretch of the pool's one segment that has room."""
         if not pool.unmapped:
-            pool.unmapped.append(Piece(pool, 0, _ADDRESS_SPACE, mapped=False))
+            pool.unmapped.append(CacheBlock(pool, 0, _ADDRESS_SPACE, mapped=False))
         starts = (
             each.before if each.before and not each.before.used else each
             for each in sorted(pool.unmapped, key=lambda each: each.start)
@@ -173,7 +173,7 @@ class CachingAllocator:
                     _unlist(piece)
                     self.reserved -= piece.size
 
-    def _unmap(self, piece: Piece) -> None:
+    def _unmap(self, piece: CacheBlock) -> None:
         page = _page(piece.pool)
         start, end = _up(piece.start, page), (piece.start + piece.size) // page * page
         if start >= end:
@@ -197,11 +197,11 @@ def _page(pool: _Pool) -> int:
     return _SMALL_SEGMENT if pool.small else _MEDIUM_SEGMENT
 
 
-def _reach(piece: Piece) -> int:
+def _reach(piece: CacheBlock) -> int:
     return piece.size + (piece.after.size if piece.after and not piece.after.mapped else 0)
 
 
-def _room(piece: Piece | None) -> int:
+def _room(piece: CacheBlock | None) -> int:
     """The bytes from here to the next block that is in use."""
     room = 0
     while piece and not piece.used:
@@ -209,30 +209,32 @@ def _room(piece: Piece | None) -> int:
     return room
 
 
-def _list(piece: Piece) -> None:
+def _list(piece: CacheBlock) -> None:
     if piece.mapped:
         bisect.insort(piece.pool.free, (piece.size, piece.start, piece))
     else:
         piece.pool.unmapped.append(piece)
 
 
-def _unlist(piece: Piece) -> None:
+def _unlist(piece: CacheBlock) -> None:
     if piece.mapped:
         del piece.pool.free[bisect.bisect_left(piece.pool.free, (piece.size, piece.start))]
     else:
         piece.pool.unmapped.remove(piece)
 
 
-def _split(piece: Piece, size: int) -> Piece:
+def _split(piece: CacheBlock, size: int) -> CacheBlock:
     """Cut a block down to `size`, and return the rest."""
-    rest = Piece(piece.pool, piece.start + size, piece.size - size, piece.mapped, False, piece, piece.after)
+    rest = CacheBlock(
+        piece.pool, piece.start + size, piece.size - size, piece.mapped, False, piece, piece.after
+    )
     if piece.after:
         piece.after.before = rest
     piece.size, piece.after = size, rest
     return rest
 
 
-def _merged(piece: Piece) -> Piece:
+def _merged(piece: CacheBlock) -> CacheBlock:
     """Join a block that is on no list to its free neighbours of the same kind."""
     if (before := piece.before) and not before.used and before.mapped == piece.mapped:
         _unlist(before)
@@ -243,7 +245,7 @@ def _merged(piece: Piece) -> Piece:
     return piece
 
 
-def _joined(first: Piece, second: Piece) -> Piece:
+def _joined(first: CacheBlock, second: CacheBlock) -> CacheBlock:
     first.size, first.after = first.size + second.size, second.after
     if second.after:
         second.after.before = first

@@ -19,7 +19,7 @@ _MOST_ITEMS, _HIGHEST_PRICE, _WIDEST_MARGIN = 1e30, 1e12, 0.9
 
 
 @dataclass(frozen=True)
-class Demand:
+class Commission:
     """`prices` are for an hour of one device, by its label. `--fit` leaves the share `margin` free."""
 
     items: float | None = None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 from msgspec.structs import replace
 
-from torchgauge.estimates.demand import Demand
+from torchgauge.estimates.demand import Commission
 from torchgauge.estimates.memory import Footprint, footprint
 from torchgauge.estimates.operator_times import OperatorTimes
 from torchgauge.estimates.passes import EAGER, after
@@ -65,9 +65,9 @@ class Estimator:
         targets: Sequence[Destination],
         method: Method,
         check: bool,
-        demand: Demand | None = None,
+        demand: Commission | None = None,
     ) -> None:
-        self._demand = demand or Demand()
+        self._demand = demand or Commission()
         self._launcher, self._targets, self._method, self._checks = launcher, targets, method, check
         self._pretended = {target.device.backend: target.device for target in reversed(targets)}
         self._logs: dict[tuple[Backend, Job | None, str], OpLog | Skip | WorkerError] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from torchgauge.estimates.allocator import AllocatorSettings, CachingAllocator, DeviceFull, Piece
+from torchgauge.estimates.allocator import AllocatorSettings, CacheBlock, CachingAllocator, DeviceFull
 from torchgauge.estimates.workspaces import Workspace
 from torchgauge.records.oplog import Allocation, OpLog
 
@@ -46,7 +46,7 @@ class Requests:
     def replay(self, limit: float = math.inf) -> Replayed | None:
         """Run steps until one reserves no more. None if the device runs out of memory."""
         allocator, granted = CachingAllocator(self.settings, limit), [0] * len(self.sizes)
-        held: dict[int, Piece] = {}
+        held: dict[int, CacheBlock] = {}
 
         def run(moves: list[Move]) -> None:
             for slot, action in moves:

@@ -14,17 +14,17 @@ from torchgauge.records.findings import Code, Finding
 from torchgauge.records.oplog import Call, Phase
 
 
-class _Budget(NamedTuple):
+class _Allowance(NamedTuple):
     calls: int
     events: int
 
 
-_CHEAP, _SUSPICIOUS, _PATIENT = _Budget(34, 12_000), _Budget(66, 60_000), _Budget(1026, 400_000)
+_CHEAP, _SUSPICIOUS, _PATIENT = _Allowance(34, 12_000), _Allowance(66, 60_000), _Allowance(1026, 400_000)
 _FEW_KINDS, _MOST_AVERAGED, _NOTABLE_BYTES = 4, 16, 2**16
 
 
 @dataclass(frozen=True)
-class Turn:
+class CallSummary:
     """What one call did.
 
     Attributes:
@@ -79,7 +79,7 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self.all: list[Turn] = []
+        self.all: list[CallSummary] = []
         self.optimizers: set[int] = set()
         self.guessed = False
 
@@ -183,7 +183,7 @@ class Turns:
     def _calls_without(self, optimizer: int) -> int:
         return sum(optimizer not in turn.stepped for turn in self.all)
 
-    def _within(self, budget: _Budget) -> bool:
+    def _within(self, budget: _Allowance) -> bool:
         return len(self.all) < budget.calls and sum(turn.events for turn in self.all) < budget.events
 
 

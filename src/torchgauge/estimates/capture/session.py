@@ -17,7 +17,7 @@ from torchgauge.estimates.capture.counters import counters
 from torchgauge.estimates.capture.generation import Generations
 from torchgauge.estimates.capture.machine import pretend_machine
 from torchgauge.estimates.capture.operators import Operators
-from torchgauge.estimates.capture.periods import Pattern, Turn, Turns
+from torchgauge.estimates.capture.periods import CallSummary, Pattern, Turns
 from torchgauge.estimates.capture.placement import Placement
 from torchgauge.estimates.capture.position import Position
 from torchgauge.estimates.capture.reads import CannotCapture, Reads
@@ -155,7 +155,7 @@ class FakeRun:
 
         return finish
 
-    def _call(self, step: Step, position: Position, turns: Turns) -> Turn:
+    def _call(self, step: Step, position: Position, turns: Turns) -> CallSummary:
         operators = self._operators
         start, before = len(operators.events), counters(step.run)
         operators.position = position
@@ -172,7 +172,7 @@ class FakeRun:
             gc.collect()  # Garbage is not growth.
         calls = list(operators.calls)
         ran = [(event.phase, calls[event.call]) for event in operators.events[start:]]
-        return Turn.of(ran, position.stepped, self._ledger.held(), counted)
+        return CallSummary.of(ran, position.stepped, self._ledger.held(), counted)
 
     @contextlib.contextmanager
     def _backward(self) -> Iterator[None]:
