@@ -76,7 +76,9 @@ def watch_module(module: nn.Module, entering: Entering, leaving: Leaving) -> Non
     own = vars(kind).get("__call__")
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return own(self, *args, **kwargs) if own else super(kind, self).__call__(*args, **kwargs)
+        if own:
+            return own(self, *args, **kwargs)
+        return super(kind, self).__call__(*args, **kwargs)  # type: ignore[misc]
 
     watched = around(call, entering, leaving)
 

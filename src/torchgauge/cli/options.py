@@ -113,7 +113,10 @@ def target_options(command: Command) -> Command:
         ),
         click.option("--strict", is_flag=True, help="Exit with 1 if any case fails."),
     ]
-    return functools.reduce(lambda made, option: option(made), reversed(options), with_target)
+    made: Command = with_target
+    for option in reversed(options):
+        made = option(made)
+    return made
 
 
 def _or_script(context: click.Context, _: click.Parameter, target: str | None) -> str | None:

@@ -48,7 +48,7 @@ def judge(points: Sequence[Sequence[Judged]], fail_above: float, complete: bool 
     limit, evidence = 1 / (1 + fail_above / 100), {"fail_above_percent": fail_above}
     sure = limit if fail_above < _SUREST_PERCENT else 1.0
     pairs = [(first, later) for first, *rest in points for later in rest if first.status == "ok"]
-    faults, doubts = [], []
+    faults, doubts = list[str](), list[str]()
     for first, later in pairs:
         name = f"{later.workload} {name_labels(later.point)}".strip() + f" at {later.variant[REF]}"
         if later.status == "failed":

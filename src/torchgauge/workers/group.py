@@ -23,8 +23,8 @@ _LAUNCH_S, _AGENT_S = 120.0, 40.0
 class RankRules(Protocol):
     """How many ranks there are, and how one request becomes theirs and their answers one."""
 
-    ranks: int
-
+    @property
+    def ranks(self) -> int: ...
     def arguments(self, rank: int, request: str, given: tuple[Any, ...]) -> tuple[Any, ...]: ...
     def combine(self, values: Sequence[Any]) -> Any: ...
 
@@ -110,9 +110,9 @@ class RankGroup(Worker[Hosted]):
 
     def _death(self, rank: int) -> Failure:
         self._drain_output()
-        output, codes = self._last_output, {}
+        output, codes = self._last_output, dict[int, int]()
         with suppress(EOFError, OSError):
-            kind, value = self._connection.recv() if self._connection.poll(_AGENT_S) else ("", None)
+            kind, value = self._connection.recv() if self._connection.poll(_AGENT_S) else ("", {})
             codes = value if kind == "value" else {}
         self._output.write_text("")  # the agent's own account
         self._last_output = output

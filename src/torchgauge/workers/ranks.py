@@ -31,7 +31,7 @@ def gather(name: str, data: bytes, unless: str | None = None) -> list[bytes]:
     if not (here := place()):
         return [data]
     store, keys = _store(), [f"{name}/{rank}" for rank in range(here.ranks)]
-    store.set(keys[here.rank], data)
+    store.set(keys[here.rank], data)  # type: ignore[arg-type]
     while not store.check(keys):
         if unless and store.check([unless]) and not store.check(keys):
             raise RankGone

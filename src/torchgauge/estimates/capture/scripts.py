@@ -51,7 +51,7 @@ def lightly(case: Case) -> Iterator[None]:
         if isinstance(path, str | os.PathLike) and os.path.abspath(path) in unsaved:
             return unsaved[os.path.abspath(path)]
         if isinstance(path, str | os.PathLike) and zipfile.is_zipfile(path):
-            return load(os.fspath(path), *args, **options | {"mmap": True})
+            f, options["mmap"] = os.fspath(path), True
         return load(f, *args, **options)
 
     with (

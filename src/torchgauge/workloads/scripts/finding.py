@@ -218,8 +218,8 @@ class Finder:
             return
         self._depth += 1
         module = args[0]
-        if self._running:
-            self._running, running = None, self._running
+        if running := self._running:
+            self._running = None
             running()
         if module is self._root and not self._root_depth:
             # `generate` looks `__call__` up once, which it did before the root was chosen.
@@ -266,7 +266,8 @@ class Finder:
             self._set_up()
 
     def _enter_root(self, args: Positional) -> None:
-        if self.is_here() and args[0] is self._root:
+        module: nn.Module = args[0]
+        if self.is_here() and module is self._root:
             self._root_depth += 1
             if self._root_depth > 1 or self._differentiating:  # checkpointing calls it again
                 return
@@ -277,7 +278,7 @@ class Finder:
             if self._root_calls == 1:
                 self._set_up()
             elif self._named or not self._trains:
-                self._end(f"from one call of {_class_name(args[0])} to the next")
+                self._end(f"from one call of {_class_name(module)} to the next")
 
     def _leave_root(self, args: Positional, result: Any) -> None:
         if self.is_here() and args[0] is self._root:
