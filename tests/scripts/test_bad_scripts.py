@@ -55,7 +55,7 @@ def test_a_step_that_is_never_called_is_named(profiled):
     "text", ["(HERE / 'ran').touch()", "if __name__ == '__main__': (HERE / 'ran').touch()"]
 )
 def test_a_script_is_never_run_unasked(launcher, write_script, tmp_path, text):
-    with pytest.raises(InputError, match="has no workload.*--script train.py"):
+    with pytest.raises(InputError, match=r"has no workload.*--script train\.py"):
         launcher.plan(tg.workloads.sources.resolve(write_script(text)))
     assert not (tmp_path / "ran").exists()
 

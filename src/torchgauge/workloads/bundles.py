@@ -58,32 +58,33 @@ def refuse_script(source: Source) -> None:
     for name, code in found.files.items():
         with suppress(SyntaxError, ValueError):
             trees[name] = ast.parse(source.text if source.path and name == found.main else code)
-    words = (
-        str(getattr(node, field, "")).lower()
-        for tree in trees.values()
-        for node in ast.walk(tree)
-        for field in ("id", "attr", "name", "module")
-    )
-    if found.main not in trees or any(word == "workload" or "torchgauge.studies" in word for word in words):
-        return
-    nodes = list(ast.walk(trees[found.main]))
-    imported = {a.asname or a.name for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names}
-    passed_on = imported - {node.id for node in nodes if isinstance(node, ast.Name)}
-    running = (
-        each for each in trees[found.main].body if not isinstance(each, ast.FunctionDef | ast.ClassDef)
-    )
-    kinds = {type(node) for each in running for node in ast.walk(each)}
-    # A name that is imported and never used may be a workload from an installed package.
-    if kinds & {ast.For, ast.While} or (
-        ast.Call in kinds and not (passed_on and _only_arranges(trees[found.main]))
-    ):
+    words = {word for tree in trees.values() for word in _names(tree)}
+    may_hold_one = any(word.lower() == "workload" or "torchgauge.studies" in word for word in words)
+    if found.main in trees and not may_hold_one and _does_work(trees[found.main]):
         raise no_workload(source)
 
 
-def _only_arranges(tree: ast.Module) -> bool:
-    """Whether all its calls come before its last import, as those that set `sys.path` do."""
-    last = max((each.lineno for each in tree.body if isinstance(each, ast.ImportFrom)), default=0)
-    return all(node.lineno < last for node in ast.walk(tree) if isinstance(node, ast.Call))
+def _names(tree: ast.Module) -> set[str]:
+    return {
+        str(getattr(node, field, "")) for node in ast.walk(tree) for field in ("id", "attr", "name", "module")
+    }
+
+
+def _does_work(tree: ast.Module) -> bool:
+    """As it is imported. Calls before its last import, such as those that set `sys.path`, do not count."""
+    names = _names(tree)
+    loops = any(isinstance(node, ast.For | ast.While) for node in ast.walk(tree)) or names & {"train", "fit"}
+    if "torchgauge" in names and not loops:  # a workload that lacks its decorator
+        return False
+    last = max(
+        (each.lineno for each in tree.body if isinstance(each, ast.Import | ast.ImportFrom)), default=0
+    )
+    running = (each for each in tree.body if not isinstance(each, ast.FunctionDef | ast.ClassDef))
+    return any(
+        isinstance(node, ast.For | ast.While) or (isinstance(node, ast.Call) and node.lineno >= last)
+        for each in running
+        for node in ast.walk(each)
+    )
 
 
 def _imported(path: Path, code: bytes, search: list[Path]) -> Iterator[Path]:
