@@ -84,3 +84,13 @@ def test_a_cache_of_made_up_values_is_not_written(captured, tmp_path):
             net(batch.cuda())
         """)
     assert not (tmp_path / "cache.pt").exists()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_only_loading_in_the_loop_is_priced(captured, workers):
+    log, _ = captured(f"""
+        net.cuda()
+        for (batch,) in DataLoader(TensorDataset(torch.randn(64, 8)), 4, num_workers={workers}):
+            net(batch.cuda())
+        """)
+    assert ("aten::stack" in {log.calls[event.call].name for event in log.events}) == (not workers)

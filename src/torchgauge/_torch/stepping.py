@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.data import DataLoader, dataloader
 
 from torchgauge._torch import compiler, profiler
@@ -110,16 +111,23 @@ def watch_loader_workers(fetching: Callable[[int, int, bool], None]) -> None:
     watch(dataloader._MultiProcessingDataLoaderIter, "_next_data", entering)
 
 
-def load_in_this_process() -> None:
-    """Data loaders start no workers and no pinning thread, and batches are what they would have been."""
+def dispatch_modes() -> list[Any]:
+    return _get_current_dispatch_mode_stack()
+
+
+def load_in_this_process(as_worker: Callable[[Callable[[], Any]], Any]) -> None:
+    """Data loaders start no workers and no pinning thread. `as_worker` runs what workers would have."""
 
     def iterator(loader: DataLoader[Any]) -> Any:
         given = vars(loader).copy()
         vars(loader).update(num_workers=0, timeout=0, pin_memory=False)
         try:
-            return dataloader._SingleProcessDataLoaderIter(loader)
+            batches: Any = dataloader._SingleProcessDataLoaderIter(loader)
         finally:
             vars(loader).update(given)
+        if loader.num_workers:
+            batches._next_data = functools.partial(as_worker, batches._next_data)
+        return batches
 
     DataLoader._get_iterator = iterator  # type: ignore[assignment, method-assign]
 

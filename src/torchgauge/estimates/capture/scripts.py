@@ -6,7 +6,7 @@ import mmap
 import os
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ import torch
 
 from torchgauge._torch import stepping
 from torchgauge._torch.fakes import unwatched
+from torchgauge.estimates.capture.operators import Operators
 from torchgauge.records.findings import Finding
 from torchgauge.workloads import Step
 from torchgauge.workloads.scripts.guarding import Guard
@@ -34,7 +35,7 @@ def lightly(case: Case) -> Iterator[None]:
     if not case.source.script:
         yield
         return
-    stepping.load_in_this_process()
+    stepping.load_in_this_process(_unlogged)
     load, save, unsaved = torch.load, torch.save, dict[str, Any]()
 
     @functools.wraps(save)
@@ -65,8 +66,16 @@ def lightly(case: Case) -> Iterator[None]:
 def about_script(step: Step) -> list[Finding]:
     if not isinstance(step.run, ScriptRun):
         return []
-    more = "Its first batches stand for all, and the time that loading them takes is left out."
+    more = "Its first batches stand for all. Reading files, and what a loader's workers do, is left out."
     return [step.run.facts().finding(more)]
+
+
+def _unlogged(fetch: Callable[[], Any]) -> Any:
+    with contextlib.ExitStack() as stack:
+        for mode in stepping.dispatch_modes():
+            if isinstance(mode, Operators):
+                stack.enter_context(mock.patch.object(mode, "position", None))
+        return fetch()
 
 
 def _mapped(filename: str, shared: bool = False, nbytes: int = 0) -> torch.UntypedStorage:
