@@ -75,7 +75,7 @@ _UNARY: tuple[Callable[..., Any], ...] = (
     lambda x: torch.fft.rfft(x.detach().float()),
 )
 _SPATIAL: tuple[Callable[..., Any], ...] = (
-    lambda x, w: functional.batch_norm(x, *[w.detach().float()] * 2, *[w.float()] * 2, training=True),
+    lambda x, w: functional.batch_norm(x, w.detach().float(), w.detach().float(), w.float(), w.float(), True),
     lambda x, w: functional.batch_norm(x.detach(), *[w.detach().float()] * 4),
     lambda x, w: functional.group_norm(x, 8, w, w),
     lambda x, w: functional.max_pool2d(x, 3, 2, 1),

@@ -60,7 +60,7 @@ def _eager(event: Event, call: Call, work: Work, launches: float) -> Counts:
         return {"view.inner" if inner else "view": 1}
     if call.place == "host":
         return {"local": work.tensors}
-    name = work.kind if work.kind in _OWN_COST else "operator"
+    name: str = work.kind if work.kind in _OWN_COST else "operator"
     if name == "operator" and work.in_place:
         name = "operator.in_place"
     counts: Counts = {"launch": max(0.0, launches - 1)}
