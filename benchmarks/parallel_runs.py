@@ -11,20 +11,24 @@ import csv
 import gzip
 import hashlib
 import importlib
+import itertools
 import multiprocessing
+import operator
 import os
 import pickle
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from msgspec.structs import replace
 
 import torchgauge as tg
 from torchgauge.estimates import devices
+from torchgauge.estimates.parallel import schedule
 from torchgauge.estimates.steps import PricedStep
 from torchgauge.estimates.summary import summarize
 from torchgauge.records.estimate import Estimate
@@ -95,8 +99,8 @@ def logs_of(table: str, row: Row, job: Job, options: argparse.Namespace) -> list
     return logs
 
 
-def step_s(logs: list[OpLog], row: Row, host_speed: float = 1.0, **job: Any) -> float:
-    device = devices.with_host_speed(_device(row), host_speed)
+def step_s(logs: list[OpLog], row: Row, **job: Any) -> float:
+    device = _device(row)
     times = [PricedStep(replace(log, job=replace(log.job, **job)), device).timeline().total_s for log in logs]
     if len(times) == 1:
         return times[0]
@@ -143,10 +147,24 @@ def foundry_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
 
 
 def foundry(options: argparse.Namespace) -> None:
-    columns = "group gpu gpus model seq_len micro_batch checkpointing"
-    errors = [(row, _compare(row, columns, step_s(log, row))) for row, log in foundry_logs(options)]
-    _report("llm-foundry", [error for _, error in errors])
-    _report("llm-foundry, up to 4,096 tokens", [error for row, error in errors if row["seq_len"] <= 4096])
+    """Hopper's sustained rate is fitted here, so each model size is priced with the best for the others.
+
+    The fit leaves out long sequences, whose time is mostly that of an attention kernel that torch lacks.
+    """
+    every, tried = foundry_logs(options), {}
+    for share in (*(each / 50 for each in range(27, 36)), 1.0):
+        with mock.patch.object(schedule, "FRICTIONS", schedule.FRICTIONS._replace(sustained=share)):
+            tried[share] = [step_s(logs, row) / float(row["step_s"]) - 1 for row, logs in every]
+    short = [row["seq_len"] <= 4096 for row, _ in every]
+    fitted = {share: list(map(operator.mul, errors, short)) for share, errors in tried.items()}
+    shares, _ = _each_left_out(fitted, [row["model"] for row, _ in every])
+    held_out = [tried[share][at] for at, share in enumerate(shares)]
+    for (row, _), error in zip(every, held_out, strict=True):
+        _compare(row, "group gpu gpus model seq_len micro_batch", float(row["step_s"]) * (1 + error))
+    print("sustained share:", sorted(set(shares)), "held out, and", schedule.FRICTIONS.sustained, "shipped")
+    for title, errors in (("llm-foundry", held_out), ("llm-foundry at the rates of a burst", tried[1.0])):
+        _report(title, errors)
+        _report(f"{title}, up to 4,096 tokens", list(itertools.compress(errors, short)))
 
 
 def vtrain_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
@@ -156,10 +174,16 @@ def vtrain_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
     return [(row, logs_of("vtrain", row, Job(row["gpus"], 8, 800), options)) for row in chosen]
 
 
-def _each_left_out(errors: dict[float, list[float]]) -> tuple[list[float], list[float]]:
-    """For each row, the setting that is best on all the other rows, and its error with that."""
-    rows = range(len(next(iter(errors.values()))))
-    best = [min(errors, key=lambda each: sum(map(abs, errors[each])) - abs(errors[each][at])) for at in rows]
+def _each_left_out(
+    errors: dict[float, list[float]], groups: Sequence[object]
+) -> tuple[list[float], list[float]]:
+    """For each row, the setting that is best on the rows of all other groups, and its error with that."""
+
+    def best_without(group: object) -> float:
+        others = [at for at, each in enumerate(groups) if each != group]
+        return min(errors, key=lambda setting: sum(abs(errors[setting][at]) for at in others))
+
+    best = list(map(best_without, groups))
     return best, [errors[each][at] for at, each in enumerate(best)]
 
 
@@ -168,11 +192,6 @@ def vtrain(options: argparse.Namespace) -> None:
     for group, title in (("single", "vTrain, one node"), ("multi", "vTrain, several nodes")):
         logs = [(row, log) for row, log in every if row["group"] == group]
         _report(title, [_compare(row, columns, step_s(log, row)) for row, log in logs])
-        speeds, errors = _each_left_out({
-            speed: [step_s(log, row, speed) / float(row["step_s"]) - 1 for row, log in logs]
-            for speed in (1.0, 0.7, 0.5, 0.4, 0.3)
-        })  # fmt: skip
-        _report(f"{title}, with the host's speed ({sorted(set(speeds))}) taken from the other rows", errors)
 
 
 def pollux_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
@@ -198,7 +217,7 @@ def pollux(options: argparse.Namespace) -> None:
                for row, log in logs]
         for gbps in (*(half / 2 for half in range(6, 21)), 50)
     }  # fmt: skip
-    rates, held_out = _each_left_out(errors)
+    rates, held_out = _each_left_out(errors, range(len(logs)))
     for (row, _), error in zip(logs, held_out, strict=True):
         _compare(row, "gpus nodes micro_batch", float(row["step_s"]) * (1 + error))
     _report(f"Pollux, with the network ({sorted(set(rates))} Gbps) taken from the other rows", held_out)

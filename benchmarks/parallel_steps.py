@@ -139,26 +139,35 @@ class _Summed(torch.autograd.Function):
         return gradient, None, None
 
 
+def _softmax_dropout(scores):
+    return functional.dropout(scores.softmax(-1), 0.1)
+
+
+def _dropout_add(x, change):
+    return x + functional.dropout(change, 0.1)
+
+
 class _MegatronBlock(nn.Module):
     def __init__(self, width, heads, group):
         super().__init__()
         self.group, self.heads, share = group, heads // group.size(), width // group.size()
+        self.softmax, self.add = torch.compile(_softmax_dropout), torch.compile(_dropout_add)
         self.first, self.second = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * share), nn.Linear(share, width)
         self.up, self.down = nn.Linear(width, 4 * share), nn.Linear(4 * share, width)
 
     def forward(self, x):
-        """`x` is sequence first. Megatron's fused kernel scales and masks as it takes the softmax."""
+        """`x` is sequence first. The compiled functions stand for Megatron's fused kernels."""
         mixed = self.qkv(_Summed.apply(self.first(x), self.group, False))
         query, key, value = mixed.view(len(x), x.shape[1] * self.heads, -1).transpose(0, 1).chunk(3, 2)
-        weights = functional.dropout(torch.bmm(query, key.transpose(1, 2)).softmax(-1), 0.1)
+        weights = self.softmax(torch.bmm(query, key.transpose(1, 2)))
         x = self._add(x, self.out(torch.bmm(weights, value).transpose(0, 1).reshape(*x.shape[:2], -1)))
         return self._add(
             x, self.down(functional.gelu(self.up(_Summed.apply(self.second(x), self.group, False))))
         )
 
     def _add(self, x, partial):
-        return x + functional.dropout(_Summed.apply(partial, self.group, True), 0.1)
+        return self.add(x, _Summed.apply(partial, self.group, True))
 
 
 def vtrain(row):

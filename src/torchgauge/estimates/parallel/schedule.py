@@ -10,6 +10,8 @@ import numpy
 
 from torchgauge.estimates.parallel.collectives import collective_of, collective_seconds, links_for
 from torchgauge.estimates.queueing import QUEUE_DEPTH
+from torchgauge.estimates.timing import kernel_seconds
+from torchgauge.operators.formulas import work_of
 from torchgauge.records.device import Device
 from torchgauge.records.oplog import PARALLEL_ROLES, Call, Event, OpLog
 
@@ -30,6 +32,8 @@ class Frictions(NamedTuple):
     Attributes:
         contention: How much longer a kernel takes while a collective holds some of the GPU's units.
         straggling: How much slower the slowest GPU is, for each doubling of the nodes.
+        sustained: The share of its peak rate in half precision that a Hopper GPU keeps up for hours.
+            Its kernels were measured in bursts, and published jobs are slower, probably for lack of power.
         collective_s: The host's time to issue a collective.
         fsdp_s: Likewise for FSDP's bookkeeping around each of its collectives.
         subclass_s: Likewise for unwrapping an operator's DTensors.
@@ -37,6 +41,7 @@ class Frictions(NamedTuple):
 
     contention: float = 0.15
     straggling: float = 0.01
+    sustained: float = 0.6
     collective_s: float = 60e-6
     fsdp_s: float = 700e-6
     subclass_s: float = 65e-6
@@ -95,8 +100,14 @@ def schedule(
     assert log.job
     times = {at: seconds * link_factor for at, seconds in collective_times(log, device).items()}
     pace = 1 + FRICTIONS.straggling * math.log2(log.job.nodes)
+    throttled = [_throttled_s(call, device) for call in log.calls]
     demands = [
-        (issue + _host_seconds(log, event, times) * host_factor, busy * pace, launches, waits)
+        (
+            issue + _host_seconds(log, event, times) * host_factor,
+            (busy + throttled[event.call]) * pace,
+            launches,
+            waits,
+        )
         for event, (issue, busy, launches, waits) in zip(log.events, demands, strict=True)
     ]
     streams = _Streams(log, times)
@@ -121,6 +132,15 @@ def busy_until(spans: Spans, moments: numpy.ndarray) -> numpy.ndarray:
             edges += [start, end]
             totals += [totals[-1], totals[-1] + end - start]
     return numpy.asarray(numpy.interp(moments, edges, totals))
+
+
+def _throttled_s(call: Call, device: Device) -> float:
+    """How much longer the call takes in a long job than in a burst."""
+    work = work_of(call) if device.architecture == "hopper" and call.place == "device" else None
+    if not (work and work.matrix_flops and work.dtype in ("float16", "bfloat16")):
+        return 0.0
+    rate = FRICTIONS.sustained * (device.peak_flops_per_s(work.dtype) or math.inf)
+    return max(0.0, work.executed_flops / rate - kernel_seconds(work, device))
 
 
 def _host_seconds(log: OpLog, event: Event, times: dict[int, float]) -> float:
