@@ -82,7 +82,8 @@ class Schedule:
 
 
 def communicates(log: OpLog) -> bool:
-    return bool(log.job) and any(map(collective_of, log.calls))
+    """Whether the log is a rank's. A job of one rank counts, so that the rows of a plan are priced alike."""
+    return bool(log.job and log.events)
 
 
 def collective_times(log: OpLog, device: Device) -> dict[int, float]:
