@@ -1,7 +1,9 @@
 """One rank of a job: what its capture logs, and what the estimate makes of it."""
 
+import importlib
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -307,6 +309,22 @@ def test_parallel_keeps_tied_weights_together_and_allows_unused_ones():
     tied = MODEL_BYTES - 16 * WIDTH * WIDTH
     for strategy, name in (("fsdp", "reduce_scatter"), ("ddp", "all_reduce")):
         assert traffic(estimated(setup, 8, parallel=strategy))[name, 8, 1] == pytest.approx(tied, rel=0.001)
+
+
+def test_the_memory_of_a_rank_is_what_an_h200_held(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    row = {"model": "gpt2", "batch": 8, "size": 512, "parallel": "fsdp", "ranks": 4, "checkpoint": "False"}
+    memory = importlib.import_module("parallel_steps").memory
+    result = priced(logged(lambda: memory(row), Job(4)), "h200-sxm")
+    assert result.peak_bytes == pytest.approx(5_410_469_888, rel=0.03)
+    assert result.reserved_bytes == pytest.approx(6_780_092_416, rel=0.06)
+
+
+def test_a_long_job_slows_only_hoppers_products():
+    log = logged(lambda: training(model().cuda()), Job(1))
+    for device, low, high in (("h100-sxm", 1.05, 1.4), ("a100-sxm-80", 0.999, 1.001)):
+        assert low < priced(log, device).step_s / priced(replace(log, job=None), device).step_s < high
 
 
 def pipeline():

@@ -59,9 +59,8 @@ def fake_groups(
 
     def new_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(new).bind(*args, **kwargs).arguments
-        return new(
-            **given | {"backend": distributed.Backend("fake"), "backend_options": None, "device_id": None}
-        )
+        given.update(backend=distributed.Backend("fake"), backend_options=None, device_id=None)
+        return new(**given)
 
     @functools.wraps(mesh)
     def init_device_mesh(device_type: str, mesh_shape: tuple[int, ...], **options: Any) -> Any:
@@ -116,7 +115,7 @@ def unboxed(group: Any) -> Any:
 
 
 def is_sum(reduction: Any) -> bool:
-    return bool(_CALL_METHOD(reduction._get_method("op")) == int(distributed.ReduceOp.SUM))
+    return bool(_CALL_METHOD(reduction._get_method("op")) == distributed.ReduceOp.SUM.value)
 
 
 def finished(operator: Operator, outputs: Any, results: Sequence[torch.Tensor]) -> Any:
@@ -151,7 +150,7 @@ def around_callbacks(wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]
 @contextlib.contextmanager
 def resizing_in_name_only(resized: Callable[[torch.UntypedStorage, int], None]) -> Iterator[None]:
     """Let a storage report another size and keep its address space. FSDP frees what it gathered this way."""
-    base = torch._C.StorageBase
+    base: Any = torch._C.StorageBase
 
     def nbytes(storage: Any) -> int:
         return int(vars(storage).get("pretended_bytes", base.nbytes(storage)))

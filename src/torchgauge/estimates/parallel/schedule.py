@@ -81,11 +81,6 @@ class Schedule:
         return math.fsum(self.seconds)
 
 
-def communicates(log: OpLog) -> bool:
-    """Whether the log is a rank's. A job of one rank counts, so that the rows of a plan are priced alike."""
-    return bool(log.job and log.events)
-
-
 def collective_times(log: OpLog, device: Device) -> dict[int, float]:
     """The seconds of each collective, by the index of its call."""
     assert log.job and log.job.ranks
