@@ -7,7 +7,6 @@ TORCHGAUGE_LOGS to keep the captures, which take far longer than the fits.
 import statistics
 
 import numpy
-from estimate_spans import save_span
 from fit_gpus import Fit, options_parser
 from msgspec.structs import replace
 
@@ -71,17 +70,6 @@ def show(title, results):
         print(f"{title}: intervals for {host} cover {statistics.mean(inside):.0%}; high / low {width:.2f}")
 
 
-def save_spans(results):
-    """The host's span is from steps that it holds back, and generated kernels' from compiled steps."""
-    waiting = [(row, result) for row, result, _ in results if row.kernel_ms < 0.6 * row.measured_ms]
-    save_span("gpu.host", [row.measured_ms / 1e3 / result.step_s for row, result in waiting])
-    if compiled := [(row, result) for row, result, _ in results if row.mode != "eager"]:
-        # Generated kernels take about a third of such a step, and are held to blame for half of its error.
-        save_span(
-            "gpu.generated", [(row.kernel_ms / 1e3 / result.device_s) ** 1.5 for row, result in compiled]
-        )
-
-
 def report(results, each_row=False):
     if each_row:
         print(f"{'Estimate / measurement':<72}" + "".join(f"{name:>16}" for name in RATIOS))
@@ -99,12 +87,8 @@ def report(results, each_row=False):
 def main():
     parser = options_parser(__doc__)
     parser.add_argument("--rows", action="store_true", help="also print every step")
-    parser.add_argument("--save", action="store_true", help="make these errors the intervals of estimates")
     options = parser.parse_args()
-    results = held_out(Fit(options.reuse))
-    report(results, options.rows)
-    if options.save:
-        save_spans(results)
+    report(held_out(Fit(options.reuse)), options.rows)
 
 
 if __name__ == "__main__":

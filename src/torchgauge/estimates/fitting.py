@@ -142,7 +142,8 @@ class OverlappedFit:
 
     def _scales(self, weights: numpy.ndarray) -> numpy.ndarray:
         """Roughly how far each effect can move. The solver converges much sooner in these units."""
-        shares = self._totals @ sum(self._amounts).multiply(self._priors).tocsr()
+        compute, memory, serial = self._amounts
+        shares = self._totals @ (compute + memory + serial).multiply(self._priors).tocsr()
         shares = shares.multiply(1 / (shares.sum(1)[:, None] + 1e-15)).tocsr() @ self._sharing
         return numpy.asarray((1 + shares.power(2).T @ weights / _HUBER**2 / 8) ** -0.5)
 

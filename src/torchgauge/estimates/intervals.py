@@ -14,9 +14,12 @@ Span = tuple[float, float]
 
 # A second Xeon server took up to 2.1 times as long as the built-in host. We assume that a fast one halves it.
 _ANY_HOST: Span = (0.5, 2.3)
+# These two were chosen, and `benchmarks/estimate_h100.py` checks how many steps they cover.
+_KNOWN_HOST: Span = (0.8, 1.25)
+_GENERATED: Span = (0.75, 1.3)
 # Nothing validates this, so it is wide by choice.
 _UNPRICED: Span = (0.7, 4.0)
-_TIERS: tuple[str, ...] = ("gpu.models", "gpu.operators", "gpu.none")
+_TIERS = ("gpu.models", "gpu.operators", "gpu.none")
 
 
 @functools.cache
@@ -53,13 +56,12 @@ def interval(step: PricedStep, step_s: float) -> Span:
             return spans["cpu.model"]
         # Less evidence never earns a narrower span, whatever a small sample of errors says.
         tiers = _TIERS[: _TIERS.index(evidence_for(step.log.calls[at], work, step.device)) + 1]
-        if work.style == "generated":
-            tiers = (*tiers, "gpu.generated")
-        return min(spans[tier][0] for tier in tiers), max(spans[tier][1] for tier in tiers)
+        ends = [spans[tier] for tier in tiers] + [_GENERATED] * (work.style == "generated")
+        return min(low for low, _ in ends), max(high for _, high in ends)
 
     by_call = [span(at) for at in range(len(step.works))]
     if gpu:
-        host = _ANY_HOST if step.device.host_speed is None else spans["gpu.host"]
+        host = _ANY_HOST if step.device.host_speed is None else _KNOWN_HOST
     else:
         host = spans["cpu.operators" if step.measured else "cpu.model"]
     low = step.timeline(lambda at: by_call[at][0], host[0]).total_s
