@@ -33,7 +33,7 @@ NEEDED = [
     "rich",
     "scipy",
 ]
-SHARED_S, TOTAL_S = 400, 570
+SHARED_S, TOTAL_S = 270, 570
 QUICK = ["--rounds", "2", "--budget", "0.1", "--warmup", "0", "--max-warmup", "0.3"]
 
 
@@ -84,6 +84,7 @@ def main():
     alone = [
         gauge("timed-gpt", "bench", "gpt", "--preset", "full", "--rounds", "3", *device),
         gauge("profile", "profile", "gpt", *device),
+        gauge("tune", "tune", "gpt", "--preset", "full", "--time", "120", *device),
         gauge("calibrate", "calibrate", *device),
         gauge("estimate", "estimate", "gpt", "--preset", "full", "--check", *device),
     ]
