@@ -23,7 +23,7 @@ MAY_IMPORT_TORCH = {
     "measure.checks.parameters", "measure.checks.precision", "measure.checks.rewinding",
     "measure.checks.scores", "measure.checks.snapshots", "measure.checks.summaries",
     "measure.checks.watching", "measure.checks.witness",
-    "workers.ranks", "workers.elastic", "estimates.parallel.pretence", "tuning.watching",
+    "estimates.compiled", "workers.ranks", "workers.elastic", "estimates.parallel.pretence", "tuning.watching",
     "workloads.scripts.running", "workloads.scripts.finding", "workloads.scripts.guarding",
     "operators.naming", "workers.imports", "workers.machine", "workloads.cases", "workloads.transforming",
 }  # fmt: skip
