@@ -101,7 +101,7 @@ def python_blocks(text):
 
 
 def runs_here(code):
-    if "bench models" in code and not find_spec("timm"):
+    if ("bench models" in code or "chat.py" in code) and not find_spec("timm"):
         return False
     return not any(re.search(pattern, code) for pattern in NOT_RUN)
 
