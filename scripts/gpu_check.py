@@ -85,6 +85,7 @@ def main():
         gauge("timed-gpt", "bench", "gpt", "--preset", "full", "--rounds", "3", *device),
         gauge("profile", "profile", "gpt", *device),
         gauge("tune", "tune", "gpt", "--preset", "full", "--time", "120", *device),
+        ("ragged", ["benchmarks.ragged_gpu", "measured"]),
         gauge("calibrate", "calibrate", *device),
         gauge("estimate", "estimate", "gpt", "--preset", "full", "--check", *device),
     ]
