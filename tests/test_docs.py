@@ -31,7 +31,6 @@ NOT_RUN = {
     r"--device cuda": "needs a GPU",
     r"^make gpu-check": "needs a GPU",
     r"--refs ": "needs a git repository",
-    r"^torchrun ": "needs a script for several ranks",
     r"SLURMCluster": "needs Slurm",
     r"^(make test|\.ci/run)": "would run these tests again",
     r"^make lint": "CI runs it beside these tests",

@@ -18,8 +18,6 @@ from torchgauge.records import transforms as kinds
 from torchgauge.records.transforms import Place, Transform
 from torchgauge.workloads import recipes
 
-Run = Callable[[], Any]
-
 
 def install(transforms: Sequence[Transform]) -> None:
     """Before the setup: what can only be chosen as a loader is made."""
@@ -44,7 +42,7 @@ def install(transforms: Sequence[Transform]) -> None:
     DataLoader.__init__ = changed  # type: ignore[method-assign]
 
 
-def apply(transforms: Sequence[Transform], device: torch.device, run: Run) -> Run:
+def apply(transforms: Sequence[Transform], device: torch.device, run: Callable[[], Any]) -> Callable[[], Any]:
     """After the setup. Gives what to call in place of `run`.
 
     A worker holds one case, so every living model and optimizer is that case's.
