@@ -2,7 +2,8 @@
 
 The two take turns, each run in a new interpreter, after one run of each that fills Inductor's cache. A point
 lasts from its first progress report to its result. The whole call adds importing torch and listing the cases.
-A second table has the accuracy of both checkouts' verdicts on the eager variants. Run it with nothing else running.
+A second table has the accuracy of both checkouts' verdicts on the eager variants.
+Run it with nothing else running.
 """
 
 import argparse

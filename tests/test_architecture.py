@@ -16,16 +16,18 @@ PACKAGE = Path(torchgauge.__file__).parent
 MAY_IMPORT_TORCH = {
     "_torch", "modes", "ragged", "studies",
     "api.compare", "api.profiling",
-    "estimates.calibration", "estimates.calibration_probes", "estimates.capture", "estimates.replay",
+    "estimates.calibration", "estimates.calibration_probes", "estimates.capture", "estimates.compiled",
+    "estimates.parallel.pretence", "estimates.replay",
     "explain.recording",
     "measure.device_peak", "measure.peak_memory", "measure.reference", "measure.resources",
     "measure.steadying", "measure.timing",
     "measure.checks.parameters", "measure.checks.precision", "measure.checks.rewinding",
     "measure.checks.scores", "measure.checks.snapshots", "measure.checks.summaries",
     "measure.checks.watching", "measure.checks.witness",
-    "estimates.compiled", "workers.ranks", "workers.elastic", "estimates.parallel.pretence", "tuning.watching",
-    "workloads.scripts.running", "workloads.scripts.finding", "workloads.scripts.guarding",
-    "operators.naming", "workers.imports", "workers.machine", "workloads.cases", "workloads.transforming",
+    "operators.naming", "tuning.watching",
+    "workers.elastic", "workers.imports", "workers.machine", "workers.ranks",
+    "workloads.cases", "workloads.transforming",
+    "workloads.scripts.finding", "workloads.scripts.guarding", "workloads.scripts.running",
 }  # fmt: skip
 BRING_TORCH = {"torch", "torchvision", "timm", "transformers"}
 

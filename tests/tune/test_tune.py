@@ -89,7 +89,8 @@ def test_models_blocks_and_optimizers_are_found_by_watching(write_workload):
         @tg.workload
         def work():
             stage = lambda: nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU()) for _ in range(2)))
-            painter, critic, unused = nn.Sequential(stage(), stage()), nn.Sequential(nn.Linear(24, 1)), stage()
+            painter, unused = nn.Sequential(stage(), stage()), stage()
+            critic = nn.Sequential(nn.Linear(24, 1))
             adam, loss = torch.optim.Adam(painter.parameters()), nn.MSELoss()
             def step():
                 scores = critic(painter(torch.ones(8, 8, 32, 32)))

@@ -61,7 +61,8 @@ def _pilot(stage: Stage, variant: int, options: Options, most: float) -> Pilot:
             snapshots.append(timer.snapshot(stage.folder))
         facts, precisions = timer.facts(), timer.precisions()
         differentiates, has_optimizer = timer.training()
-        reach = facts.script and course.scout(timer, facts.script, snapshots[-1].call, start_s, options)
+        script = facts.script
+        reach = course.scout(timer, script, snapshots[-1].call, start_s, options) if script else None
         spared_s = stage.learn_from(runner)
 
     recent = series[-_window(series) :]

@@ -60,11 +60,11 @@ class Search:
             self._climb([change], moves)
         # Graphs can pay where compiling alone does not, since they remove the host's work.
         ran = [each for each in moves.compilers if not self._has_fault(each)]
-        chosen = next((each for each in self.best.transforms if isinstance(each, kinds.Compiling)), None)
+        chosen = [each for each in self.best.transforms if isinstance(each, kinds.Compiling)]
+        whole = [each for each in ran if not any(place.parts for place in each.places)]
         for mode in moves.modes:
-            whole = [each for each in ran if not any(place.parts for place in each.places)]
-            bases = whole[:1] or [chosen] if mode == "reduce-overhead" else [chosen]
-            self._climb([replace(each, mode=mode) for each in bases if each], moves)
+            bases = (whole[:1] or chosen) if mode == "reduce-overhead" else chosen
+            self._climb([replace(each, mode=mode) for each in bases], moves)
         if not self._uses(kinds.Compiling):
             return
         for kind in filter(self._uses, _COMPILER_CHANGES):
