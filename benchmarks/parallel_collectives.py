@@ -16,7 +16,13 @@ import numpy
 from scipy.optimize import least_squares, nnls
 
 from torchgauge.estimates.parallel import collectives
-from torchgauge.estimates.parallel.collectives import Collective, Crossing, Curve, Curves, collective_seconds
+from torchgauge.estimates.parallel.collectives import (
+    Collective,
+    Crossing,
+    Curve,
+    FittedCurves,
+    collective_seconds,
+)
 from torchgauge.records.links import Links, bus_factor, links_of, links_with
 
 LARGE = 2**20
@@ -76,8 +82,8 @@ def _links(gpu: str, gbps: float | None = None) -> Links:
     return links_with(links_of(gpu), gbps=gbps)
 
 
-def fit(measured: dict[tuple[str, str, int, int], list[Point]]) -> Curves:
-    curves = Curves({family: {} for family in _FAMILIES}, Crossing(0, 0, 0))
+def fit(measured: dict[tuple[str, str, int, int], list[Point]]) -> FittedCurves:
+    curves = FittedCurves({family: {} for family in _FAMILIES}, Crossing(0, 0, 0))
     for (system, operation, ranks, _), points in measured.items():
         for family, (source, gpu) in _FAMILIES.items():
             # With other counts, the time on V100s depends on which of the GPUs were picked.
@@ -100,7 +106,7 @@ def fit(measured: dict[tuple[str, str, int, int], list[Point]]) -> Curves:
 
 
 def errors(
-    measured: dict[tuple[str, str, int, int], list[Point]], curves: Curves
+    measured: dict[tuple[str, str, int, int], list[Point]], curves: FittedCurves
 ) -> dict[str, tuple[list, list]]:
     """By system, the held-out errors of curves fitted to that system, and of those that ship."""
     known = {source: (gpu, None) for source, gpu in (*_FAMILIES.values(), *_OTHERS.items())}

@@ -118,6 +118,12 @@ def test_a_slow_network_is_exposed_and_the_timeline_shows_it(ddp_log):
     assert overlap.exposed[0] == 0
 
 
+def test_waits_that_a_slow_host_would_cause_anyway_are_the_hosts(ddp_log):
+    result = priced(ddp_log, host_speed=0.01, network_gbps=40)
+    assert result.exposed_communication_s < result.communication_s / 2
+    assert "communication" not in {result.bound, *(row.bound for row in result.operators)}
+
+
 def test_no_sync_leaves_only_the_last_pass_to_reduce():
     def setup():
         net = ddp()

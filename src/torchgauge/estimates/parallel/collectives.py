@@ -60,7 +60,7 @@ class Crossing(NamedTuple):
     filled_s: float
 
 
-class Curves(msgspec.Struct):
+class FittedCurves(msgspec.Struct):
     """What `benchmarks/parallel_collectives.py` fits. `inside` is by system, operation and ranks."""
 
     inside: dict[str, dict[str, dict[int, Curve]]]
@@ -68,15 +68,19 @@ class Curves(msgspec.Struct):
 
 
 @functools.cache
-def shipped_curves() -> Curves:
-    return msgspec.json.decode(resources.files(__package__).joinpath("curves.json").read_bytes(), type=Curves)
+def shipped_curves() -> FittedCurves:
+    return msgspec.json.decode(
+        resources.files(__package__).joinpath("curves.json").read_bytes(), type=FittedCurves
+    )
 
 
 def links_for(device: Device, job: Job) -> Links:
     return links_with(device.links or links_of(device.name), gbps=job.network_gbps)
 
 
-def collective_seconds(call: Collective, links: Links, per_node: int, curves: Curves | None = None) -> float:
+def collective_seconds(
+    call: Collective, links: Links, per_node: int, curves: FittedCurves | None = None
+) -> float:
     """The time from the moment at which every rank has arrived."""
     curves, (operation, size, ranks, nodes, local, _) = curves or shipped_curves(), call
     inside_s = 0.0
@@ -106,7 +110,7 @@ def _network_factor(call: Collective, links: Links) -> float:
     return bus_factor(call.operation, call.nodes if tree else call.ranks)
 
 
-def _curve(curves: Curves, links: Links, operation: str, ranks: int) -> Curve:
+def _curve(curves: FittedCurves, links: Links, operation: str, ranks: int) -> Curve:
     """Between the measured counts of ranks, a blend. Past the largest, only the latency grows."""
     system = curves.inside.get(links.like) or curves.inside["a100" if links.kind == "nvlink" else "pcie"]
     by_ranks = system.get(operation) or system.get("all_gather") or system["all_reduce"]

@@ -40,6 +40,7 @@ def with_communication(step: PricedStep, result: Estimate) -> Estimate:
         total_s = math.fsum(times.get(event.call, 0.0) * event.weight for event in step.log.events)
         exposed_s = min(total_s, max(0.0, played.total_s - _played(step, 0.0).total_s))
         cost.collectives, cost.overlap = _rows(step.log, times, played, exposed_s), _overlap(played)
+        _blame_host(result, exposed_s)
         known = links.measured and links.kind == "nvlink" and job.nodes == 1
         spread = _KNOWN_SPREAD if known else _UNKNOWN_SPREAD
         result.communication_s, result.exposed_communication_s = total_s, exposed_s
@@ -58,6 +59,15 @@ def _played(step: PricedStep, link_factor: float = 1.0) -> Schedule:
         )
     ]
     return schedule(step.log, step.device, demands, host_factor, link_factor)
+
+
+def _blame_host(result: Estimate, exposed_s: float) -> None:
+    """A GPU may wait for collectives in time that it would otherwise spend waiting for the host."""
+    rows = [row for row in result.operators if row.bound == "communication"]
+    if 2 * exposed_s < sum(row.total_s for row in rows):
+        for row in rows:
+            row.bound = "host"
+        result.bound = "host" if result.bound == "communication" else result.bound
 
 
 def _replicas(log: OpLog, ranks: int) -> int:
