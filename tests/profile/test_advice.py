@@ -192,6 +192,11 @@ def test_what_only_looks_like_padding(name, values):
     assert lengths is None or lengths.share < 0.2
 
 
+def test_labels_do_not_speak_for_the_tokens_of_their_shape():
+    tags = np.where(np.arange(32)[:, None] < 6, np.arange(256).reshape(32, 8), -100)
+    assert padding.lengths_of("tags", tags) is None
+
+
 def test_changing_shapes_recompile(profile_target, write_workload):
     path = write_workload("""
         import itertools

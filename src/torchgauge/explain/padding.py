@@ -44,9 +44,11 @@ def lengths_of(name: str, values: NDArray[Any]) -> Lengths | None:
         found = [_lengths(real, 1), _lengths(real[:, ::-1], 1) if "_mask" in name else None]
     elif values.dtype.kind == "f":
         found = [_lengths(values != 0, 1)]
+    elif values.min() < 0:  # labels, with the positions to ignore
+        return None
     else:
         views = [(values, 1), (values[:, ::-1], 1), (values.T, 0)]
-        found = [_lengths(view != pad, axis) for view, axis in views if (pad := _commonest(view[:, -1])) >= 0]
+        found = [_lengths(view != _commonest(view[:, -1]), axis) for view, axis in views]
     return _most_padded(found)
 
 
