@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import planning, storage, tiles
+from .. import planning, storage, strips, tiles
 from ..arguments import count_items, leaves, per_item
 from ..batch import Ragged, from_dense, from_rows, wrap
 from ..buckets import by_bucket
@@ -34,6 +34,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _STACKED_ELEMENTS = {"cpu": 8_192}
 _STACKED_ELEMENTS_ELSEWHERE = 1 << 20
 _WIDE_KERNEL = 49
+_ONEDNN_ELEMENTS = 20_480  # For a larger image the loop too gets oneDNN.
 _MANY_PIXELS = 512  # Enough for one item's product with a weight to run at full speed.
 
 
@@ -76,6 +77,11 @@ def _is_narrow(x: Ragged, outputs: int) -> bool:
     channels = x.shape[1]
     few = channels < FEW_CHANNELS and outputs < FEW_CHANNELS and not planning.is_accelerator(x.device)
     return bool(few and x.ragged_dims and x.numel() >= storage.PLANE * channels * x._data.n)
+
+
+def _takes_strips(x: Ragged, outputs: int, *others: Any) -> bool:
+    tracked = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in (x, *others))
+    return x.dim() == 4 and _is_narrow(x, outputs) and not tracked
 
 
 def _as_in_loop(x: Ragged, op: Callable[[Tensor], Tensor]) -> Ragged:
@@ -160,6 +166,20 @@ def _convolution(
     if not x.ragged_dims:
         return from_dense(func(x.to_dense(), weight, bias, stride, padding, dilation, groups), 0, x._data.n)
     kernel = weight.shape[2:]
+    if _takes_strips(x, len(weight), weight, bias) and groups == 1 and not isinstance(padding, str):
+        settings = kernel, stride, padding, dilation
+        counts = _window_counts(x, *settings)
+        # On a small plain kernel the loop's own call is the fastest.
+        dilated = max(_per_axis(dilation, 2)) > 1 and x.numel() <= _ONEDNN_ELEMENTS * x._data.n
+        if counts and min(_per_axis(padding, 2)) >= 0 and (dilated or kernel.numel() >= _WIDE_KERNEL):
+            stored = _as_stored(weight, x)
+            return strips.by_strip(
+                lambda strip: func(strip, stored, bias, stride, 0, dilation),
+                x,
+                _axes(x, *settings),
+                counts,
+                0,
+            )
     # With channels last, oneDNN is also slower on wide kernels, where a copy of the input hardly counts.
     wide = x.is_cpu and groups == 1 and kernel.numel() >= _WIDE_KERNEL and weight.shape[1] >= FEW_CHANNELS
     if (wide and has_large_items(x)) or (_is_narrow(x, len(weight)) and kernel.numel() > 1):
@@ -268,6 +288,10 @@ def _max_pool(
     sizes = _window_counts(x, *settings, ceil=ceil_mode) if is_shared(settings) else None
     if sizes is None or not x.dtype.is_floating_point:
         return _by_equal_size(func, x, *settings, ceil_mode)
+    if _takes_strips(x, x.shape[1]) and not ceil_mode:
+        axes = _axes(x, *settings)
+        if all(0 <= 2 * axis.padding <= axis.kernel and min(axis.kernel, axis.dilation) > 0 for axis in axes):
+            return strips.by_strip(lambda strip: strips.window_maxima(strip, axes), x, axes, sizes, -math.inf)
     return _pooled(
         x,
         lambda block, *moves: func(block, kernel_size, *moves, dilation, ceil_mode),
