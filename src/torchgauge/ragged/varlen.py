@@ -19,6 +19,8 @@ RowKernel = Literal["flash", "efficient"]
 
 _HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8  # In elements. Both kernels read 16 bytes at a time.
+# A block past an item's end returns at once. Up to here there are few of them, so the rungs can be far apart.
+_LOW_BOUNDS = (64, 256, 1024)
 
 
 def capability(device: torch.device) -> tuple[int, int] | None:
@@ -71,7 +73,8 @@ def _offsets(device: torch.device, lengths: tuple[int, ...]) -> Tensor:
 
 def bound(lengths: Sequence[int]) -> int:
     """What the kernels get for the longest length. It only sizes their grid, and may not exceed the rows."""
-    return min(rung(max(lengths)), sum(lengths))
+    longest = max(lengths)
+    return min(next((side for side in _LOW_BOUNDS if longest <= side), rung(longest)), sum(lengths))
 
 
 def attend(
