@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import torchgauge as tg
-from torchgauge.ragged import Ragged, layouts, ragged_slices
+from torchgauge.ragged import Ragged, layouts
 from torchgauge.units import seconds, size
 
 STUDIES = "torchgauge.studies"
@@ -126,8 +126,7 @@ def language(way, model):
 
     def run():
         if way == "ragged":
-            with ragged_slices():
-                return list(network(input_ids=Ragged(texts)).last_hidden_state)
+            return list(network(input_ids=Ragged(texts)).last_hidden_state)
         order, size = sorted(range(32), key=lengths.__getitem__), 8 if way == "sorted" else 32
         states = {
             at: out for start in range(0, 32, size) for at, out in padded(order[start : start + size]).items()
@@ -170,8 +169,11 @@ def over(result, other):
     """How many times as fast one variant is as another. Only a ratio to the baseline has an interval."""
     if result.status != "ok" or other.status != "ok":
         return "failed"
-    speeds = [each.speedup.value if each.speedup else 1 for each in (result, other)]
-    return f"{speeds[0] / speeds[1]:.2f}" if other.speedup else ratio(result)
+    if other.verdict == "baseline" and result.speedup:
+        return ratio(result)
+    if result.speedup and other.speedup:
+        return f"{result.speedup.value / other.speedup.value:.2f}"
+    return f"{other.median_s / result.median_s:.2f} (of the medians)"
 
 
 def loop_table(rounds):

@@ -14,7 +14,7 @@ from transformers import (
     set_seed,
 )
 
-from torchgauge.ragged import TokenCollator, fallbacks, ragged_slices
+from torchgauge.ragged import TokenCollator, fallbacks
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 set_seed(0)
@@ -39,7 +39,7 @@ with tempfile.TemporaryDirectory() as folder:
         folder, num_train_epochs=1, learning_rate=2e-4, save_strategy="no", report_to=[]
     )
     trainer = Trainer(model, arguments, TokenCollator(), samples[20:], samples[:20], compute_metrics=accuracy)
-    with ragged_slices(), fallbacks() as slow:  # BERT cuts its table of positions to each text's length.
+    with fallbacks() as slow:
         trainer.train()
         score = trainer.evaluate()["eval_accuracy"]
 sys.stdout.write(f"accuracy {score:.2f}, with {slow.total()} operations run item by item\n")

@@ -1,11 +1,13 @@
 """From a tokenizer's lists, through unmodified language models, to `Trainer`."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from torchgauge.ragged import Ragged, RaggedError, TokenCollator, fallbacks, ragged_slices
+from torchgauge.ragged import Ragged, RaggedError, TokenCollator, fallbacks
 
 IDS = [[5, 7, 2, 9, 4], [3, 8, 8, 6, 2, 11, 12, 5, 9], [4, 13, 6]]
 MODELS = ["bert", "roberta", "gpt2", "llama", "qwen2", "qwen3"]
@@ -36,7 +38,7 @@ def test_lists_of_numbers_and_arrays_are_items():
 @pytest.mark.parametrize("name", MODELS)
 def test_no_operation_runs_item_by_item(matches_loop, name, cache):
     model = tiny(name, use_cache=cache)
-    with ragged_slices(), fallbacks() as slow:
+    with fallbacks() as slow:
         matches_loop(
             lambda ids: model(input_ids=ids).last_hidden_state,
             list(map(torch.tensor, IDS)),
@@ -45,6 +47,34 @@ def test_no_operation_runs_item_by_item(matches_loop, name, cache):
         )
         model(input_ids=Ragged(IDS), attention_mask=Ragged([[1] * len(ids) for ids in IDS]))
     assert not slow
+
+
+@pytest.mark.parametrize("ids", [[[5], *IDS], [[5, 6], [7, 8]]])
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
+def test_one_token_and_equal_lengths(matches_loop, name, ids):
+    model = tiny(name)
+    with fallbacks() as slow:
+        matches_loop(
+            lambda x: model(x).last_hidden_state,
+            list(map(torch.tensor, ids)),
+            parameters=list(model.parameters()),
+            tolerance=1e-5,
+        )
+    assert not slow
+
+
+def test_texts_on_both_sides_of_a_sliding_window(matches_loop):
+    model = tiny("mistral", sliding_window=4, num_key_value_heads=2, head_dim=4)
+    ids, parameters = list(map(torch.tensor, [[5], *IDS])), list(model.parameters())
+    matches_loop(lambda x: model(x).last_hidden_state, ids, parameters=parameters, tolerance=1e-5)
+
+
+def test_one_new_token_among_several_sees_its_cache():
+    model, more = tiny("llama"), [[5], [3, 8, 8], [4, 13]]
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    out = model(Ragged(more), **{name: model(Ragged(IDS), use_cache=True)[1]}).last_hidden_state
+    whole = [model(torch.tensor([a + b]))[0][0, len(a) :] for a, b in zip(IDS, more, strict=True)]
+    assert_close(list(out), whole, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
@@ -61,7 +91,7 @@ def test_the_loss_is_the_mean_over_the_predicted_tokens(name):
 def test_classifiers(name):
     model = tiny(name, "ForSequenceClassification")
     batch = TokenCollator()([{"input_ids": ids, "label": len(ids) % 2} for ids in IDS])
-    with ragged_slices(), fallbacks() as slow:
+    with fallbacks() as slow:
         out = model(**batch)
     logits = torch.cat([model(torch.tensor([ids])).logits for ids in IDS])
     assert_close(out.loss, torch.nn.functional.cross_entropy(logits, batch["labels"]), rtol=1e-5, atol=1e-5)

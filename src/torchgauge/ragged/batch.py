@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torchgauge._torch.ragged import hollow_tensor, inside_custom_function, write_count
 from torchgauge._torch.tracing import never_traced
 
-from . import convert, dispatch, first_item
+from . import convert, dispatch, first_item, tables
 from .copies import SharedInLoop, missed_write
 from .errors import RaggedError
 from .sizes import Dim, Shape, product, public, total, transform
@@ -173,6 +173,8 @@ class Ragged(_Tensor):
             # Code that folded the batch into another dimension wrote `batch * k` there, with k per item.
             sizes[self._batch] = transform(sizes[self._batch], self._data.n.__mul__)
         shape = Shape(map(public, sizes))
+        if tuple in map(type, sizes):
+            tables.expect_slices()
         return shape if self._sampled is None else first_item.shape_of_sample(self, shape)
 
     def size(self, dim: int | None = None) -> Any:

@@ -3,10 +3,11 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
-from . import dispatch
+from . import dispatch, shortcuts
 from .errors import RaggedError
 
 Dim = int | tuple[int, ...]
@@ -133,7 +134,10 @@ class RaggedSize:
 
     def __bool__(self) -> bool:
         if any(self.values) and not all(self.values):
-            self._refuse("bool(), as in `if`, `min` or `max`,")
+            answer = shortcuts.general_branch(self.values, sys._getframe(1))
+            if answer is None:
+                self._refuse("bool(), as in `if`, `min` or `max`,")
+            return answer
         return bool(self.values[0])
 
     @classmethod

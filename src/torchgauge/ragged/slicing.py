@@ -22,6 +22,7 @@ class ragged_slices(TorchFunctionMode):
         if Ragged in types:
             return func(*args, **kwargs)
         kinds = set(map(type, leaves((args, kwargs))))
-        if RaggedSize in kinds and not any(issubclass(kind, Ragged) for kind in kinds):
+        has_size, has_batch = (any(issubclass(kind, base) for kind in kinds) for base in (RaggedSize, Ragged))
+        if has_size and not has_batch:
             return dispatch.call(func, args, kwargs)
         return func(*args, **kwargs)

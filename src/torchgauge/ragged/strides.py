@@ -176,4 +176,4 @@ def _for_item(value: Any, item: int) -> Any:
         return slice(*_for_item((value.start, value.stop, value.step), item))
     if hasattr(kind, "ragged_dims"):  # The bound of a slice, as in `x[:, :lengths]`.
         return int(value._data.subset(item, item + 1).slices()[0])
-    return value.values[item] if kind is RaggedSize else value
+    return value.values[item] if isinstance(value, RaggedSize) else value

@@ -100,7 +100,7 @@ def padded(x: Ragged, pad: Sequence[Any], mode: str = "constant", value: Any = N
 def at_positions(x: Ragged, dim: int, positions: Tensor) -> Any:
     """`x[:, positions]`, for a list of positions that all items have."""
     rows = _rows(x, dim)
-    if rows is None or not x.ragged_dims or positions.dim() != 1 or not positions.is_cpu:
+    if rows is None or positions.dim() != 1 or not positions.is_cpu:
         return NotImplemented
     lengths, wanted = _lengths(x, dim)[:, None], np.array(positions.tolist(), dtype=np.int64)
     if ((wanted < -lengths) | (wanted >= lengths)).any():
