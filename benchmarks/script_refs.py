@@ -1,15 +1,15 @@
 """How often does `bench --refs` call 5% more work slower, and unchanged code different?
 
-    python benchmarks/script_refs.py [--slower N] [--unchanged N] [--script] [--threads N]
+    python benchmarks/script_refs.py [--slower N] [--unchanged N] [--seconds S] [--script] [--threads N]
 
 A repository gets three commits: a package, the same with a new comment, and the same with 21 passes for 20.
 Each trial is one point of `bench --refs` with the default options, and the trials go round steps that are
 bound by compute, memory and Python. Only the import of torch is shared between them. With --script the step
 is that of a training script, whose optimizer does not grow, so it gets a little under 5% more work.
+The two kinds of trial are mixed, and none starts after --seconds, so a run that is cut short has both.
 """
 
 import argparse
-import itertools
 import os
 import subprocess
 import tempfile
@@ -81,27 +81,34 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--slower", type=int, default=10, help="trials of 5%% more work")
     parser.add_argument("--unchanged", type=int, default=20, help="trials of unchanged code")
+    parser.add_argument("--seconds", type=float, default=300, help="start no trial after this long")
     parser.add_argument("--script", action="store_true")
     parser.add_argument("--threads", type=int, default=1)
-    given = parser.parse_args()
+    given, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Launcher(given.threads) as launcher:
         os.chdir(folder)
         make_repository()
         source = resolve("train.py", True, ["{bound}"]) if given.script else resolve("work.py")
         plan = Planning(source, "first,unchanged,slower", None).plan(launcher, {"bound": BOUNDS}, None, 0)
-        for later, (name, trials) in enumerate((("unchanged", given.unchanged), ("slower", given.slower)), 1):
-            verdicts, failed, began = Counter(), 0, time.monotonic()
-            for cases in itertools.islice(itertools.cycle(plan.points), trials):
-                results = measure_point(launcher, [cases[0], cases[later]], Options(threads=given.threads))
-                result, (gate,) = results[1], ref_gate.judge([results], GATE_PERCENT)
-                verdicts[result.verdict or result.status] += 1
-                failed += gate.code == Code.REGRESSED
-                ratio = f"{1 / result.speedup.value - 1:+.1%}" if result.speedup else result.status
-                print(f"  {name}, {result.point['bound']}: {result.verdict} {ratio}", flush=True)
-            each_s = (time.monotonic() - began) / max(trials, 1)
-            print(
-                f"{name}: {dict(verdicts)}; a gate of {GATE_PERCENT}% failed {failed}; {each_s:.1f} s a trial"
-            )
+        wanted = {"unchanged": given.unchanged, "slower": given.slower}
+        verdicts, failed = {name: Counter() for name in wanted}, Counter()
+        trials = sorted((at / count, name, at) for name, count in wanted.items() for at in range(count))
+        for _, name, at in trials:
+            if time.monotonic() - began > given.seconds:
+                break
+            cases = {case.variant["ref"]: case for case in plan.points[at % len(BOUNDS)]}
+            results = measure_point(launcher, [cases["first"], cases[name]], Options(threads=given.threads))
+            result, (gate,) = results[1], ref_gate.judge([results], GATE_PERCENT)
+            verdicts[name][result.verdict or result.status] += 1
+            failed[name] += gate.code == Code.REGRESSED
+            ratio = f"{1 / result.speedup.value - 1:+.1%}" if result.speedup else result.status
+            print(f"  {name}, {result.point['bound']}: {result.verdict} {ratio}", flush=True)
+    for name, counts in verdicts.items():
+        print(
+            f"{name}: {counts.total()} of {wanted[name]} trials, {dict(counts)}; "
+            f"a gate of {GATE_PERCENT}% failed {failed[name]}"
+        )
+    print(f"{time.monotonic() - began:.0f} s in all")
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def profiled(script, log):
         log,
         "inf",
     ]
-    record = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    record = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     took_s, (_, steps) = time.time() - began, noted(log)
     stretches = [fmean(steps[at : at + STRETCH]) for at in range(0, len(steps) - STRETCH, STRETCH)]
     return took_s, record["results"][0]["step_us"] / 1e6, median(stretches)
@@ -117,9 +117,13 @@ def main():
         script, log = Path(folder, "train.py"), Path(folder, "log")
         for name in [*options.names] * options.repeats:
             script.write_text(HEAD + SCRIPTS[name])
-            start_s, before_s = alone(script, log)
-            took_s, ours_s, same_s = profiled(script, log)
-            _, after_s = alone(script, log)
+            try:
+                start_s, before_s = alone(script, log)
+                took_s, ours_s, same_s = profiled(script, log)
+                _, after_s = alone(script, log)
+            except subprocess.CalledProcessError as error:
+                print(f"| {name} | failed with status {error.returncode} |", flush=True)
+                continue
             own_s = (before_s + after_s) / 2
             print(
                 f"| {name} | {1e3 * ours_s:.2f} ms | {1e3 * own_s:.2f} ms | {ours_s / own_s - 1:+.1%} "
