@@ -11,8 +11,9 @@ import pytest
 import torchgauge as tg
 from torchgauge.errors import InputError
 from torchgauge.measure import ref_gate
-from torchgauge.records.bench import CaseResult, Interval
+from torchgauge.records.bench import BenchRecord, CaseResult, Interval
 from torchgauge.records.findings import Code
+from torchgauge.records.options import Options
 from torchgauge.workers import remote
 from torchgauge.workloads.revisions import Revisions, paired
 from torchgauge.workloads.sources import resolve
@@ -139,6 +140,14 @@ def test_no_repository_is_refused(write_workload, tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", os.fspath(tmp_path.parent))
     with pytest.raises(InputError, match="needs a git repository"):
         tg.bench(write_workload(""), refs="main,HEAD")
+
+
+def test_a_gate_that_failed_before_an_interrupt_fails_an_assert(launcher):
+    record = BenchRecord(target="w", environment=launcher.environment("cpu"), options=Options(), results=[])
+    record.complete = False
+    assert record
+    record.findings = [Code.REGRESSED.error("The gate of 3% failed.", "", {})]
+    assert not record
 
 
 def test_the_gate_judges_each_later_revision():

@@ -119,7 +119,9 @@ class BenchRecord(Record, tag="bench", kw_only=True):
 
     def __bool__(self) -> bool:
         """False if it has failed, so that it fails an `assert`. One that is under way has not yet."""
-        return self.passed() if self.complete else all(each.status != "mismatch" for each in self.results)
+        if self.complete or any(each.code == Code.REGRESSED for each in self.findings):
+            return self.passed()
+        return all(each.status != "mismatch" for each in self.results)
 
     def rows(self) -> list[Row]:
         return [case_row(each.workload, each.point, each.variant, _values(each)) for each in self.results]
