@@ -90,6 +90,37 @@ while True:
     assert not (tmp_path / "epoch.pt").exists()
 
 
+def test_earlier_checkpoints_outlive_what_follows_a_save(profiled, tmp_path):
+    (tmp_path / "old").mkdir()
+    names = ["last.pt", "best.pth.tar", "epoch1.pt", "old/model.pt", "weights", "opened.pt", "aliased.pt"]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    result = profiled(
+        TRAINING
+        + """
+import shutil
+from torch import save
+while True:
+    for _ in range(5):
+        train_step()
+    torch.save(net.state_dict(), HERE / "last.pt")
+    shutil.copyfile(HERE / "last.pt", HERE / "best.pth.tar")
+    (HERE / "epoch1.pt").unlink(missing_ok=True)
+    shutil.rmtree(HERE / "old", ignore_errors=True)
+    (HERE / "scratch").touch()
+    torch.save(net.state_dict(), HERE / "scratch")
+    os.replace(HERE / "scratch", HERE / "weights")
+    with open(HERE / "opened.pt", "wb") as file:
+        torch.save(net.state_dict(), file)
+    save(net.state_dict(), HERE / "aliased.pt")
+    (HERE / "log.new").write_text("logged")
+    os.replace(HERE / "log.new", HERE / "log")
+"""
+    )
+    assert [(tmp_path / name).read_bytes() for name in names] == [name.encode() for name in names]
+    assert (tmp_path / "log").read_text() == "logged" and not finding(result, "short_script")
+
+
 def test_an_update_that_a_scaler_skips_still_ends_a_step(profiled):
     result = profiled("""
         optimizer, scaler = torch.optim.SGD(net.parameters(), 0.01), torch.amp.GradScaler("cpu")

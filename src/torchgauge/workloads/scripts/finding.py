@@ -315,7 +315,7 @@ class Finder:
         plain = inspect.getattr_static(owner, name)
         watched = self.decorate(plain)
         setattr(owner, name, watched)
-        for importer in _users_modules():
+        for importer in reading.users_modules():
             vars(importer).update({alias: watched for alias, each in vars(importer).items() if each is plain})
         self.stop_looking()
         self._set_up()
@@ -362,11 +362,6 @@ def _definitions(node: ast.AST, prefix: str) -> Iterator[tuple[str, ast.Function
         yield from _definitions(child, f"{prefix}{child.name}." if named else prefix)  # type: ignore[attr-defined]
 
 
-def _users_modules() -> list[Any]:
-    modules = [each for each in list(sys.modules.values()) if inspect.ismodule(each)]
-    return [each for each in modules if reading.is_users(vars(each).get("__file__") or "<none>")]
-
-
 class _Variables:
     def __init__(self, values: dict[str, Any]) -> None:
         vars(self).update(values)
@@ -380,7 +375,7 @@ def _owners(path: str, module: nn.Module | None) -> Iterator[tuple[Any, str]]:
     users = [_Variables(frame.f_locals) for frame in running if reading.is_users(frame.f_code.co_filename)]
     classes = {kind.__name__: type(each) for each in [*selves, module] for kind in type(each).__mro__}
     starts = [
-        *_users_modules(),
+        *reading.users_modules(),
         *users,
         *([_Variables(classes), _Variables(sys.modules)] if way else []),
         *([] if module is None else [without_compiler_wrapper(module)]),

@@ -5,6 +5,7 @@ it then does to the world outside.
 """
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 from torchgauge._torch import profiler
 from torchgauge.workloads.scripts import reading
 from torchgauge.workloads.scripts.reading import Instruction
+from torchgauge.workloads.scripts.sparing import Sparing
 
 _ACTIONS = frozenset((
     "open", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate",
@@ -52,6 +54,7 @@ class Guard:
         self._is_running, self._stop, self._busy = is_running, stop, False
         self._stacks: list[list[Instruction]] = []
         self._loops: list[tuple[Any, range] | None] = []
+        self._sparing = Sparing(self._skips)
 
     def model_ran(self) -> None:
         if self.from_the_start:
@@ -70,30 +73,42 @@ class Guard:
             if event in _ACTIONS and self._is_running() and _matters(event, arguments):
                 self._stop_if_over()
 
-        profiler.hide_from_compiler(audit, with_callees=True)
+        with suppress(ImportError):  # a script may import it only when it first saves
+            importlib.import_module("safetensors.torch")
+        self._sparing.install()
+        for each in (audit, open, os.remove):
+            profiler.hide_from_compiler(each, with_callees=True)
         sys.addaudithook(audit)
         self._skip_saves()
 
     def _skip_saves(self) -> None:
+        users = [vars(each) for each in reading.users_modules()]
         for module, names in _SAVERS.items():
             for *way, name in (each.split(".") for each in names):
                 with suppress(KeyError, AttributeError):
                     owner = functools.reduce(getattr, way, sys.modules[module])
-                    setattr(owner, name, self._skipping(getattr(owner, name)))
+                    setattr(owner, name, skip := self._skipping(save := getattr(owner, name)))
+                    for variables in users:  # after `from torch import save`
+                        variables.update({alias: skip for alias, each in variables.items() if each is save})
 
     def _skipping(self, save: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(save)
         def skip(*args: Any, **kwargs: Any) -> Any:
             # Pickling a tensor saves it to a buffer.
-            if not self._is_running() or any(
-                hasattr(each, "write") for each in (*args[1:2], kwargs.get("f"))
-            ):
+            places = (*args[1:2], kwargs.get("f"), kwargs.get("filename"))
+            if any(hasattr(each, "write") for each in places) or not self._skips():
                 return save(*args, **kwargs)
-            self._stop_if_over()
-            self.saves_skipped += 1
+            self._sparing.not_written(*places)
             return None
 
         return skip
+
+    def _skips(self) -> bool:
+        if not self._is_running():
+            return False
+        self._stop_if_over()
+        self.saves_skipped += 1
+        return True
 
     def _stop_if_over(self) -> None:
         if self._busy:

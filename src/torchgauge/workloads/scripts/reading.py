@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
@@ -155,3 +155,8 @@ def _calls(nodes: Iterable[ast.AST], surely: bool) -> Iterator[str]:
             yield ast.unparse(node.func)
         if not isinstance(node, (*_FUNCTIONS, ast.ClassDef)) and not (surely and isinstance(node, ast.If)):
             yield from _calls(ast.iter_child_nodes(node), surely)
+
+
+def users_modules() -> list[ModuleType]:
+    modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
+    return [each for each in modules if is_users(vars(each).get("__file__") or "<none>")]
