@@ -197,6 +197,68 @@ def test_with_no_log_every_block_is_checkpointed():
     ]
 
 
+def test_a_peak_that_is_not_known_does_not_pass():
+    result = tune(Judge(product({"channels last": 2}), size=lambda _: None), limit=50)
+    record = TuneRecord(target="work.py", environment=None, time_s=9, results=[result], complete=True)
+    assert result.best.fits is None and "no_peak_memory" in codes(result) and not record.passed()
+
+
+def test_a_plan_that_fits_is_kept_when_the_baseline_has_no_peak():
+    judge = Judge(lambda c: 0.9 ** len(c), size=lambda c: 40 if "checkpoint layers.*" in c else None)
+    best = tune(judge, limit=50).best
+    assert (best.changes, best.fits) == (["checkpoint layers.*"], True)
+
+
+@pytest.mark.parametrize("time_s", [1, 9, 14])
+def test_a_plan_is_found_however_little_time_is_left_to_race_it(time_s):
+    size = lambda changes: 40 if "checkpoint layers.*" in changes else 100  # noqa: E731
+    result = tune(Judge(product(dict.fromkeys(PHRASES, 1.5)), size=size, time_s=time_s), limit=50)
+    assert result.best.fits and [*fates(result).values()].count("best") == 1
+
+
+def test_a_plan_that_fails_in_its_race_never_wins():
+    class Failing(Judge):
+        def race(self, leader, rivals):
+            for each in rivals:
+                each.refuse("failed", "as the test says")
+            return {}
+
+    result = tune(Failing(product({}), size=lambda c: 40 if "checkpoint layers.*" in c else 100), limit=50)
+    assert (result.best.changes, result.best.fits) == ([], False)
+
+
+@pytest.mark.parametrize("when", ["race", "confirm"])
+def test_a_leader_that_fails_gives_way_to_the_one_before(when):
+    class Failing(Judge):
+        def fails(self, leader, now):
+            if now == when and "fused optimizer" in leader.changes:
+                leader.refuse("failed", "as the test says")
+            return leader.fault
+
+        def race(self, leader, rivals):
+            return {} if self.fails(leader, "race") else super().race(leader, rivals)
+
+        def confirm(self, winner):
+            return None if self.fails(winner, "confirm") else super().confirm(winner)
+
+    result = tune(Failing(product({"channels last": 2, "fused optimizer": 1.2})))
+    assert (result.best.changes, result.best.speedup.value) == (["channels last"], 2)
+    assert fates(result)["fused optimizer + channels last"] == "failed"
+
+
+def test_what_pays_only_in_16_bits_is_found():
+    def speed(changes):
+        rest = product({"channels last": 1.3, "cuDNN attention": 1.2})(changes)
+        return 2 * rest if "autocast to bfloat16" in changes else 1 / rest
+
+    assert tune(Judge(speed)).best.speedup.value == pytest.approx(2 * 1.3 * 1.2)
+
+
+def test_a_change_that_replaces_another_is_credited_with_all_that_it_gives():
+    factors = {"compile each block": 1.5, "compile the model": 2, "compile the model with CUDA graphs": 3}
+    assert tune(Judge(product(factors))).best.gains == [pytest.approx(3)]
+
+
 def test_the_profile_rules_out_what_cannot_help():
     moves = moves_for(
         survey(device="cpu", half_dtypes=[], can_tf32=False, shares={"matmul": 0.97, "optimizer": 0.01}),

@@ -8,7 +8,11 @@ import textwrap
 import pytest
 
 import torchgauge as tg
+from torchgauge.estimates import devices
+from torchgauge.estimates.estimating import session
+from torchgauge.records.transforms import Checkpointing, Place
 from torchgauge.tuning.measuring import watching
+from torchgauge.tuning.survey import models_in
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import Case, resolve
 
@@ -108,6 +112,44 @@ def test_models_blocks_and_optimizers_are_found_by_watching(write_workload):
     assert survey.float32_products and "convolution" in survey.shares
 
 
+def test_lines_for_a_compiled_model_reach_the_module_that_workers_change(write_workload, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    path = write_workload("""
+        @tg.workload
+        def work():
+            fast = torch.compile(torch.nn.Sequential(torch.nn.Linear(8, 8)), backend="eager")
+            return lambda: fast(torch.ones(8, 8))
+    """)
+    with Launcher(1) as launcher, launcher.worker() as worker:
+        survey = worker.call(watching.survey, Case(resolve(path), "work", {}, {}), "cpu")
+    assert [each.place.variable for each in survey.models] == ["fast._orig_mod"]
+
+
+def test_a_log_tells_models_of_one_class_apart_by_their_size(write_workload):
+    path = write_workload("""
+        @tg.workload
+        def work(device):
+            first, second = (torch.nn.Sequential(torch.nn.Linear(8, n)).to(device) for n in (8, 2))
+            return lambda: second(first(torch.ones(8, 8, device=device)))
+    """)
+    with Launcher(1) as launcher, launcher.host(session.Captures, devices.find("a100-sxm-80")) as worker:
+        log = worker.remote.log(Case(resolve(path), "work", {}, {}))
+    assert [each.place.size for each in models_in(log)] == [72, 18]
+
+
+def test_each_of_two_twins_is_changed_once():
+    import torch
+
+    from torchgauge.workloads.transforming import apply
+
+    class Tower(torch.nn.Linear): ...
+
+    twins = [Tower(2, 2), Tower(2, 2)]
+    places = tuple(Place("Tower", size=6, variable=name) for name in ("left", "right"))
+    apply([Checkpointing(places=places)], torch.device("cpu"), list)
+    assert [each.forward.args[0].__self__ for each in twins] == twins
+
+
 def test_a_plan_fits_half_the_peak_and_recomputes_less_than_everything(write_workload):
     path = write_workload(DEEP.format(rows=8))
     brief = {"rounds": 2, "budget": 0.01, "warmup": 0, "threads": 1}
@@ -141,6 +183,7 @@ def test_a_step_that_runs_out_of_memory_starts_from_checkpoints(write_workload):
     (result,) = tg.tune(path, threads=1, time=900).results
     assert fates(result)[""] == "out_of_memory" and "baseline_checkpointed" in codes(result)
     assert any(each.startswith("checkpoint") for each in result.best.changes)
+    assert "in deep.children():" in result.best.code
 
 
 def test_a_script_gets_loader_workers(tmp_path):

@@ -105,7 +105,7 @@ class TuneRecord(Record, tag="tune", kw_only=True):
         return [result.row() for result in self.results]
 
     def passed(self, strict: bool = False) -> bool:
-        """Whether a point was tuned, and each fits its limit. With `strict`, none may have failed."""
+        """Whether a point was tuned, and each is known to fit. With `strict`, none may have failed."""
         statuses = {each.status for each in self.results}
-        fit = all(each.best.fits is not False for each in self.results)
+        fit = all(each.best.fits or each.limit_bytes is None or each.status != "ok" for each in self.results)
         return self.complete and "ok" in statuses and fit and not (strict and "failed" in statuses)

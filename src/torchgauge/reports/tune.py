@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchgauge import units
 from torchgauge.records.base import name_labels
+from torchgauge.records.findings import Code
 from torchgauge.records.tune import Fate, Tried, Tuned, TuneRecord
 from torchgauge.reports.blocks import Fields, table
 from torchgauge.reports.cells import cell_text
@@ -50,10 +51,13 @@ def _sentences(result: Tuned, record: TuneRecord) -> Iterator[str]:
         yield "The baseline was skipped." if result.status == "skipped" else "The baseline was not measured."
         return
     limit, peak = units.size(result.limit_bytes or 0), units.size(best.peak_bytes or 0)
+    interrupted = any(each.code == Code.TUNING_INTERRUPTED for each in result.findings)
+    late = interrupted or any(each.fate == "out_of_time" for each in result.tried)
     if best.fits is False:
-        yield f"Nothing fits in {limit}: the least is {peak}."
+        yield f"Nothing{' that there was time to try' * late} fits in {limit}: the least is {peak}."
+    elif best.fits is None and result.limit_bytes is not None:
+        yield f"The peak is not known, so the step may not fit in {limit}."
     if not best.changes:
-        late = any(each.fate == "out_of_time" for each in result.tried) or not record.complete
         yield (
             "Nothing that there was time to try helps." if late else "Nothing helps: keep the step as it is."
         )
@@ -64,7 +68,7 @@ def _sentences(result: Tuned, record: TuneRecord) -> Iterator[str]:
         if result.step_s and best.step_s
         else ""
     )
-    lead = "An estimated " if record.estimated_for else ""
+    lead = "An estimated " if record.estimated_for else "Roughly " * interrupted
     yield f"{lead}{speed} the speed{times}, with: {'; '.join(best.changes)}."
     if result.peak_bytes and best.peak_bytes:
         within = f", within the limit of {limit}" * bool(best.fits)

@@ -31,7 +31,7 @@ class Fitting:
         plans = self._planned(plain, search.limit)
         if self._survey.trains and (whole := every_block(self._survey.models)):
             plans.append(search.candidate([whole]))
-        plans = [each for each in dict.fromkeys(plans) if self._judge.peak(each)]
+        plans = self._with_peaks(plans)
         leader, gains = search.best, search.race(plans)
         speeds = {leader: 1.0} | {each: gain.value for each, gain in gains.items()}
         self.curve = sorted(
@@ -43,12 +43,14 @@ class Fitting:
             key=lambda each: -each.peak_bytes,
         )
         # The cheapest by plan comes first. A race this short overrules that only by a clear margin.
-        fitting = [each for each in plans if search.fits(each) and not each.fault]
+        # One that there was no time to race may still be the answer.
+        sound = [each for each in plans if each.fault in (None, "out_of_time")]
+        fitting = [each for each in sound if search.fits(each)]
         if fitting and (first := gains.get(fitting[0])):
             quicker = [each for each in fitting if each in gains and gains[each].low > first.high]
             fitting = [*sorted(quicker, key=lambda each: -gains[each].value), *fitting]
-        lower = [each for each in plans if (each.peak_bytes or 0) < (leader.peak_bytes or float("inf"))]
-        for each in fitting or sorted(lower, key=lambda each: each.peak_bytes or 0):
+        lower = [each for each in sound if (each.peak_bytes or 0) < (leader.peak_bytes or float("inf"))]
+        for each in [*fitting, *sorted(lower, key=lambda each: each.peak_bytes or 0)]:
             if each is leader or self._judge.approve(each):
                 self._adopt(each, speeds.get(each))
                 break
@@ -56,8 +58,17 @@ class Fitting:
             if not search.fits(each) and each is not search.best and not each.fault:
                 each.fate, each.reason = "over_limit", f"its peak is {units.size(each.peak_bytes or 0)}"
 
+    def _with_peaks(self, plans: list[Candidate]) -> list[Candidate]:
+        """Once one fits, the others only draw the curve, which is not worth the winner's time."""
+        known: list[Candidate] = []
+        for each in dict.fromkeys(plans):
+            wanted = each.peak_bytes or self._judge.spare_s() > 0 or not any(map(self._search.fits, known))
+            if wanted and self._judge.peak(each):
+                known.append(each)
+        return known
+
     def _adopt(self, plan: Candidate, speed: float | None) -> None:
-        search = self._search
+        search, plan.fault = self._search, None
         if plan is not search.best:
             search.adopt(plan, "it does not fit")
         change = next(each for each in plan.transforms if isinstance(each, Checkpointing))
@@ -75,7 +86,8 @@ class Fitting:
         """The plan that fits at least cost, and then others along the curve."""
         search, judge = self._search, self._judge
         if not (log := judge.log(plain)):
-            message = "The step could not be captured, so only checkpointing every block was tried."
+            late = " in time" * (judge.spare_s() <= 0)
+            message = f"The step could not be captured{late}, so only checkpointing every block was tried."
             self.findings.append(Code.NOT_PLANNED.warning(message, "`torchgauge estimate` says why."))
             return []
         planner = Planner(log, self._survey.models, judge.device)
@@ -86,7 +98,7 @@ class Fitting:
         fitted: list[Candidate] = []
         for _ in range(_MOST_TRIES):
             if not (found := planner.cheapest(limit - unseen)):
-                return []
+                break
             plan = search.candidate([found[0]])
             if plan in plans:
                 break

@@ -25,6 +25,7 @@ from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.oplog import OpLog
 from torchgauge.records.options import Options
+from torchgauge.records.transforms import Compiling
 from torchgauge.tuning.judging import Candidate, Confirmed
 from torchgauge.tuning.survey import Survey
 from torchgauge.workers import remote
@@ -45,6 +46,8 @@ _HOPELESS = 1.6
 _RACE_S, _LONGER_RACE_S = 0.4, 1.6
 _LEAST_GAIN = 1.02
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 8
+# What a round takes beyond its processes, and what checking an answer does, in rounds.
+_TIMING_S, _CHECK_ROUNDS = 0.4, 1
 _NO_TIME = Failure("timeout", "the time ran out")
 
 
@@ -87,6 +90,7 @@ class Measuring:
         self._measured: dict[Candidate, Measured] = {}
         self._approved: dict[Candidate, bool] = {}
         self._round_s: dict[Candidate, float] = {}
+        self._metered: set[Candidate] = set()
         self._environment, self._on_gpu = environment, environment.device != "cpu"
         kept.callback(setattr, launcher, "timeout_s", launcher.timeout_s)
 
@@ -123,8 +127,12 @@ class Measuring:
     def race(self, leader: Candidate, rivals: list[Candidate]) -> dict[Candidate, Interval]:
         ours, gains, field = self._measured[leader].pilot, {}, []
         assert ours
+        ends = self._deadline(leader)
         for rival in rivals:
-            if theirs := self._pilot(rival, self._search_ends).pilot:
+            # Better to judge a few than to start them all and judge none.
+            owed_s = 2 * self._process_s(leader) * (len(field) + 2 + _CHECK_ROUNDS) * bool(field)
+            known = self._pilot(rival, min(self._search_ends, ends - owed_s))
+            if (theirs := known.pilot) and not rival.fault:
                 ratio = ours.step_s / theirs.step_s
                 if ratio * _HOPELESS < 1 and ours.levelled and theirs.levelled:
                     gains[rival] = Interval(ratio, ratio / _HOPELESS, ratio * _HOPELESS)
@@ -132,7 +140,8 @@ class Measuring:
                     field.append(rival)
         gains |= self._heat(leader, field, _RACE_S)
         unsure = [each for each in field if each in gains and gains[each].low < 1.01 < gains[each].value]
-        if unsure and self.spare_s() > 3 * self._round_s[leader]:
+        again_s = 2 * (len(unsure) + 1 + _CHECK_ROUNDS) * (self._process_s(leader) + _LONGER_RACE_S / 2)
+        if unsure and min(self.spare_s(), ends - time.monotonic()) > again_s:
             gains |= self._heat(
                 leader, [each for each in unsure if gains[each].high > _LEAST_GAIN], _LONGER_RACE_S
             )
@@ -140,21 +149,22 @@ class Measuring:
 
     def approve(self, candidate: Candidate) -> bool:
         if candidate not in self._approved:
-            pair = [self._baseline, candidate]
+            pair, ends = [self._baseline, candidate], self._deadline(candidate)
             cases = [self._measured[each] for each in pair]
-            check = cases[1].check = Checker(self._stage(pair, self._ends), cases, self._options).check(1)
+            check = cases[1].check = Checker(self._stage(pair, ends), cases, self._options).check(1)
             self._approved[candidate] = check.agreement == "confirmed"
             doubts = [each for each in check.findings if each.severity != "info"] or check.findings
             reason = doubts[0].message if doubts else "the answers could not be compared"
-            if time.monotonic() > self._ends and not self._approved[candidate]:
+            if time.monotonic() > ends and not self._approved[candidate]:
                 candidate.refuse("out_of_time", "the time ran out before its answer was checked")
             elif not self._approved[candidate]:
                 candidate.refuse("mismatch" if check.mismatch else "unconfirmed", reason)
         return self._approved[candidate]
 
     def peak(self, candidate: Candidate) -> int | None:
-        known = self._pilot(candidate, self._search_ends)
-        if candidate.peak_bytes is None and known.pilot:
+        known = self._pilot(candidate, self._deadline(self._baseline))
+        if known.pilot and candidate not in self._metered:
+            self._metered.add(candidate)
             with suppress(WorkerError, Skip):
                 stage = self._stage([candidate], self._ends + 0.1 * (self._ends - self._search_ends))
                 candidate.peak_bytes = known.peak_bytes or metered_peak(stage, 0, known)
@@ -162,7 +172,7 @@ class Measuring:
 
     def log(self, candidate: Candidate) -> OpLog | None:
         try:
-            self._limit(self._search_ends)
+            self._limit(self._deadline(self._baseline))
             with self._launcher.host(session.Captures, self.device) as worker:
                 return worker.remote.log(self._case_of(candidate))
         except (WorkerError, Skip):
@@ -175,12 +185,11 @@ class Measuring:
             times = [seconds for each in baseline.samples_s for seconds in each]
             return Confirmed(Interval(1.0, 1.0, 1.0), False, median(times or [baseline.pilot.step_s]))
         pair = [self._baseline, winner]
-        round_s = 0.4 + sum(self._round_s.get(each, 0.0) for each in pair)
-        affordable = math.floor((self._ends - time.monotonic()) / round_s)
+        affordable = math.floor((self._ends - time.monotonic()) / self._last_round_s(winner))
         rounds = None if affordable > 2 * _MOST_ROUNDS else min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
         options = replace(self._options, rounds=rounds)
         cases = self._play(pair, options, math.inf)
-        if not self._survives(winner, cases[1] if cases[0].running else cases[0], math.inf):
+        if not self._finishes(winner, cases[1], cases[0], math.inf):
             return None
         cases[1].check = self._measured[winner].check
         before, after = point_results("", {}, [{}, {}], cases, options)
@@ -194,20 +203,47 @@ class Measuring:
             [*before.findings, *(each for each in after.findings if each not in before.findings)],
         )
 
+    def _process_s(self, candidate: Candidate) -> float:
+        """What it takes to have one more process of it play a round."""
+        known = self._measured[candidate].pilot
+        guess_s = known.start_s + (known.warmup_calls + 1) * known.wall_s if known else 0.0
+        return self._round_s.get(candidate, guess_s)
+
+    def _last_round_s(self, winner: Candidate) -> float:
+        return _TIMING_S + self._process_s(self._baseline) + self._process_s(winner)
+
+    def _deadline(self, winner: Candidate) -> float:
+        """When all else must end, if there is to be time to measure this again."""
+        return self._ends - _FEWEST_ROUNDS * self._last_round_s(winner)
+
     def _heat(self, leader: Candidate, rivals: list[Candidate], budget_s: float) -> dict[Candidate, Interval]:
         if not rivals:
             return {}
-        field, began = [leader, *rivals], time.monotonic()
+        field, began, ends = [leader, *rivals], time.monotonic(), self._deadline(leader)
         options = replace(self._options, rounds=2, budget_s=budget_s)
-        first, *others = cases = self._play(field, options, self._ends)
+        first, *others = cases = self._play(field, options, ends)
         timed_s = sum(block.calls * block.wall_s for case in cases for each in case.rounds for block in each)
-        for each in field:
-            self._round_s[each] = (time.monotonic() - began - timed_s / 2) / 2 / len(field)
+        if all(case.running for case in cases):
+            # A process that compiles takes far more of a round than one that does not.
+            costs = list(map(self._process_s, field))
+            for each, cost in zip(field, costs, strict=True):
+                self._round_s[each] = (time.monotonic() - began - timed_s / 2) / 2 * cost / sum(costs)
+        elif not first.running and leader is not self._baseline and time.monotonic() < ends:
+            self._survives(leader, first, ends)
+            return {}
         return {
             rival: _rough_gain(first, case)
             for rival, case in zip(rivals, others, strict=True)
-            if self._survives(rival, case if first.running else first, self._ends)
+            if self._finishes(rival, case, first, ends)
         }
+
+    def _finishes(self, rival: Candidate, case: Measured, beside: Measured, ends: float) -> bool:
+        if beside.running or not case.running:
+            return self._survives(rival, case, ends)
+        self._survives(rival, beside, ends)
+        if rival.fault != "out_of_time":
+            rival.reason = f"the baseline failed beside it: {rival.reason}"
+        return False
 
     def _play(self, field: list[Candidate], options: Options, ends: float) -> list[Measured]:
         """Rounds among these. A fault in them leaves what was known of each as it was."""
@@ -225,6 +261,9 @@ class Measuring:
             with recording_faults(case):
                 case.pilot = pilot(self._stage([candidate], ends), 0, self._options)
             self._survives(candidate, case, ends)
+            compiles = any(isinstance(each, Compiling) for each in candidate.transforms)
+            if compiles and case.pilot and not case.pilot.facts.graphs:
+                candidate.refuse("failed", "the compiler captured no graph")
         return self._measured[candidate]
 
     @staticmethod

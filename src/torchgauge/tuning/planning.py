@@ -40,6 +40,7 @@ class Planner:
             + work.bytes / device.bytes_per_s
             for call, work in zip(self._log.calls, works, strict=True)
         ]
+        self._solved: dict[float | None, numpy.ndarray | None] = {}
         self._uses: defaultdict[int, list[int]] = defaultdict(list)
         forward: defaultdict[str, list[int]] = defaultdict(list)
         for at, event in enumerate(self._log.events):
@@ -70,7 +71,11 @@ class Planner:
             return None
         self._chosen = chosen
         parts = [self._parts[at] for at in chosen]
-        paths = [(model, [part for owner, part in parts if owner is model]) for model in self._models]
+        # A worker cannot tell twins apart, so what it does to one must be printed for both.
+        paths = [
+            (model, [*dict.fromkeys(part for owner, part in parts if owner.is_twin_of(model))])
+            for model in self._models
+        ]
         plan = Checkpointing(places=tuple(model.at(each) for model, each in paths if each))
         return plan, float(self._curve(chosen).max())
 
@@ -109,6 +114,11 @@ class Planner:
 
     def _solve(self, useful: numpy.ndarray, limit: float | None) -> numpy.ndarray | None:
         """The parts that cost least within the limit. With no limit, those that give the least peak."""
+        if limit not in self._solved:
+            self._solved[limit] = self._optimum(useful, limit)
+        return self._solved[limit]
+
+    def _optimum(self, useful: numpy.ndarray, limit: float | None) -> numpy.ndarray | None:
         from scipy.optimize import Bounds, LinearConstraint, milp
 
         unit, effects = self.peak_bytes, self._effects[useful]

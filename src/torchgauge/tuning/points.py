@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from torchgauge import units
 from torchgauge.records import transforms as kinds
 from torchgauge.records.bench import Interval
@@ -59,16 +61,7 @@ class Tuner:
             search.prune(kinds.Checkpointing)
 
         search.report("measuring the result again" if judge.runs else "estimating the result")
-        judge.peak(winner := search.best)
-        needed = not search.fits(search.baseline) and (winner.peak_bytes or 0) < (
-            search.baseline.peak_bytes or 0
-        )
-        confirmed = judge.confirm(winner)
-        if winner is not search.baseline and not (confirmed and (confirmed.faster or needed)):
-            if confirmed:
-                winner.refuse("not_repeated", f"measured again, it gave {_range(confirmed.speedup)}")
-            search.best, confirmed = search.baseline, judge.confirm(search.baseline)
-        self._confirmed = confirmed
+        self._confirmed = self._confirm()
 
     def result(self) -> Tuned:
         search, case, confirmed = self._search, self._case, self._confirmed
@@ -85,7 +78,7 @@ class Tuner:
         spread = _ROUGHNESS if winner is not baseline else 1.0
         result.best = best = Best(
             changes=winner.changes,
-            code=recipes.code(winner.transforms, self._survey.device),
+            code=recipes.code([_named(c, self._survey) for c in winner.transforms], self._survey.device),
             speedup=confirmed.speedup if confirmed else Interval(rough, rough / spread, rough * spread),
             peak_bytes=winner.peak_bytes,
             gains=[search.gains.get(each) for each in winner.transforms],
@@ -103,6 +96,29 @@ class Tuner:
         ]
         result.findings = [*self._notes(result), *self._findings, *(confirmed.findings if confirmed else ())]
         return result
+
+    def _confirm(self) -> Confirmed | None:
+        judge, search = self._judge, self._search
+        while (winner := search.best) is not search.baseline:
+            judge.peak(winner)
+            if not (confirmed := judge.confirm(winner)):
+                winner.fault = winner.fault or "failed"
+                if judge.spare_s() > 0 or not search.fits(search.baseline):
+                    search.retreat()
+                    continue
+            elif confirmed.faster or self._saves_memory(winner):
+                return confirmed
+            else:
+                winner.refuse("not_repeated", f"measured again, it gave {_range(confirmed.speedup)}")
+            search.best = search.baseline
+        return judge.confirm(search.baseline)
+
+    def _saves_memory(self, winner: Candidate) -> bool:
+        """Whether the limit calls for it, however slow it is."""
+        search = self._search
+        if search.fits(search.baseline) or winner.peak_bytes is None:
+            return False
+        return search.fits(winner) or winner.peak_bytes < 0.99 * (search.baseline.peak_bytes or 0)
 
     def _start_with_checkpoints(self) -> Survey | None:
         """A step that runs out of memory is held against itself with every block checkpointed."""
@@ -134,11 +150,18 @@ class Tuner:
 
     def _notes(self, result: Tuned) -> Iterator[Finding]:
         best, winner = result.best, self._search.best
+        late = sum(each.fate == "out_of_time" for each in result.tried)
+        if best.fits is None and result.limit_bytes is not None and self._confirmed:
+            yield Code.NO_PEAK_MEMORY.error(
+                f"The peak is not known, so the step may not fit in {units.size(result.limit_bytes)}.",
+                "`torchgauge bench` says why. If it gives a peak, raise --time.",
+            )
         if best.fits is False:
+            tried = " that there was time to try" * bool(late or not self._confirmed)
             holders = list(self._fitting.holders.items() if self._fitting else ())[:3]
             held = ", ".join(f"{role.replace('_', ' ')} {units.size(size)}" for role, size in holders)
             yield Code.OVER_LIMIT.error(
-                f"Nothing fits in {units.size(result.limit_bytes or 0)}. The least is "
+                f"Nothing{tried} fits in {units.size(result.limit_bytes or 0)}. The least is "
                 f"{units.size(best.peak_bytes or 0)}{f', held by {held}' * bool(held)}.",
                 "Use a smaller batch with accumulation, a leaner optimizer, or several GPUs.",
                 dict(holders),
@@ -148,7 +171,7 @@ class Tuner:
                 "The search was interrupted. Its best so far is checked, but its speed-up is rough.",
                 "Paste the lines, and compare with `torchgauge bench`.",
             )
-        if late := sum(each.fate == "out_of_time" for each in result.tried):
+        if late:
             yield Code.OUT_OF_TIME.warning(
                 f"The time ran out before {late} of the candidates could be judged.",
                 "Raise --time. Compiled code is kept on disk, so a second run gets further.",
@@ -168,6 +191,18 @@ class Tuner:
             )
         if self._fitting and any(isinstance(c, kinds.Checkpointing) for c in winner.transforms):
             yield from self._fitting.findings
+
+
+def _named(change: kinds.Transform, survey: Survey) -> kinds.Transform:
+    """With the user's variables, which a change that was planned before the survey lacks."""
+    if not isinstance(change, kinds.OnModels):
+        return change
+
+    def named(place: kinds.Place) -> kinds.Place:
+        same = [m.place for m in survey.models if (m.place.root, m.place.path) == (place.root, place.path)]
+        return replace(place, variable=same[0].variable) if len(same) == 1 else place
+
+    return replace(change, places=tuple(map(named, change.places)))
 
 
 def _no_baseline(baseline: Candidate) -> Finding:

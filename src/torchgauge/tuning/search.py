@@ -16,6 +16,8 @@ from torchgauge.workloads import recipes
 LEAST_GAIN = 1.025
 # Compiled code may do these by itself, or may make them pay where they did not.
 _COMPILER_CHANGES = (kinds.ChannelsLast, kinds.AttentionBackend, kinds.InferenceMode)
+# A GPU's fastest kernels for these take only 16-bit types.
+_PAYS_IN_16_BITS = (kinds.ChannelsLast, kinds.AttentionBackend)
 _PAYS_ONCE_COMPILED = (kinds.Autocasting, kinds.Tf32, kinds.ChannelsLast)
 
 
@@ -41,6 +43,8 @@ class Search:
         )
         self.candidates = {baseline.transforms: baseline}
         self.gains: dict[Transform, float] = {}
+        self._leaders: list[Candidate] = []
+        self._kept_s = 0.0
         baseline.screened = 1.0
 
     def candidate(self, add: Iterable[Transform] = (), drop: type | None = None) -> Candidate:
@@ -51,9 +55,15 @@ class Search:
         return self.candidates.setdefault(transforms, Candidate(transforms))
 
     def switches(self, moves: Moves) -> None:
+        """A step that does not fit keeps half of the time for that."""
+        self._kept_s = 0.0 if self.fits(self.best) else max(self.judge.spare_s(), 0.0) / 2
         self._climb(moves.switches, moves)
-        if self._uses(kinds.Tf32) and self._uses(kinds.Autocasting):
-            self.prune(kinds.Tf32)
+        if self._uses(kinds.Autocasting):
+            again = [c for c in moves.switches if isinstance(c, _PAYS_IN_16_BITS) and not self._uses(type(c))]
+            self._climb([each for each in again if self.candidate([each]).screened is None], moves)
+            if self._uses(kinds.Tf32):
+                self.prune(kinds.Tf32)
+        self._kept_s = 0.0
 
     def compilers(self, moves: Moves) -> None:
         for change in moves.compilers:
@@ -88,7 +98,7 @@ class Search:
 
     def race(self, rivals: Sequence[Candidate]) -> dict[Candidate, Interval]:
         rivals = [each for each in dict.fromkeys(rivals) if not each.fault and each is not self.best]
-        if self.judge.spare_s() <= 0:
+        if self.judge.spare_s() <= self._kept_s:
             for each in rivals:
                 if each.screened is None:
                     each.refuse("out_of_time", "the time ran out")
@@ -99,6 +109,9 @@ class Search:
             )
             self.report(f"trying {', '.join(news) or 'fewer changes'}")
         gains = self.judge.race(self.best, rivals) if rivals else {}
+        if self.best.fault and self.best is not self.baseline:
+            self.retreat()
+            return {}
         for rival, gain in gains.items():
             if rival is not self.baseline:
                 rival.screened = gain.value * (self.best.screened or 1.0)
@@ -111,7 +124,12 @@ class Search:
     def adopt(self, candidate: Candidate, why: str = "") -> None:
         self.best.fate = "improved_on"
         self.best.reason = why or self.best.reason
+        self._leaders.append(self.best)
         self.best = candidate
+
+    def retreat(self) -> None:
+        """The best has failed after all, so the one before it leads again."""
+        self.best = next((each for each in reversed(self._leaders) if not each.fault), self.baseline)
 
     def fits(self, candidate: Candidate) -> bool:
         return self.limit is None or (self.judge.peak(candidate) or math.inf) <= self.limit
@@ -131,7 +149,9 @@ class Search:
                 winners = [each for each in gains if earns(gains[each])]
             winners.sort(key=lambda each: -gains[each].value)
             if first := next(filter(self._allowed, winners), None):
-                self.gains[rivals[first]] = gains[first].value
+                # It was raced against the change that it replaces, and so gives that one's gain too.
+                replaced = [self.gains.get(c, 1.0) for c in self.best.transforms if c not in first.transforms]
+                self.gains[rivals[first]] = gains[first].value * math.prod(replaced)
                 self.adopt(first)
             refused = [change for each, change in rivals.items() if each.fault in ("mismatch", "failed")]
             left = [rivals[each] for each in winners if not each.fault]

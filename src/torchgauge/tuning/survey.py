@@ -1,5 +1,6 @@
 """What a step is made of, as far as that decides what could help it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,10 @@ class Model(msgspec.Struct, kw_only=True):
     place: Place
     classes: dict[str, str] = {}
     image_dims: set[int] = set()
+
+    def is_twin_of(self, other: "Model") -> bool:
+        ours, theirs = ((m.place.root, m.place.path, m.place.size, m.classes) for m in (self, other))
+        return ours == theirs
 
     def children(self, path: str) -> list[str]:
         """The modules that this one calls, through any containers."""
@@ -116,11 +121,17 @@ def with_variables(models: list[Model], known: Mapping[str, str]) -> list[Model]
 def models_in(log: OpLog) -> list[Model]:
     called = {name: log.module_classes.get(name, "") for name in log.module_order.forward_pre}
     weighted = {each.module for each in log.storages if each.role == "parameters"}
+    sizes = Counter[str]()
+    for each in log.storages:
+        if each.role == "parameters" and each.spec:
+            sizes[each.module.partition(".")[0]] += math.prod(each.spec.shape)
     owners = weighted.union(*map(ancestors, weighted))
     models = [each for each in models_of(called) if each.name in owners]
     for model in models:
         has_config = called[model.name].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
-        model.place = msgspec.structs.replace(model.place, keeps_cache=has_config)
+        model.place = msgspec.structs.replace(
+            model.place, keeps_cache=has_config, size=sizes[model.name.partition(".")[0]]
+        )
     return with_variables(models, {})
 
 

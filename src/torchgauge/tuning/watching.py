@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchgauge._torch import compiler, settings
 from torchgauge._torch.living import alive
 from torchgauge._torch.modes import OperatorMode
+from torchgauge._torch.profiler import without_compiler_wrapper
 from torchgauge.measure.timing import open_timer
 from torchgauge.operators.classes import operator_class
 from torchgauge.operators.naming import CallSite, ModuleNames, living_models
@@ -27,7 +28,7 @@ from torchgauge.workers import machine
 from torchgauge.workers.load import usable_cpus
 from torchgauge.workloads.scripts.reading import is_users
 from torchgauge.workloads.sources import Case
-from torchgauge.workloads.transforming import weights
+from torchgauge.workloads.transforming import optimizers, weights
 
 _PRODUCTS = ("matmul", "convolution", "attention")
 _WHOLE_LAYERS = re.compile("transformer|attention|rnn|lstm|gru")
@@ -196,19 +197,26 @@ class _Structure:
                 returns_floats=self._floats.get(id(module), False),
                 keeps_cache=getattr(getattr(module, "config", None), "use_cache", None) is True,
             )
-        known = {each.name: self._variables.get(id(self._modules[each.name]), "") for each in found}
+        known = {each.name: self._variable_of(each) for each in found}
         return with_variables(found, known)
 
     def optimizers(self, device: str) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        wrappers = [each for each in alive(torch.optim.Optimizer) if "param_groups" in vars(each)]
-        for number, each in enumerate(wrappers, 1):
+        for number, each in enumerate(optimizers(), 1):
             group = each.param_groups[0]
             kinds = [] if group.get("fused") else [k for k in ("fused", "foreach") if k in each.defaults]
             in_use = group.get("foreach") or (group.get("foreach") is None and device == "cuda")
             name = self._variables.get(id(each)) or f"optimizer{f'_{number}' * (number > 1)}"
             found[name] = [kind for kind in kinds if not (kind == "foreach" and in_use)]
         return found
+
+    def _variable_of(self, model: Model) -> str:
+        """Workers change the module inside `torch.compile`'s wrapper, so the printed lines must too."""
+        module = self._modules[model.name]
+        variable, inner = self._variables.get(id(module), ""), without_compiler_wrapper(module)
+        if not variable or inner is module or model.place.path:
+            return variable
+        return next(f"{variable}.{path}" for path, each in module.named_modules() if each is inner)
 
     def _enter(self, module: nn.Module, _inputs: Any) -> None:
         caller = self._stack[-1] if self._stack else None

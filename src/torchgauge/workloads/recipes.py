@@ -124,7 +124,8 @@ def _wrapping(place: Place, wrapper: str) -> Iterator[str]:
         return f"{function} = {wrapper.format(function)}"
 
     if not place.parts:
-        yield wrapped(f"{place.variable}.forward" if place.root else place.variable)
+        whole = f"{wrapped(place.variable)}  # the function that your workload returns"
+        yield wrapped(f"{place.variable}.forward") if place.root else whole
     for before, numbers, after in _runs(place.parts):
         if numbers:
             yield f"for i in range({f'{numbers.start}, ' * bool(numbers.start)}{numbers.stop}):"

@@ -60,21 +60,29 @@ def apply(transforms: Sequence[Transform], device: torch.device, run: Callable[[
         if isinstance(change, kinds.Compiling):
             compiler.note_request()
         if isinstance(change, kinds.OptimizerKernels):
-            for optimizer in alive(torch.optim.Optimizer):
-                if change.kind in optimizer.defaults:
+            for optimizer in optimizers():
+                if change.kind in optimizer.defaults and not optimizer.param_groups[0].get("fused"):
                     execute(replace(change, variables=("optimizer",)), optimizer=optimizer)
         elif not isinstance(change, kinds.OnModels):
             execute(change)
         else:
+            done = set[tuple[int, tuple[str, ...]]]()  # Each of two twins' places leads to both.
             for place in change.places or dict.fromkeys(Place(class_name(each)) for each in models):
                 alone = replace(change, places=(replace(place, variable="model"),))
                 if not place.root:
                     run = execute(alone, model=run)["model"]
                 for model in _found(place, models) if place.root else ():
-                    execute(alone, model=model)
+                    if (id(model), place.parts) not in done:
+                        done.add((id(model), place.parts))
+                        execute(alone, model=model)
             if isinstance(change, kinds.Autocasting) and change.scales_loss:
                 _scale_losses(device)
     return run
+
+
+def optimizers() -> list[torch.optim.Optimizer]:
+    """Those that are alive, without any that only wrap another, as Accelerate's and Lightning's do."""
+    return [each for each in alive(torch.optim.Optimizer) if "param_groups" in vars(each)]
 
 
 def weights(module: torch.nn.Module) -> int | None:
@@ -95,7 +103,7 @@ def _scale_losses(device: torch.device) -> None:
     """Do what the recipe asks users to write in their step."""
     scaler, backward = torch.amp.GradScaler(device.type), torch.Tensor.backward
     torch.Tensor.backward = lambda loss, *args, **kwargs: backward(scaler.scale(loss), *args, **kwargs)  # type: ignore[method-assign]
-    (optimizer,) = alive(torch.optim.Optimizer)
+    (optimizer,) = optimizers()
     step, unscaled = optimizer.step, False
 
     def unscale() -> None:
