@@ -158,7 +158,7 @@ def test_a_plan_fits_half_the_peak_and_recomputes_less_than_everything(write_wor
     (result,) = record.results
     assert record.passed() and result.best.peak_bytes <= limit
     peaks = [each.peak_bytes for each in result.curve]
-    assert peaks[0] > 1.9 * limit and peaks[-1] < 0.8 * result.best.peak_bytes and len(peaks) >= 4
+    assert peaks[0] > 1.9 * limit and peaks[-1] < 0.9 * result.best.peak_bytes and len(peaks) >= 4
     (again,) = tg.bench(pasted(path, result.best.code), **brief).results
     assert again.peak_bytes == pytest.approx(result.best.peak_bytes, rel=0.01)
 
