@@ -125,7 +125,7 @@ class Measuring:
         return replace(found, trains=found.trains or known.differentiates, compiled=compiled, threads=threads)
 
     def race(self, leader: Candidate, rivals: list[Candidate]) -> dict[Candidate, Interval]:
-        ours, gains, field = self._measured[leader].pilot, {}, []
+        ours, gains, field = self._measured[leader].pilot, {}, list[Candidate]()
         assert ours
         ends = self._deadline(leader)
         for rival in rivals:

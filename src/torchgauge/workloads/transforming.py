@@ -80,7 +80,7 @@ def apply(transforms: Sequence[Transform], device: torch.device, run: Callable[[
     return run
 
 
-def optimizers() -> list[torch.optim.Optimizer]:
+def optimizers() -> list[Any]:
     """Those that are alive, without any that only wrap another, as Accelerate's and Lightning's do."""
     return [each for each in alive(torch.optim.Optimizer) if "param_groups" in vars(each)]
 
