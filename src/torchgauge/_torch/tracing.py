@@ -8,7 +8,8 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from types import CodeType
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -81,6 +82,23 @@ def tracing_custom_function() -> bool:
         if frame.f_code.co_name == "call_apply" and frame.f_globals["__name__"].startswith("torch._dynamo"):
             return True
     return False
+
+
+def traced_calls() -> Iterator[tuple[CodeType, Any]]:
+    """For a `constant` function: the code and `self` of the calls that Dynamo is in, the innermost first."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    call: Any = InstructionTranslator.current_tx().output.current_tx
+    while call is not None:
+        yield call.f_code, getattr(call.symbolic_locals.get("self"), "value", None)
+        call = getattr(call, "parent", None)
+
+
+def run_eagerly(reason: str) -> NoReturn:
+    """For a `constant` function: leave what is being compiled as it is, and compile what that calls."""
+    from torch._dynamo.exc import SkipFrame
+
+    raise SkipFrame(reason)
 
 
 @contextlib.contextmanager

@@ -7,11 +7,14 @@ a ragged shape, the tensors of `self` that it slices get such a class, until the
 import dis
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
+
+from torchgauge._torch.tracing import never_traced
 
 from . import dispatch
 from .sizes import RaggedSize
@@ -32,20 +35,33 @@ def expect_slices() -> None:
     frame = sys._getframe(2)
     while frame.f_code.co_name in _GETTERS and frame.f_back is not None:
         frame = frame.f_back
-    known = _paths.get(id(frame.f_code))
+    paths = _paths_in(frame.f_code)
+    if paths and _KEPT_AS not in (names := frame.f_locals):
+        names[_KEPT_AS] = [_Loan(table) for path in paths if (table := _table(names, path)) is not None]
+
+
+def slices_tables(calls: Iterable[tuple[CodeType, Any]]) -> bool:
+    """Whether the method that is reading a shape may slice a table. The innermost call comes first."""
+    for code, owner in calls:
+        if code.co_name not in _GETTERS:
+            return any(_table({"self": owner}, path) is not None for path in _paths_in(code))
+    return False
+
+
+def _paths_in(code: CodeType) -> list[_Path]:
+    known = _paths.get(id(code))
     if known is None:
         if len(_paths) >= _MOST_METHODS:
             _paths.clear()
-        known = _paths[id(frame.f_code)] = frame.f_code, list(_sliced_attributes(frame))
-    if known[1] and _KEPT_AS not in (names := frame.f_locals):
-        names[_KEPT_AS] = [_Loan(table) for path in known[1] if (table := _table(names, path)) is not None]
+        known = _paths[id(code)] = code, list(_sliced_attributes(code))
+    return known[1]
 
 
-def _sliced_attributes(frame: FrameType) -> Iterator[_Path]:
+def _sliced_attributes(code: CodeType) -> Iterator[_Path]:
     """The `("a", "b")` of each `self.a.b[...]` in a function that has a slice between the brackets."""
-    if "self" not in frame.f_code.co_varnames or frame.f_globals.get("__package__") == __package__:
+    if "self" not in code.co_varnames or Path(code.co_filename).parent == Path(__file__).parent:
         return
-    steps = [step for step in dis.get_instructions(frame.f_code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for at, step in enumerate(steps):
         # From Python 3.13 one instruction may load two names.
         name = step.argval[-1] if isinstance(step.argval, tuple) and step.argval else step.argval
@@ -58,14 +74,15 @@ def _sliced_attributes(frame: FrameType) -> Iterator[_Path]:
 
 
 def _is_sliced(steps: Sequence[dis.Instruction]) -> bool:
-    """Whether these instructions slice what is on top of the stack."""
-    above, has_slice = 0, False
+    """Whether these instructions slice what is on top of the stack, and not just by constants."""
+    above, has_slice, varies = 0, False, False
     for step in steps:
         has_slice = has_slice or step.opname == "BUILD_SLICE"
+        varies = varies or any(kind in step.opname for kind in ("FAST", "DEREF", "GLOBAL"))
         above += dis.stack_effect(step.opcode, step.arg, jump=False)
         if above <= 0:
             subscript = step.opname == "BINARY_SUBSCR" or step.argrepr == "[]"
-            return step.opname == "BINARY_SLICE" or (subscript and has_slice)
+            return varies and (step.opname == "BINARY_SLICE" or (subscript and has_slice))
     return False
 
 
@@ -77,6 +94,7 @@ def _table(names: Any, path: _Path) -> Tensor | None:
     return found if type(found) in _SLICEABLE or type(found) in _PLAIN else None
 
 
+@never_traced
 def _getitem(table: Tensor, index: Any) -> Any:
     for part in index if isinstance(index, tuple) else (index,):
         if isinstance(part, slice) and any(isinstance(k, RaggedSize) for k in (part.start, part.stop)):
@@ -114,6 +132,7 @@ class _Loan:
             _loans[id(table)] = _loans.get(id(table), 0) + 1
             table.__class__ = _SLICEABLE.get(type(table), type(table))
 
+    @never_traced
     def __del__(self) -> None:
         with _lock:
             if others := _loans.pop(id(self.table)) - 1:

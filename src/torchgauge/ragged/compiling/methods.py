@@ -10,24 +10,41 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchgauge._torch.tracing import never_traced, only_inlined
+from torchgauge._torch.tracing import constant, never_traced, only_inlined, run_eagerly, traced_calls
 
+from .. import tables
 from ..batch import Ragged
 from ..dispatch import TorchOp
 from ..nesting import Nest
 from ..sizes import RaggedSize, Shape
 from .rules import has_rule, traced
-from .streams import stream_of
+from .streams import Stream, stream_of
 
 _REFLECTED = {
     f"__r{name}__": f"__{name}__"
     for name in ["add", "and", "floordiv", "mod", "mul", "or", "pow", "sub", "truediv", "xor"]
 }
+
+
+@constant
+def _leave_slicing_methods() -> bool:
+    """Dynamo garbles a slice that has a ragged size in it, even at a graph break."""
+    if tables.slices_tables(call for call in traced_calls() if call[0] is not _shape.__code__):
+        run_eagerly("a method that reads a ragged size may slice a plain tensor with it")
+    return True
+
+
+def _shape(stream: Stream) -> Shape:
+    if isinstance(stream.ruler.size, RaggedSize):
+        _leave_slicing_methods()
+    return Shape(stream.shape())
+
+
 _ANSWERS: dict[str, TorchOp] = {
     "dim": lambda stream: stream.values.dim() + 1,
     "ndim": lambda stream: stream.values.dim() + 1,
     "numel": lambda stream: stream.values.numel(),
-    "shape": lambda stream: Shape(stream.shape()),
+    "shape": _shape,
     "__len__": lambda stream: stream.shape()[0],
     **{
         name: lambda stream, name=name: getattr(stream.values, name)
