@@ -333,6 +333,79 @@ def test_a_long_job_slows_only_hoppers_products():
         assert low < priced(log, device).step_s / priced(replace(log, job=None), device).step_s < high
 
 
+class Centred(nn.Module):
+    def forward(self, x):
+        distributed.all_reduce(centre := x.detach().sum(0, keepdim=True))
+        return x - centre
+
+
+@pytest.mark.parametrize("shape", [None, (8,), (2, 4)])
+def test_ranks_that_average_gradients_have_items_of_their_own_whatever_else_they_sum(shape):
+    def setup():
+        net = sharded(*shape) if shape else ddp()
+        return training(nn.Sequential(net, Centred()))
+
+    assert estimated(setup, 8).rank_cost.replicas == 8
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_ranks_that_only_gather_their_outputs_share_their_items(copies):
+    from torch.distributed.tensor import Replicate
+
+    def setup():
+        mesh = distributed.init_device_mesh("cuda", (copies, 4), mesh_dim_names=("data", "tensor"))
+        net = nn.Sequential(nn.Linear(WIDTH, WIDTH)).cuda()
+        tp.parallelize_module(net, mesh["tensor"], {"0": tp.ColwiseParallel(output_layouts=Replicate())})
+        return training(fsdp.fully_shard(net, mesh=mesh["data"]) if copies > 1 else net)
+
+    assert estimated(setup, 4 * copies).rank_cost.replicas == copies
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_parallel_reduces_scalars_and_weights_outside_the_called_modules(strategy):
+    def setup():
+        net, head = model().cuda(), nn.Parameter(torch.zeros(WIDTH, WIDTH, device="cuda"))
+        net.scale = nn.Parameter(torch.ones((), device="cuda"))
+        net.register_forward_hook(lambda module, _, output: output * module.scale)
+        return training(lambda x: net(x) @ head, torch.optim.AdamW([*net.parameters(), head]))
+
+    result = estimated(setup, 8, parallel=strategy)
+    sums, whole = traffic(result), 4 * WIDTH * WIDTH + 4
+    assert sums["all_reduce", 8, 1] + sums["reduce_scatter", 8, 1] == MODEL_BYTES + whole
+    held = MODEL_BYTES / (8 if strategy == "fsdp" else 1) + whole
+    assert result.memory["parameters"] == pytest.approx(held, rel=0.001)
+
+
+def test_groups_keep_the_names_of_their_back_ends_and_gloo_is_flagged():
+    def setup():
+        distributed.init_process_group("nccl")
+        same, gloo, x = distributed.new_group(), distributed.new_group(backend="gloo"), torch.zeros(2**20)
+        assert [distributed.get_backend(each) for each in (None, same, gloo)] == ["nccl", "nccl", "gloo"]
+        torch.zeros(1, device="cuda")
+        return lambda: distributed.all_reduce(x, group=gloo)
+
+    assert any("Gloo is many times slower" in each.message for each in estimated(setup, 8).findings)
+
+
+def test_an_estimate_makes_no_real_store_group_or_process():
+    real, seen = distributed.TCPStore, []
+
+    def setup():
+        assert importlib.import_module("torch.distributed.rendezvous").TCPStore is not real
+        torch.multiprocessing.spawn(fn=seen.append, nprocs=8)
+        torch.multiprocessing.start_processes(seen.append, nprocs=8)
+        return lambda: None
+
+    logged(setup, Job(8))
+    assert seen == [0, 0]
+    assert distributed.TCPStore is real
+    with pytest.raises(CannotCapture, match="would run for real"):
+        logged(lambda: torch.multiprocessing.spawn(abs), None)
+    cpu = replace(devices.find("t4"), backend="cpu")
+    with FakeRun(cpu), pytest.raises(CannotCapture, match="only for GPUs"):
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+
+
 def pipeline():
     from torch.distributed.pipelining import PipelineStage
 
@@ -360,6 +433,7 @@ def test_what_cannot_be_followed_is_refused_by_name(step, words):
         (lambda: distributed.init_process_group("nccl"), None, "--ranks 8"),
         (lambda: distributed.init_process_group("nccl"), Job(8, parallel="ddp"), "leave out --parallel"),
         (lambda: lambda: torch.zeros(4, device="cuda"), Job(8, parallel="ddp"), "finds no model"),
+        (lambda: lambda: None, Job(network_gbps=100), "add --ranks"),
     ],
 )
 def test_options_that_do_not_suit_the_code_say_what_to_change(setup, job, words):

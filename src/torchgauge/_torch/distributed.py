@@ -43,7 +43,8 @@ def fake_groups(
     init, new, mesh, hook = (
         c10d.init_process_group, c10d._new_process_group_helper, device_mesh.init_device_mesh, sys.excepthook,
     )  # fmt: skip
-    was_initialized = distributed.is_initialized()
+    was_initialized, backend_of = distributed.is_initialized(), distributed.get_backend
+    asked: dict[Any, str] = {}  # by group, with None for the default one
 
     class Unshared(distributed.HashStore):
         """In place of a store that would wait for the other ranks to connect."""
@@ -56,11 +57,23 @@ def fake_groups(
         size = given.get("world_size", -1)
         ranks = join(size if size > 0 else None)
         init("fake", rank=max(given.get("rank", 0), 0), world_size=ranks, store=FakeStore())
+        asked[None] = given.get("backend") or "nccl"
 
     def new_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(new).bind(*args, **kwargs).arguments
+        backend = given["backend"]
         given.update(backend=distributed.Backend("fake"), backend_options=None, device_id=None)
-        return new(**given)
+        made = new(**given)
+        if backend != "fake":
+            asked[made[0]] = backend
+        return made
+
+    def get_backend(group: Any = None) -> str:
+        """Code chooses its tensors' device by this. Only torch is told that the group is fake."""
+        true = backend_of(group)
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
+            return true
+        return asked.get(group) or asked.get(None, true)
 
     @functools.wraps(mesh)
     def init_device_mesh(device_type: str, mesh_shape: tuple[int, ...], **options: Any) -> Any:
@@ -73,7 +86,8 @@ def fake_groups(
         stack.enter_context(_everywhere(init, init_process_group))
         stack.enter_context(_everywhere(mesh, init_device_mesh))
         stack.enter_context(mock.patch.object(c10d, "_new_process_group_helper", new_group))
-        stack.enter_context(mock.patch.object(distributed, "TCPStore", Unshared))
+        stack.enter_context(_everywhere(distributed.TCPStore, Unshared))
+        stack.enter_context(mock.patch.object(distributed, "get_backend", get_backend))
         stack.enter_context(mock.patch.object(distributed, "is_nccl_available", lambda: True))
         stack.enter_context(mock.patch("torch.distributed.rpc.init_rpc", init_rpc, create=True))
         try:

@@ -9,7 +9,13 @@ from msgspec.structs import replace
 
 from torchgauge import units
 from torchgauge.estimates.parallel.collectives import Collective, collective_of, links_for
-from torchgauge.estimates.parallel.schedule import Schedule, busy_until, collective_times, schedule
+from torchgauge.estimates.parallel.schedule import (
+    SUBCLASS_WORK,
+    Schedule,
+    busy_until,
+    collective_times,
+    schedule,
+)
 from torchgauge.estimates.steps import PricedStep
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.findings import Code, Finding
@@ -17,7 +23,7 @@ from torchgauge.records.job import CollectiveCost, Job, Overlap, RankCost
 from torchgauge.records.links import Links, bus_factor
 from torchgauge.records.oplog import OpLog
 
-_SLICES, _NOTABLE = 200, 0.1
+_SLICES, _NOTABLE, _LARGE_BYTES = 200, 0.1, 2**20
 # How many times slower collectives may be: on links that were measured, and on others or across nodes.
 _KNOWN_SPREAD, _UNKNOWN_SPREAD = 1.25, 2.0
 
@@ -46,7 +52,7 @@ def with_communication(step: PricedStep, result: Estimate) -> Estimate:
         result.communication_s, result.exposed_communication_s = total_s, exposed_s
         result.low_s = min(result.low_s or 0.0, played.total_s - exposed_s * (1 - 1 / math.sqrt(spread)))
         result.high_s = max(result.high_s or 0.0, _played(step, spread).total_s)
-    result.findings = [*result.findings, *_findings(result, cost, job, links)]
+    result.findings = [*result.findings, *_findings(result, cost, job, links), *_on_host(step.log)]
     return result
 
 
@@ -71,13 +77,28 @@ def _blame_host(result: Estimate, exposed_s: float) -> None:
 
 
 def _replicas(log: OpLog, ranks: int) -> int:
-    """Ranks that add up their activations in the forward pass work on the same items."""
-    sharing = 1
-    for at in {event.call for event in log.events if event.phase == "forward" and event.module}:
-        call = log.calls[at]
-        if (each := collective_of(call)) and each.operation in ("all_reduce", "reduce_scatter"):
-            sharing = max(sharing, each.ranks if len(call.inputs[0].shape) > 1 else 1)
-    return max(1, ranks // sharing)
+    """Ranks that join their activations in the forward pass share items, unless they average gradients."""
+    dtensors = any(call.name == SUBCLASS_WORK for call in log.calls)
+    joining = ("all_reduce", "reduce_scatter", *["all_gather"] * dtensors)
+    sharing, averaging, shards = 1, dict[str, int](), set[int]()
+    for event in log.events:
+        if not (each := collective_of(call := log.calls[event.call])):
+            continue
+        roles = {log.storages[at].role for at in event.reads + event.writes}
+        if each.operation == "all_reduce" and not shards.isdisjoint(event.reads):
+            averaging["replicas"] = max(averaging.get("replicas", 1), each.ranks)
+        elif "buckets" in roles and each.operation in ("all_reduce", "reduce_scatter"):
+            averaging["buckets"] = max(averaging.get("buckets", 1), each.ranks)
+            shards.update(event.writes if each.operation == "reduce_scatter" else ())
+        elif (
+            event.phase == "forward"
+            and event.module
+            and each.operation in joining
+            and "gathered_parameters" not in roles
+            and len(call.inputs[0].shape) > 1
+        ):
+            sharing = max(sharing, each.ranks)
+    return min(ranks, max(ranks // sharing, math.prod(averaging.values())))
 
 
 def _rows(log: OpLog, times: dict[int, float], played: Schedule, exposed_s: float) -> list[CollectiveCost]:
@@ -111,12 +132,26 @@ def _overlap(played: Schedule) -> Overlap:
     return Overlap((edges[:-1] - edges[0]).tolist(), *(each.clip(0, 1).round(3).tolist() for each in shares))
 
 
+def _on_host(log: OpLog) -> Iterator[Finding]:
+    """The host waits only for barriers, and for collectives of its own tensors."""
+    sizes = [each.bytes for call in log.calls if call.waits and (each := collective_of(call))]
+    if (size := max(sizes, default=0)) >= _LARGE_BYTES:
+        yield Code.ASSUMED_LINKS.warning(
+            f"A collective sends {units.size(size)} that are on the CPU. It was priced at the rate of the "
+            "GPUs' links, and Gloo is many times slower.",
+            "Move the tensor to the GPU, or take this step's time as a lower bound.",
+            {"bytes": size},
+        )
+
+
 def _findings(result: Estimate, cost: RankCost, job: Job, links: Links) -> Iterator[Finding]:
     if not cost.collectives:
         if result.ranks > 1:
             yield Code.NO_COMMUNICATION.warning(
                 f"The step sends nothing to other ranks, so it was priced as {result.ranks} separate copies.",
-                "If the code was written for one GPU, add --parallel ddp or --parallel fsdp.",
+                "That is right for a step that trains nothing."
+                if job.parallel
+                else "If the code was written for one GPU, add --parallel ddp or --parallel fsdp.",
             )
         return
     share = (result.exposed_communication_s or 0.0) / (result.step_s or 1.0)

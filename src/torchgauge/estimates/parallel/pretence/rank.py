@@ -4,9 +4,10 @@ import contextlib
 import gc
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -42,18 +43,25 @@ class Rank:
         if self.job and not torch.distributed.is_available():
             raise CannotCapture("this build of torch has no torch.distributed, which --ranks needs")
         with self._stack as stack:
-            if self._ledger.gpu and torch.distributed.is_available():
+            if torch.distributed.is_available():
                 stack.enter_context(
                     distributed.fake_groups(self._join, _check_mesh, partial(refuse, "torch.distributed.rpc"))
                 )
-            if self.job and not self._job.parallel:
+            spawning = sys.modules["torch.multiprocessing.spawn"]
+            launched = self.job and not self._job.parallel
+            for module in (spawning, torch.multiprocessing):
+                start = _first_process if launched else _refuse_spawning
+                stack.enter_context(mock.patch.object(module, "start_processes", start))
+            if launched:
                 self._launch()
             yield
 
     def prepare(self, step: Step) -> None:
         """Apply `--parallel` to a step that was written for one GPU."""
+        if not self.job and self._job != Job():
+            raise CannotCapture("--network and --per-node describe a job of several GPUs; add --ranks")
         if (strategy := self._job.parallel) and self._job.ranks != 1:
-            strategies.apply(strategy, step, self._start_group)
+            self._stack.enter_context(strategies.applied(strategy, step, self._start_group))
             gc.collect()
             self._ledger.forget_setup()  # A job would never hold the whole model and its optimizer.
 
@@ -85,6 +93,11 @@ class Rank:
     def _join(self, asked: int | None) -> int:
         """The size of the default group, which the code is setting up."""
         place, given = user_line()[0], self._job.ranks
+        if not self._ledger.gpu:
+            raise CannotCapture(
+                f"{place} sets up a process group, and jobs are estimated only for GPUs; "
+                "name one, as in --device h100-sxm --ranks 8"
+            )
         if self._job.parallel:
             raise CannotCapture(f"{place} sets up a process group of its own; leave out --parallel")
         ranks = asked or given or int(os.environ.get("WORLD_SIZE", "0"))
@@ -130,8 +143,15 @@ class Rank:
         self._ledger.assign((each.grad for each in weights), "gradients")
 
 
-def _first_process(function: Callable[..., Any], args: Sequence[Any] = (), *_: Any, **__: Any) -> None:
-    function(0, *args)
+def _first_process(fn: Callable[..., Any], args: Sequence[Any] = (), *_: Any, **__: Any) -> None:
+    fn(0, *args)
+
+
+def _refuse_spawning(*_: Any, **__: Any) -> NoReturn:
+    raise CannotCapture(
+        f"{user_line()[0]} starts processes with torch.multiprocessing, which would run for real; "
+        "give --ranks, without --parallel, to follow the first of them"
+    )
 
 
 def _check_mesh(shape: Sequence[int], ranks: int) -> None:

@@ -1,5 +1,6 @@
 """`--parallel`: applying DDP or FSDP2 to a step that was written for one GPU."""
 
+import contextlib
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,28 +18,46 @@ from torchgauge.records.job import Strategy
 from torchgauge.workloads import Step
 
 
-def apply(strategy: Strategy, step: Step, start_group: Callable[[], None]) -> None:
-    models, all_used = _models_of(step)
+@contextlib.contextmanager
+def applied(strategy: Strategy, step: Step, start_group: Callable[[], None]) -> Iterator[None]:
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    models, trained, all_used = _models_of(step)
     if not models:
         raise CannotCapture(
             f"the step calls no module with parameters, so --parallel {strategy} finds no model"
         )
     start_group()
+    # FSDP takes no scalars, and neither strategy sees a weight outside the modules that are called.
+    inside = {each for model in models for each in model.parameters()}
+    scalars = {each for each in inside if strategy == "fsdp" and not each.dim()}
+    whole = (trained - inside) | scalars
+    for weight in whole:
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(_sum_gradient)
     if strategy == "fsdp":
-        _shard(models)
-        return
-    for model in models:
-        if any(each.requires_grad for each in model.parameters()):
-            distributed.replicate(model, find_unused_parameters=not all_used)
+        _shard(models, scalars)
+    else:
+        for model in models:
+            if any(each.requires_grad for each in model.parameters()):
+                distributed.replicate(model, find_unused_parameters=not all_used)
+    del trained, inside  # They hold the weights from before sharding.
+    with implicit_replication() if whole and strategy == "fsdp" else contextlib.nullcontext():
+        yield
 
 
-def _models_of(step: Step) -> tuple[list[nn.Module], bool]:
-    """The outermost modules that the step calls, and whether it gives a gradient to all that it trains."""
+def _sum_gradient(weight: torch.Tensor) -> None:
+    torch.distributed.all_reduce(weight.grad)
+
+
+def _models_of(step: Step) -> tuple[list[nn.Module], set[nn.Parameter], bool]:
+    """The outermost modules that the step calls, the weights it trains, and whether all get a gradient."""
     called: dict[int, nn.Module] = {}
-    used = [True]
+    used, trained = [True], set[nn.Parameter]()
 
     def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        weights = (each for group in optimizer.param_groups for each in group["params"])
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        trained.update(weights)
         used.append(all(each.grad is not None for each in weights if each.requires_grad))
 
     with (
@@ -51,10 +70,11 @@ def _models_of(step: Step) -> tuple[list[nn.Module], bool]:
     inner = {
         id(each) for module in called.values() for child in module.children() for each in child.modules()
     }
-    return [each for at, each in called.items() if at not in inner and [*each.parameters()]], all(used)
+    models = [each for at, each in called.items() if at not in inner and [*each.parameters()]]
+    return models, trained, all(used)
 
 
-def _shard(models: list[nn.Module]) -> None:
+def _shard(models: list[nn.Module], ignored: set[nn.Parameter]) -> None:
     from torch.distributed.fsdp import fully_shard
 
     places = [
@@ -68,8 +88,8 @@ def _shard(models: list[nn.Module]) -> None:
         for block in _blocks(model):
             # A weight that is shared with the rest of the model has to be gathered with it.
             if all(uses[weight] == count for weight, count in _uses(block).items()):
-                fully_shard(block)
-        fully_shard(model)
+                fully_shard(block, ignored_params=ignored)
+        fully_shard(model, ignored_params=ignored)
     # Sharding makes new parameters, which must take the place of the old in the optimizers and other lists.
     successors = {id(weight): getattr(module, name) for module, name, weight in places}
     for optimizer in alive(torch.optim.Optimizer):
