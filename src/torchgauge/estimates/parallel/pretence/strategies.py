@@ -47,6 +47,7 @@ def applied(strategy: Strategy, step: Step, start_group: Callable[[], None]) -> 
 
 
 def _sum_gradient(weight: torch.Tensor) -> None:
+    assert weight.grad is not None
     torch.distributed.all_reduce(weight.grad)
 
 
