@@ -121,6 +121,22 @@ while True:
     assert (tmp_path / "log").read_text() == "logged" and not finding(result, "short_script")
 
 
+def test_no_range_lasts_from_one_capture_into_the_next(profiled, tmp_path):
+    profiled(
+        TRAINING
+        + """
+starts, enable = [], torch.autograd.profiler._enable_profiler
+torch.autograd.profiler._enable_profiler = lambda *args: (starts.append(0), enable(*args))[1]
+while True:
+    was_on, before = torch.autograd._profiler_enabled(), len(starts)
+    train_step()
+    if torch.autograd._profiler_enabled() and len(starts) > before:
+        (HERE / ("spanned" if was_on else "began")).touch()
+"""
+    )
+    assert (tmp_path / "began").exists() and not (tmp_path / "spanned").exists()
+
+
 def test_an_update_that_a_scaler_skips_still_ends_a_step(profiled):
     result = profiled("""
         optimizer, scaler = torch.optim.SGD(net.parameters(), 0.01), torch.amp.GradScaler("cpu")

@@ -104,13 +104,20 @@ class ScriptSession(Session):
             devices = machine.devices_in_use(self.timer.device)
             self._early = self._timed[:] if devices else []
             self._plain_capture(self._wanted.steps or self._whole_periods(_EARLY_CAPTURED), devices)
+            self._close_ranges()
         self._look_closely()
         self._time_until_level()
         step_s = self._step_s()
         rehearsal = self.rehearse(self._wanted.detail)
+        self._close_ranges()
         steps = min(_CAPTURE_S / step_s, _MOST_EVENTS / ranks.most(max(rehearsal.events, 1)), _MOST_CAPTURED)
         least = _EARLY_CAPTURED if step_s < _SLOW_STEP_S else 2
         self._record(self._wanted.steps or self._whole_periods(max(steps, least)), rehearsal, catch_up=True)
+
+    def _close_ranges(self) -> None:
+        """A step can end inside a range, such as a compiled function's. If that closes during the next
+        capture, torch writes its end into the freed records of the last one."""
+        self.block(1)
 
     def _look_closely(self) -> None:
         """This comes early, so that a short script gets it too."""
