@@ -492,3 +492,28 @@ def test_a_walk_through_another_visits_the_same_elements():
             assert visited(walk) == second.flatten().tolist()
             exact += 1
     assert exact > 200
+
+
+@pytest.mark.parametrize("way", ["func.grad", "autograd.grad", "break at the end"])
+def test_a_result_that_nothing_reads_is_still_computed(capture, way):
+    def setup():
+        weight, x = torch.randn(256, 256), torch.randn(64, 256, requires_grad=True)
+
+        def loss(x):
+            return (x @ weight).sin().sum()
+
+        def noisy(x):
+            result = loss(x)
+            print("done")
+            return result
+
+        call = torch.compile({"func.grad": torch.func.grad(loss), "autograd.grad": loss}.get(way, noisy))
+        return lambda: torch.autograd.grad(call(x), x) if way == "autograd.grad" else call(x)
+
+    assert names(capture(setup)).count("mm") == (1 if way == "break at the end" else 2)
+
+
+def test_a_reduction_over_broadcast_operands_costs_its_whole_loop(compiled):
+    log = compiled(lambda a, b: (a[:, None] - b).square().sum(-1), (2048, 256), (2048, 256))
+    device = devices.find(H100)
+    assert PricedStep(log, device).device_s > 3 * 2048 * 2048 * 256 / device.flops_per_s["vector"]

@@ -107,3 +107,11 @@ def test_kept_scores_need_every_token(estimate):
 def test_one_token_has_no_later_ones(estimate):
     _, result = estimate(1)
     assert result.first_token_s == pytest.approx(result.step_s, rel=0.1) and result.per_token_s is None
+
+
+def test_caches_that_are_kept_are_growth(capture):
+    def setup():
+        net, ids, kept = MODELS["llama"]().cuda().eval(), torch.randint(3, 300, (1, 16), device="cuda"), []
+        return lambda: kept.append(net.generate(ids, max_new_tokens=2, return_dict_in_generate=True))
+
+    assert capture(setup).growth_bytes == pytest.approx(2 * 17 * 512 * 4, rel=0.01)

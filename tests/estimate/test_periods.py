@@ -5,12 +5,15 @@ import itertools
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from torchgauge.estimates import devices
+from torchgauge.estimates.demand import Commission
 from torchgauge.estimates.steps import PricedStep, estimated_peak
 from torchgauge.estimates.summary import summarize
 from torchgauge.records.estimate import Estimate
+from torchgauge.records.job import Job
 
 GIB, MIB = 2**30, 2**20
 
@@ -168,3 +171,22 @@ def test_a_cache_that_is_copied_as_it_grows_is_growth_and_garbage_is_not(capture
     log = capture(growing)
     assert (log.growth_bytes, log.period, log.earlier_steps) == (MIB, 1, 1)
     assert capture(lambda: littering).growth_bytes == 0
+
+
+def test_a_tensor_that_is_joined_anew_grows_under_accumulation(capture):
+    def setup():
+        train, seen = accumulating(4, width=64)(), [torch.randn(512, 512)]
+
+        def step():
+            train()
+            seen[0] = torch.cat([seen[0], seen[0][:512]])
+
+        return step
+
+    assert capture(setup).growth_bytes == MIB
+
+
+def test_the_steps_of_a_job_are_shared_among_its_ranks(capture):
+    log = replace(capture(accumulating(1, width=64)), items=10, job=Job(ranks=8))
+    assert Commission(8000).steps(log) == 100
+    assert Commission(8000).steps(replace(log, items=None)) == 8000

@@ -66,6 +66,19 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]
 
 
 @contextlib.contextmanager
+def on_gradients(note: Callable[[Any], None]) -> Iterator[None]:
+    """Tell `note` what each backward pass returns, which is something only for `autograd.grad`."""
+    run = torch.autograd._engine_run_backward
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        note(gradients := run(*args, **kwargs))
+        return gradients
+
+    with mock.patch.object(torch.autograd, "_engine_run_backward", wrapped):
+        yield
+
+
+@contextlib.contextmanager
 def around_saving_hooks(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
     """Run each hook that packs a saved tensor, as offloading does, inside a fresh `context()`."""
     push = torch._C._autograd._push_saved_tensors_default_hooks

@@ -8,6 +8,7 @@ from numbers import Real
 from msgspec.structs import replace
 
 from torchgauge.errors import InputError
+from torchgauge.estimates.parallel.replicas import replicas_of
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.findings import Code
 from torchgauge.records.oplog import OpLog
@@ -40,7 +41,9 @@ class Commission:
 
     def steps(self, log: OpLog) -> int:
         """How often the step has to run."""
-        return USUAL_STEPS if self.items is None else math.ceil(self.items / (log.items or 1))
+        if self.items is None:
+            return USUAL_STEPS
+        return math.ceil(self.items / (log.items * replicas_of(log) if log.items else 1))
 
     def applied(self, log: OpLog) -> OpLog:
         if self.expandable_segments:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from torchgauge._torch import compile_rules, nests
 from torchgauge._torch.fakes import unwatched
 from torchgauge._torch.living import alive
-from torchgauge._torch.overrides import next_node_number, no_script_fusion, running_node
+from torchgauge._torch.overrides import next_node_number, no_script_fusion, on_gradients, running_node
 from torchgauge._torch.profiler import is_initialised
 from torchgauge.estimates.capture import breaks
 from torchgauge.estimates.capture.calls import spec_of
@@ -96,6 +96,7 @@ class Compilers:
             mock.patch.object(script, "__call__", noting(script.__call__)),
             mock.patch.object(torch.ScriptMethod, "__call__", noting(torch.ScriptMethod.__call__)),
             no_script_fusion(),
+            on_gradients(lambda gradients: None if self._running else self._note_returned(gradients)),
             compile_rules.dynamo_left_out(lambda: self._doubts.unfollowed.add("Dynamo, called directly")),
         ):
             yield
@@ -187,6 +188,7 @@ class Compilers:
             torch.set_autocast_cache_enabled(False)
             with breaks.noting_side_effects(self._side_effect):
                 result = function(*args, **kwargs)
+            self._note_returned(result)
             if running.graph is not None:
                 self._note_results(running.graph, nests.tensors(result))
             self._note_limits(running)
@@ -267,6 +269,11 @@ class Compilers:
     def _answer(self) -> bool:
         """`torch.compiler.is_compiling()`. Libraries then take other paths, but torch's need a tracer."""
         return bool(self._bounds) and not breaks.torch_asks(sys._getframe(1)) and self.is_compiling()
+
+    def _note_returned(self, result: Any) -> None:
+        if self._marks.events:
+            with unwatched():
+                self._marks.returned.update(note.number for note in self._ledger.notes(nests.tensors(result)))
 
     def _note_results(self, graph: TracedGraph, results: list[torch.Tensor]) -> None:
         with unwatched():

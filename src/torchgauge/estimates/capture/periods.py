@@ -143,7 +143,9 @@ class Turns:
 
     def growth_over(self, calls: int) -> int:
         before, after = self.all[-1 - calls], self.all[-1]
-        more = after.held_count > before.held_count
+        # A tensor that is joined anew by every call grows though no more are kept.
+        warm = itertools.pairwise(self.all[-1 - calls :])
+        more = after.held_count > before.held_count or all(b.held_bytes > a.held_bytes for a, b in warm)
         return max(0, round((after.held_bytes - before.held_bytes) / calls)) * more
 
     def until_it_steps(self, optimizer: int) -> Callable[[int], bool]:

@@ -93,7 +93,8 @@ class FakeRun:
             self._record(step, Position(ledger), turns, _once)
         position = Position(ledger)
         log = self._record(step, position, turns, _once)()
-        if warm_up and not log.generated:
+        # A generation counts its tokens, so only memory that it keeps is a sign.
+        if warm_up and (not log.generated or turns.all[1].held_bytes > turns.all[0].held_bytes):
             turns.optimizers = position.optimizers()
             turns.guessed = any(use != "number" for _, _, use in self._reads.lines)
             log = self._follow_further(step, position, turns, log)

@@ -85,7 +85,7 @@ class GraphBuilder:
 
     def finish(self, pieces: Sequence[GraphPiece]) -> None:
         """Leave behind what is returned, changed or kept, unless only a backward pass was waiting for it."""
-        returned = {storage for piece in pieces for storage in piece.graph.results}
+        returned = self._marks.returned
         releasing = {at for piece in pieces if piece.backward for at in range(piece.start, piece.end)}
         for storage, cell in self._cells.items():
             if cell.value is not None:

@@ -33,7 +33,11 @@ class GraphMark(NamedTuple):
 
 @dataclass
 class GraphMarks:
-    """`events` goes by index in the log. `static` has the storages that stay at one address."""
+    """`events` goes by index in the log. `static` has the storages that stay at one address.
+
+    `returned` has those that a compiled call or `autograd.grad` gave back, even if nothing reads them.
+    """
 
     events: dict[int, GraphMark] = field(default_factory=dict)
     static: set[int] = field(default_factory=set)
+    returned: set[int] = field(default_factory=set)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from torchgauge import units
 from torchgauge.estimates.parallel.collectives import Collective, collective_of, links_for
+from torchgauge.estimates.parallel.replicas import replicas_of
 from torchgauge.estimates.parallel.schedule import (
-    SUBCLASS_WORK,
     Schedule,
     busy_until,
     collective_times,
@@ -32,7 +32,7 @@ def with_communication(step: PricedStep, result: Estimate) -> Estimate:
     """`result` as one rank of the log's job, if it has one. Its items a second become the whole job's."""
     if not (job := step.log.job) or not job.ranks:
         return result
-    links, replicas = links_for(step.device, job), _replicas(step.log, job.ranks)
+    links, replicas = links_for(step.device, job), replicas_of(step.log)
     cost = RankCost(
         job=job, replicas=replicas, link=links.kind, link_bytes_per_s=links.bytes_per_s,
         network_gbps=links.network_gbps,
@@ -74,31 +74,6 @@ def _blame_host(result: Estimate, exposed_s: float) -> None:
         for row in rows:
             row.bound = "host"
         result.bound = "host" if result.bound == "communication" else result.bound
-
-
-def _replicas(log: OpLog, ranks: int) -> int:
-    """Ranks that join their activations in the forward pass share items, unless they average gradients."""
-    dtensors = any(call.name == SUBCLASS_WORK for call in log.calls)
-    joining = ("all_reduce", "reduce_scatter", *["all_gather"] * dtensors)
-    sharing, averaging, shards = 1, dict[str, int](), set[int]()
-    for event in log.events:
-        if not (each := collective_of(call := log.calls[event.call])):
-            continue
-        roles = {log.storages[at].role for at in event.reads + event.writes}
-        if each.operation == "all_reduce" and not shards.isdisjoint(event.reads):
-            averaging["replicas"] = max(averaging.get("replicas", 1), each.ranks)
-        elif "buckets" in roles and each.operation in ("all_reduce", "reduce_scatter"):
-            averaging["buckets"] = max(averaging.get("buckets", 1), each.ranks)
-            shards.update(event.writes if each.operation == "reduce_scatter" else ())
-        elif (
-            event.phase == "forward"
-            and event.module
-            and each.operation in joining
-            and "gathered_parameters" not in roles
-            and len(call.inputs[0].shape) > 1
-        ):
-            sharing = max(sharing, each.ranks)
-    return min(ranks, max(ranks // sharing, math.prod(averaging.values())))
 
 
 def _rows(log: OpLog, times: dict[int, float], played: Schedule, exposed_s: float) -> list[CollectiveCost]:

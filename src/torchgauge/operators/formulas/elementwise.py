@@ -120,9 +120,11 @@ def pointwise(call: Call) -> Work:
 def generated(call: Call) -> Work:
     """A kernel that a compiler has fused: it reads its arguments, and writes its outputs, once."""
     largest = max((*call.inputs, *(call.outputs or ())), key=lambda spec: spec.numel)
+    # A reduction over broadcast operands, as of pairwise distances, loops over more than any tensor holds.
+    count = max(largest.numel, math.prod(each for each in call.args if type(each) is int))
     return Work(
-        "reduction" if call.name.endswith("reduction") else "pointwise", float(largest.numel),
-        total_bytes(call.inputs), written(call, 0), largest.dtype, largest.numel, "generated",
+        "reduction" if call.name.endswith("reduction") else "pointwise", float(count),
+        total_bytes(call.inputs), written(call, 0), largest.dtype, count, "generated",
     )  # fmt: skip
 
 
