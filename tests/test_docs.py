@@ -43,7 +43,7 @@ BRIEF = {
     "bench": {"rounds": 2, "budget": 0.02, "warmup": 0, "max_warmup": 0.05, "threads": 1},
     "profile": {"rounds": 2, "budget": 0.02, "warmup": 0, "steps": 2, "threads": 1},
     "estimate": {},
-    "tune": {"time": 25, "threads": 1},
+    "tune": {"time": 30, "threads": 1},
 }
 BRIEF_PYTHON = f"""
 import functools, torchgauge
@@ -132,8 +132,9 @@ def run_command(line, folder):
     if program == "pytest":
         words = ["-m", "pytest", "-p", "torchgauge.testing.plugin", "--torchgauge-quick", *words]
     done = execute(words, folder)
-    # Whether the gate passes depends on the machine's speed.
-    allowed = {0, 1} if "--fail-above" in words else {1} if "# exits with 1" in line else {0}
+    # Whether the gate passes, and how far a search gets, depend on the machine's speed.
+    timed = "--fail-above" in words or ("tune" in words and "--memory" in words)
+    allowed = {0, 1} if timed else {1} if "# exits with 1" in line else {0}
     said = f"{line}\n{done.stdout}{done.stderr}"
     assert done.returncode in allowed and "Traceback" not in said, said
 

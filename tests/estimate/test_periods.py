@@ -56,6 +56,26 @@ def test_accumulation_is_followed_to_its_update(capture, every, first):
     assert result.optimizer_s == pytest.approx(plain.optimizer_s / every, rel=0.05)
 
 
+@pytest.mark.parametrize("counter", ["scheduler", "tensor"])
+def test_work_that_goes_by_a_count_of_torchs_is_found(capture, counter):
+    def setup():
+        net, calls = nn.Linear(8, 8), torch.tensor(0)
+        optimizer = torch.optim.SGD(net.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+
+        def by_scheduler():
+            optimizer.step(), schedule.step()
+            return torch.randn(GIB // 4) if schedule.last_epoch % 4 == 0 else net(torch.ones(8))
+
+        def by_tensor():
+            return torch.randn(GIB // 4) if calls.add_(1) % 4 == 0 else net(torch.ones(8))
+
+        return by_scheduler if counter == "scheduler" else by_tensor
+
+    log = capture(setup)
+    assert log.period == 4 and on_t4(log).peak_bytes > GIB
+
+
 def test_a_period_has_the_peak_of_a_real_run(capture, toy_cpu, real_peak):
     def whole_period():
         step = accumulating(3, width=256)()

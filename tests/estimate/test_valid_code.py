@@ -279,7 +279,8 @@ def test_an_indexed_fill_writes_whole_rows(capture, fill):
         lambda x: x.flatten().sort(),
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 2),
         lambda x: x.roll((1, 1), (1, 2)),
-        torch.linalg.inv,
+        # MKL fails on a batch of larger matrices once a process has set its thread count.
+        lambda x: torch.linalg.inv(x.view(-1, 128, 128)),
     ],
 )
 def test_the_peak_includes_temporaries_inside_an_operator(capture, toy_cpu, real_peak, call):

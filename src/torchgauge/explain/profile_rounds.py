@@ -33,7 +33,7 @@ else:
 
 _BUDGET_S, _ROUNDS, _SLOW_STEP_ROUNDS, _SLOW_STEP_S = 1.0, 5, 3, 1.0
 _TURN_S, _SHORTEST_BLOCK_S = 0.003, 0.001
-_REHEARSED_STEPS = 3
+_REHEARSED_STEPS = 4
 _MOST_TURNS, _MOST_STEPS_A_TURN, _MOST_EVENTS = 20, 20, 30_000
 
 
@@ -87,6 +87,8 @@ class _Profiled:
         detail = Detail() if number else self.detail
         self.rehearsals[number] = runner.remote.rehearse(detail)  # this times events, so it runs alone
         self.stage.learn_from(runner)
+        if self.course:  # A script's step can end inside a range, which must close outside any capture.
+            runner.remote.block(1)
         runner.remote.start()
         path = Path(self.stage.folder, f"{self.index}.json")
         self._recording = Recording(number, detail, path, runner.remote, self.rehearsals[number])

@@ -161,7 +161,7 @@ class Code(StrEnum):
     NO_BASELINE = ("no_baseline", Topic.NO_RESULT, "bench profile",
         "The baseline gave no result, so this variant is unchecked and has no verdict.",
         "Fix the baseline, or put another variant first with `--set`.")
-    NO_PEAK_MEMORY = ("no_peak_memory", Topic.NO_RESULT, "bench",
+    NO_PEAK_MEMORY = ("no_peak_memory", Topic.NO_RESULT, "bench tune",
         "The case was timed, but its peak memory could not be measured.",
         "On the CPU the peak is read through torch's profiler, so the step must not start one.")
     POINT_LOST = ("point_lost", Topic.NO_RESULT, "bench",

@@ -30,6 +30,8 @@ def counters(step: Callable[[], Any]) -> list[object]:
             kind = type(value)
             if kind in (int, bool):
                 found.append(value)
+            elif _counts_unseen(value):
+                found.append(object())
             elif id(value) in seen or len(seen) > _MOST_OBJECTS or issubclass(kind, _OPAQUE):
                 continue
             elif issubclass(kind, Iterator):
@@ -39,6 +41,14 @@ def counters(step: Callable[[], Any]) -> list[object]:
                 following += itertools.islice(_parts(value), _WIDEST)
         level = following
     return found
+
+
+def _counts_unseen(value: Any) -> bool:
+    """Whether this is a tensor of one whole number, or code that reads a count that torch keeps."""
+    if type(value) is types.FunctionType:
+        names, constants = value.__code__.co_names, value.__code__.co_consts
+        return "last_epoch" in names or ("state" in names and "step" in constants)
+    return type(value) is torch.Tensor and value.shape.numel() == 1 and not value.dtype.is_floating_point
 
 
 def _parts(value: Any) -> Iterable[Any]:
