@@ -61,6 +61,17 @@ def repository(tmp_path, monkeypatch):
     return folder
 
 
+def test_a_log_that_a_checkout_writes_stays_in_it(repository, tmp_path):
+    write({"runs/log.txt": "earlier", "data/large": ""})
+    os.truncate("data/large", 2**26)
+    before = everything(repository / "runs")
+    for source in Revisions(resolve("benchmarks/work.py"), "old,.").check_out(tmp_path / "out").values():
+        (root,) = (each for each in Path(source.path).parents if each.name == repository.name)
+        assert (root / "runs/log.txt").read_text() == "earlier" and (root / "data").is_symlink()
+        write({root / "runs/log.txt": "later", root / "runs/new.txt": "new"})
+    assert everything(repository / "runs") == before
+
+
 @pytest.mark.parametrize("install", ["path", "finder"])
 def test_each_revision_has_its_own_package_though_it_is_installed_editable(
     repository, launcher, tmp_path, monkeypatch, install

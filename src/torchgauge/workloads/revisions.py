@@ -17,6 +17,7 @@ Refs = str | Sequence[str]
 
 WORKING_TREE = "."
 _SUBMODULE = "160000"
+_MOST_COPIED_FILES, _MOST_COPIED_BYTES = 1000, 2**25
 
 
 class Revisions:
@@ -83,7 +84,7 @@ class Revisions:
             for each in {file, *file.parent.glob("*.py")}:
                 if not (moved.parent / each.name).exists():
                     shutil.copy(each, moved.parent)
-        _link_untracked(repository, root, with_code=commit == WORKING_TREE)
+        _bring_untracked(repository, root, with_code=commit == WORKING_TREE)
         here = Path.cwd()
         if here.is_relative_to(repository):
             (here := root / here.relative_to(repository)).mkdir(parents=True, exist_ok=True)
@@ -136,7 +137,7 @@ def _copy_tracked(repository: Path, root: Path) -> None:
             shutil.copy(file, root / name, follow_symlinks=False)
 
 
-def _link_untracked(repository: Path, root: Path, with_code: bool) -> None:
+def _bring_untracked(repository: Path, root: Path, with_code: bool) -> None:
     """Data and built extensions are in no revision, and every one needs them. New modules belong to none."""
     listing = ("ls-files", "-z", "--others", "--directory")
     new = set(_git(repository, *listing, "--exclude-standard"))
@@ -144,17 +145,34 @@ def _link_untracked(repository: Path, root: Path, with_code: bool) -> None:
         path, link = repository / name, root / name
         is_code = name in new and (path.suffix == ".py" or (path / "__init__.py").exists())
         if "__pycache__" not in link.parts and (with_code or not is_code) and not root.is_relative_to(path):
-            _link(path, link)
+            _bring(path, link)
 
 
-def _link(path: Path, link: Path) -> None:
-    if link.is_dir() and not link.is_symlink() and path.is_dir():
+def _bring(path: Path, to: Path) -> None:
+    """Copy what is small, so that a script's logs stay in its checkout, and link the rest."""
+    to.parent.mkdir(parents=True, exist_ok=True)
+    small = not os.path.lexists(to) and _is_small(path)
+    if small and path.is_dir():
+        to.mkdir()
+    if to.is_dir() and not to.is_symlink() and path.is_dir():
         for each in path.iterdir():
             if each.name != "__pycache__":
-                _link(each, link / each.name)
-    elif not os.path.lexists(link):
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(path)
+                _bring(each, to / each.name)
+    elif small and path.is_file():
+        shutil.copy2(path, to)
+    elif not os.path.lexists(to):
+        to.symlink_to(path)
+
+
+def _is_small(path: Path) -> bool:
+    if path.is_symlink() or not os.access(path, os.R_OK):
+        return False
+    size = path.stat().st_size
+    for count, each in enumerate(path.rglob("*") if path.is_dir() else ()):
+        size += each.lstat().st_size
+        if count >= _MOST_COPIED_FILES or size > _MOST_COPIED_BYTES:
+            return False
+    return size <= _MOST_COPIED_BYTES
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> list[str]:
