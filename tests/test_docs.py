@@ -164,7 +164,7 @@ def parse_script(path, arguments):
             return
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
         with pytest.raises(Parsed):
-            script["main"]()
+            script["main"]() if "main" in script else runpy.run_path(str(path), run_name="__main__")
 
 
 def make_would_run(*targets):
