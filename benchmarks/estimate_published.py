@@ -2,13 +2,13 @@
 
 import csv
 import hashlib
-import os
 import pickle
 from pathlib import Path
 
 import timm
 import torch
 import transformers
+from data_sets import data_set
 from torch.nn import functional
 
 from torchgauge.estimates import capture
@@ -16,15 +16,9 @@ from torchgauge.estimates.capture.session import FakeRun
 from torchgauge.records.files import home
 from torchgauge.workloads import Step
 
-DATA = Path(os.environ.get("TORCHGAUGE_DATA") or Path(__file__).parents[2] / "shared") / "gpu_latencies"
-
 
 def table(name):
-    if not DATA.is_dir():
-        raise SystemExit(
-            "skipped: the public data set gpu_latencies is absent; set TORCHGAUGE_DATA to its parent"
-        )
-    with (DATA / f"{name}.csv").open(newline="") as file:
+    with data_set(f"gpu_latencies/{name}.csv").open(newline="") as file:
         return list(csv.DictReader(file))
 
 

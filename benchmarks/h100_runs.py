@@ -22,6 +22,7 @@ from typing import Any
 from unittest import mock
 
 import msgspec
+from data_sets import data_set
 
 import torchgauge as tg
 from torchgauge.records.oplog import OpLog
@@ -137,7 +138,7 @@ def operators_of(row: Row) -> list[dict[str, Any]]:
 @functools.cache
 def _recorded() -> dict[str, list[dict[str, Any]]]:
     found = {}
-    with gzip.open(Path(os.environ["TORCHGAUGE_DATA"], "gpu_runs", "operators.jsonl.gz")) as file:
+    with gzip.open(data_set("gpu_runs/operators.jsonl.gz")) as file:
         for line in map(json.loads, file):
             case, steps = line["case"], line["steps"]
             if case.pop("gpu") == "h100-sxm":

@@ -6,13 +6,13 @@ table, every second size is held out, and the curves that ship are fitted to the
 
 import argparse
 import csv
-import os
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
 import msgspec
 import numpy
+from data_sets import data_set
 from scipy.optimize import least_squares, nnls
 
 from torchgauge.estimates.parallel import collectives
@@ -45,7 +45,7 @@ Point = tuple[Collective, float]
 def tables() -> dict[tuple[str, str, int, int], list[Point]]:
     """The measurements by system, operation, ranks and nodes, in order of size."""
     found = defaultdict(list)
-    for path in sorted(Path(os.environ["TORCHGAUGE_DATA"], "distributed_runs").glob("collectives_*.csv")):
+    for path in sorted(data_set("distributed_runs").glob("collectives_*.csv")):
         with path.open() as file:
             for row in csv.DictReader(file):
                 ranks, nodes = int(row["ranks"]), int(row["nodes"])
@@ -128,8 +128,8 @@ def errors(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", action="store_true", help="write the curves into the package")
-    measured = tables()
-    if parser.parse_args().save:
+    options, measured = parser.parse_args(), tables()
+    if options.save:
         Path(collectives.__file__).with_name("curves.json").write_bytes(
             msgspec.json.encode(fit(measured)) + b"\n"
         )

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from data_sets import data_set
 from msgspec.structs import replace
 
 import torchgauge as tg
@@ -50,7 +51,7 @@ _SLOW_IMPORTS = (
 
 
 def _read(path: str) -> list[Row]:
-    with Path(os.environ["TORCHGAUGE_DATA"], path).open() as file:
+    with data_set(path).open() as file:
         rows = list(csv.DictReader(file))
     return [{name: int(text) if text.isdigit() else text for name, text in row.items()} for row in rows]
 

@@ -50,6 +50,7 @@ def test_groups_that_cross_nodes_side_by_side_share_the_network():
 
 def test_the_shipped_curves_are_the_fit_and_hold_on_unseen_sizes(public_data, monkeypatch):
     monkeypatch.setenv("TORCHGAUGE_DATA", str(public_data("distributed_runs").parent))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "parallel_collectives.py"))
     measured = script["tables"]()
     fitted = script["fit"](measured).inside["h100"]["all_reduce"][8]
