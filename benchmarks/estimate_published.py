@@ -23,7 +23,7 @@ def table(name):
 
 
 def transformer_step(model, mode, batch, length):
-    config = transformers.GPT2Config.from_json_file(DATA / "model_configs" / f"{model}.json")
+    config = transformers.GPT2Config.from_json_file(data_set(f"gpu_latencies/model_configs/{model}.json"))
     net = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").cuda()
     net.train(mode == "train")
     ids = torch.ones(int(batch), int(length), dtype=torch.long, device="cuda")
