@@ -12,7 +12,6 @@ from torchgauge.records.bench import Interval
 from torchgauge.records.device import Device
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.oplog import OpLog
-from torchgauge.records.transforms import Compiling
 from torchgauge.tuning import survey
 from torchgauge.tuning.judging import Candidate, Confirmed
 from torchgauge.workers.handle import WorkerError
@@ -89,8 +88,7 @@ class Estimated:
                 return candidate.refuse("out_of_time", "the time ran out")
             candidate.findings = [error.failure.finding()]
             return candidate.refuse("failed", error.failure.message)
-        compiles = any(isinstance(each, Compiling) for each in candidate.transforms)
-        if compiles and all(event.issued == "eager" for event in log.events):
+        if candidate.compiles and all(event.issued == "eager" for event in log.events):
             return candidate.refuse("not_tried", "the estimate could not follow the compiler here")
         blank = Estimate(
             workload=case.workload,

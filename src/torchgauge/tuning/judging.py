@@ -7,7 +7,7 @@ from torchgauge.records.bench import Interval
 from torchgauge.records.device import Device
 from torchgauge.records.findings import Finding
 from torchgauge.records.oplog import OpLog
-from torchgauge.records.transforms import Transform
+from torchgauge.records.transforms import Compiling, Transform
 from torchgauge.records.tune import Fate
 from torchgauge.tuning.survey import Survey
 from torchgauge.workloads import recipes
@@ -31,6 +31,10 @@ class Candidate:
     @property
     def changes(self) -> list[str]:
         return list(map(recipes.phrase, self.transforms))
+
+    @property
+    def compiles(self) -> bool:
+        return any(isinstance(each, Compiling) for each in self.transforms)
 
     def refuse(self, fault: Fate, reason: str) -> None:
         self.fault, self.reason = fault, reason

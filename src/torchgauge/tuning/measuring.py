@@ -25,7 +25,6 @@ from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.oplog import OpLog
 from torchgauge.records.options import Options
-from torchgauge.records.transforms import Compiling
 from torchgauge.tuning.judging import Candidate, Confirmed
 from torchgauge.tuning.survey import Survey
 from torchgauge.workers import remote
@@ -261,8 +260,7 @@ class Measuring:
             with recording_faults(case):
                 case.pilot = pilot(self._stage([candidate], ends), 0, self._options)
             self._survives(candidate, case, ends)
-            compiles = any(isinstance(each, Compiling) for each in candidate.transforms)
-            if compiles and case.pilot and not case.pilot.facts.graphs:
+            if candidate.compiles and case.pilot and not case.pilot.facts.graphs:
                 candidate.refuse("failed", "the compiler captured no graph")
         return self._measured[candidate]
 
