@@ -1,9 +1,8 @@
 """Estimates of multi-GPU jobs against one rank's measured memory, and against published step times.
 
 `python benchmarks/parallel_runs.py [TABLE ...]` needs `gpu_runs` and `distributed_runs` under
-TORCHGAUGE_DATA, and keeps its captures under TORCHGAUGE_LOGS if that is set. Samples are drawn by
-`random.Random(0).sample` from each stratum's rows, in the order of the file. To save time, a model of many
-equal blocks is captured with two and with four, and its time extrapolated, unless `--whole` is given.
+TORCHGAUGE_DATA, and keeps its captures under TORCHGAUGE_LOGS if that is set. Making them all takes about
+20 minutes. To save time, a large model is captured with two blocks and with four, and its time extrapolated.
 """
 
 import argparse
@@ -17,8 +16,10 @@ import operator
 import os
 import pickle
 import random
+import re
 import statistics
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,14 @@ _GPUS = {
     "a100-40gb": "a100-sxm-40",
     "h100-80gb": "h100-sxm",
     "a100": "a100-sxm-80",
+    "h100": "h100-sxm",
 }
 _DEPTHS = (2, 4)
+# Rows that differ only in these share their captures.
+_NOT_IN_LOGS = (
+    "group", "layers", "grad_accum", "global_batch", "precision", "metric", "value", "step_s", "note",
+    "peak_memory", "memory_kind", "sync_s",
+)  # fmt: skip
 _SLOW_IMPORTS = (
     "parallel_steps", "torchgauge.estimates.capture.session", "torch._dynamo", "torch.distributed.pipelining",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
@@ -56,13 +63,8 @@ def _read(path: str) -> list[Row]:
     return [{name: int(text) if text.isdigit() else text for name, text in row.items()} for row in rows]
 
 
-def _sample(rows: list[Row], stratum: Callable[[Row], object], count: int) -> list[Row]:
-    strata = dict.fromkeys(map(stratum, rows))
-    return [
-        row
-        for each in strata
-        for row in random.Random(0).sample([r for r in rows if stratum(r) == each], count)
-    ]
+def _sample(rows: list[Row], count: int) -> list[Row]:
+    return random.Random(0).sample(rows, count)
 
 
 def _device(row: Row) -> Any:
@@ -79,24 +81,23 @@ def _capture(table: str, row: Row, job: Job, depths: tuple[int, ...]) -> list[Op
     return logs
 
 
-def logs_of(table: str, row: Row, job: Job, options: argparse.Namespace) -> list[OpLog]:
-    """The row's logs, captured in a process of their own. Their one pass is weighted as all the passes."""
-    depths = _DEPTHS if row.get("layers") and not options.whole else (row.get("layers"),)
-    name = f"{table}.{hashlib.sha1(repr((row, depths)).encode()).hexdigest()[:10]}.pickle.gz"
-    path = Path(folder, "parallel", name) if (folder := os.environ.get("TORCHGAUGE_LOGS")) else None
-    if path and path.exists() and not options.refresh:
-        logs = pickle.loads(gzip.decompress(path.read_bytes()))
-    else:
+def logs_of(table: str, row: Row, job: Job, folder: Path) -> list[OpLog]:
+    """The row's logs, captured in a process of their own. Their one pass is repeated for all the passes."""
+    # A small model may wait for its host in some parts and not in others, which does not scale with depth.
+    whole = not row.get("layers") or row.get("group") == "single"
+    depths = (row.get("layers"),) if whole else _DEPTHS
+    program = {name: value for name, value in row.items() if name not in _NOT_IN_LOGS}
+    program |= {"accumulates": row.get("grad_accum", 1) != 1}
+    name = f"{table}.{hashlib.sha1(repr((program, job, depths)).encode()).hexdigest()[:10]}.pickle.gz"
+    if not (path := folder / name).exists():
         list(map(importlib.import_module, _SLOW_IMPORTS))
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            logs = pool.submit(_capture, table, row, job, depths).result()
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(gzip.compress(pickle.dumps(logs), 1))
+            logs = pool.submit(_capture, table, program, job, depths).result()
+        path.write_bytes(gzip.compress(pickle.dumps(logs), 1))
+    logs = pickle.loads(gzip.decompress(path.read_bytes()))
     for log in logs:
-        phases = [event.phase for event in log.events]
-        for event in log.events[: len(phases) - phases[::-1].index("backward")]:
-            event.weight *= row.get("grad_accum", 1)
+        end = max(at for at, event in enumerate(log.events, 1) if event.phase == "backward")
+        log.events[:end] *= row.get("grad_accum", 1)
     return logs
 
 
@@ -122,10 +123,10 @@ def _compare(row: Row, columns: str, seconds: float) -> float:
     return error
 
 
-def memory(options: argparse.Namespace) -> None:
+def memory(folder: Path) -> None:
     allocated, reserved = [], []
     for row in _read("gpu_runs/parallel.csv"):
-        step = PricedStep(logs_of("memory", row, Job(row["ranks"]), options)[0], _device(row))
+        step = PricedStep(logs_of("memory", row, Job(row["ranks"]), folder)[0], _device(row))
         found = summarize(step, Estimate(workload="", point={}, variant={}, device="", status="ok"))
         allocated.append(found.peak_bytes / row["peak_bytes"] - 1)
         reserved.append(found.reserved_bytes / row["reserved_bytes"] - 1)
@@ -138,41 +139,67 @@ def memory(options: argparse.Namespace) -> None:
     _report("reserved peak", reserved)
 
 
-def foundry_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
-    """Three bf16 rows of each model size. The H100s' network is not stated, so they get the usual one."""
-    rows = [row for row in _read("distributed_runs/runs_llm_foundry.csv") if "fp8" not in row["precision"]]
-    return [
-        (row, logs_of("foundry", row, Job(row["gpus"], 8, 1600 if "a100" in row["gpu"] else None), options))
-        for row in _sample(rows, lambda row: row["model"], 3)
-    ]
+def llama(folder: Path) -> None:
+    """The bf16 runs of fms-fsdp and torchtitan on standard GPUs, where it is clear what was recomputed.
 
-
-def foundry(options: argparse.Namespace) -> None:
-    """Hopper's sustained rate is fitted here, so each model size is priced with the best for the others.
-
-    The fit leaves out long sequences, whose time is mostly that of an attention kernel that torch lacks.
+    Hopper's sustained rate is fitted here, so each model is priced with the rate that suits the others.
     """
-    every, tried = foundry_logs(options), {}
+    rows = [
+        row
+        for source in ("fms_fsdp", "torchtitan")
+        for row in _read(f"distributed_runs/runs_{source}.csv")
+        if row["precision"] == "bf16"
+        and row["gpu"] in _GPUS
+        and row["checkpointing"] in ("none", "full", "selective_layer")
+    ]
+    networks = [
+        float(stated[1]) if (stated := re.match(r"(\d+) Gbps", row["note"])) else None for row in rows
+    ]
+    logs = [
+        logs_of("llama", row, Job(row["gpus"], 8, gbps), folder)
+        for row, gbps in zip(rows, networks, strict=True)
+    ]
+    errors = {}
     for share in (*(each / 50 for each in range(27, 36)), 1.0):
         with mock.patch.object(schedule, "FRICTIONS", schedule.FRICTIONS._replace(sustained=share)):
-            tried[share] = [step_s(logs, row) / float(row["step_s"]) - 1 for row, logs in every]
-    short = [row["seq_len"] <= 4096 for row, _ in every]
-    fitted = {share: list(map(operator.mul, errors, short)) for share, errors in tried.items()}
-    shares, _ = _each_left_out(fitted, [row["model"] for row, _ in every])
-    held_out = [tried[share][at] for at, share in enumerate(shares)]
-    for (row, _), error in zip(every, held_out, strict=True):
-        _compare(row, "group gpu gpus model seq_len micro_batch", float(row["step_s"]) * (1 + error))
-    print("sustained share:", sorted(set(shares)), "held out, and", schedule.FRICTIONS.sustained, "shipped")
-    for title, errors in (("llm-foundry", held_out), ("llm-foundry at the rates of a burst", tried[1.0])):
-        _report(title, errors)
-        _report(f"{title}, up to 4,096 tokens", list(itertools.compress(errors, short)))
+            errors[share] = [
+                step_s(own, row) / float(row["step_s"]) - 1 for row, own in zip(rows, logs, strict=True)
+            ]
+    shares, held_out = _each_left_out(errors, [row["model"] for row in rows])
+    for row, error in zip(rows, held_out, strict=True):
+        _compare(row, "group gpu gpus model checkpointing compile", float(row["step_s"]) * (1 + error))
+    best = min(errors, key=lambda share: sum(map(abs, errors[share])))
+    print(f"sustained share: {best} on all rows, and {sorted(set(shares))} held out")
+    _report("Llama", held_out)
+    _report("Llama at the rates of a burst", errors[1.0])
 
 
-def vtrain_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
-    """Eight rows with no pipeline on one node, and eight on several."""
+def foundry(folder: Path) -> None:
+    """Every bf16 row. The H100s' network is not stated, so they get the usual one."""
+    rows = [row for row in _read("distributed_runs/runs_llm_foundry.csv") if "fp8" not in row["precision"]]
+    errors, older = [], []
+    for row in rows:
+        logs = logs_of("foundry", row, Job(row["gpus"], 8, 1600 if "a100" in row["gpu"] else None), folder)
+        errors.append(_compare(row, "group gpu gpus model seq_len micro_batch", step_s(logs, row)))
+        # Of torch's kernels, the efficient one is of the same generation as Mosaic's Triton kernel.
+        for log in logs if "flash" not in row["note"] else ():
+            log.calls[:] = [replace(c, backends=("efficient",)) if c.backends else c for c in log.calls]
+        older.append(step_s(logs, row) / float(row["step_s"]) - 1)
+    short = [row["seq_len"] <= 4096 for row in rows]
+    for title, own in (("llm-foundry", errors), ("llm-foundry with the efficient kernel", older)):
+        _report(title, own)
+        _report(f"{title}, up to 4,096 tokens", list(itertools.compress(own, short)))
+        _report(f"{title}, longer", list(itertools.compress(own, map(operator.not_, short))))
+
+
+def vtrain(folder: Path) -> None:
+    """Of the rows with no pipeline, forty on one node, and all on several."""
     rows = [row for row in _read("distributed_runs/runs_vtrain.csv") if row["pp"] == 1]
-    chosen = _sample(rows, lambda row: row["group"], 8)
-    return [(row, logs_of("vtrain", row, Job(row["gpus"], 8, 800), options)) for row in chosen]
+    single, multi = ([row for row in rows if row["group"] == group] for group in ("single", "multi"))
+    for title, chosen in (("vTrain, one node", _sample(single, 40)), ("vTrain, several nodes", multi)):
+        times = (step_s(logs_of("vtrain", row, Job(row["gpus"], 8, 800), folder), row) for row in chosen)
+        columns = "gpus tp layers width micro_batch grad_accum"
+        _report(title, [_compare(row, columns, each) for row, each in zip(chosen, times, strict=True)])
 
 
 def _each_left_out(
@@ -188,14 +215,7 @@ def _each_left_out(
     return best, [errors[each][at] for at, each in enumerate(best)]
 
 
-def vtrain(options: argparse.Namespace) -> None:
-    every, columns = vtrain_logs(options), "gpus tp layers width micro_batch grad_accum"
-    for group, title in (("single", "vTrain, one node"), ("multi", "vTrain, several nodes")):
-        logs = [(row, log) for row, log in every if row["group"] == group]
-        _report(title, [_compare(row, columns, step_s(log, row)) for row, log in logs])
-
-
-def pollux_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
+def pollux_logs(folder: Path) -> list[tuple[Row, list[OpLog]]]:
     """Sixteen BERT rows on several nodes that all have as many GPUs."""
     rows = [
         row
@@ -203,16 +223,15 @@ def pollux_logs(options: argparse.Namespace) -> list[tuple[Row, list[OpLog]]]:
         if row["model"].startswith("bert") and row["nodes"] > 1 and not row["gpus"] % row["nodes"]
         and len(set(str(row["placement"]))) <= 1
     ]  # fmt: skip
-    chosen = _sample(rows, lambda _: None, 16)
+    chosen = _sample(rows, 16)
     return [
-        (row, logs_of("pollux", row, Job(row["gpus"], row["gpus"] // row["nodes"]), options))
-        for row in chosen
+        (row, logs_of("pollux", row, Job(row["gpus"], row["gpus"] // row["nodes"]), folder)) for row in chosen
     ]
 
 
-def pollux(options: argparse.Namespace) -> None:
+def pollux(folder: Path) -> None:
     """The source gives no rate for its network, so each row takes the one that suits the others."""
-    logs = pollux_logs(options)
+    logs = pollux_logs(folder)
     errors = {
         gbps: [step_s(log, row, network_gbps=gbps) / float(row["step_s"]) - 1
                for row, log in logs]
@@ -226,11 +245,13 @@ def pollux(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    tables = {each.__name__: each for each in (memory, foundry, vtrain, pollux)}
+    tables = {each.__name__: each for each in (memory, llama, foundry, vtrain, pollux)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(tables))
-    parser.add_argument("--refresh", action="store_true", help="capture again")
-    parser.add_argument("--whole", action="store_true", help="capture every block")
-    options = parser.parse_args()
-    for name in options.tables or tables:
-        tables[name](options)
+    names = parser.parse_args().tables or tables
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(os.environ.get("TORCHGAUGE_LOGS", scratch), "parallel")).mkdir(
+            parents=True, exist_ok=True
+        )
+        for name in names:
+            tables[name](folder)

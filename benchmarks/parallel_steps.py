@@ -3,6 +3,8 @@
 Each function takes a row of its table, and runs in a capture that was given the row's job.
 """
 
+import functools
+
 import torch
 import transformers
 from h100_steps import LANGUAGE
@@ -51,14 +53,14 @@ def memory(row):
     return _training(lambda: net(input_ids=ids, labels=ids).loss, optimizer)
 
 
-def _training(loss, optimizer, passes=1, before_update=lambda: None):
+def _training(loss, optimizer, accumulates=False, before_update=lambda: None):
     """One pass stands for all. Where there are several, it adds to gradients that exist, as they do."""
 
     def step():
         loss().backward()
         before_update()
         optimizer.step()
-        optimizer.zero_grad(set_to_none=passes == 1)
+        optimizer.zero_grad(set_to_none=not accumulates)
 
     return step
 
@@ -117,8 +119,36 @@ def foundry(row):
     return _training(
         lambda: net(ids),
         optimizer,
-        row["grad_accum"],
+        row["accumulates"],
         lambda: nn.utils.clip_grad_norm_(net.parameters(), 1.0),
+    )
+
+
+def llama(row):
+    """Llama in FSDP2, as fms-fsdp and torchtitan train it. The first used FSDP1, and reduced in bfloat16."""
+    hybrid, titan = "HYBRID" in row["sharding"], row["sharding"] == "fsdp2"
+    shape = (row["gpus"] // 8, 8) if hybrid else (row["gpus"],)
+    mesh = init_device_mesh("cuda", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    config = transformers.LlamaConfig(
+        hidden_size=row["width"], intermediate_size=row["ffn"], num_hidden_layers=row["layers"],
+        num_attention_heads=row["heads"], num_key_value_heads=row["kv_heads"], vocab_size=row["vocab"],
+        max_position_embeddings=row["seq_len"], use_cache=False,
+    )  # fmt: skip
+    with torch.device("meta"):
+        net = transformers.LlamaForCausalLM(config)
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32 if titan else None)
+    for at, block in enumerate(net.model.layers):
+        if row["compile"] == 1:
+            block.forward = torch.compile(block.forward)
+        if row["checkpointing"] == "full" or (row["checkpointing"] == "selective_layer" and at % 2):
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        fsdp.fully_shard(block, mesh=mesh, mp_policy=policy)
+    fsdp.fully_shard(net, mesh=mesh, mp_policy=policy).to_empty(device="cuda").train()
+    ids = torch.randint(row["vocab"], (row["micro_batch"], row["seq_len"]), device="cuda")
+    return _training(
+        lambda: net(input_ids=ids, labels=ids).loss,
+        torch.optim.AdamW(net.parameters()),
+        before_update=lambda: nn.utils.clip_grad_norm_(net.parameters(), 1.0),
     )
 
 
@@ -159,7 +189,9 @@ class _MegatronBlock(nn.Module):
     def forward(self, x):
         """`x` is sequence first. The compiled functions stand for Megatron's fused kernels."""
         mixed = self.qkv(_Summed.apply(self.first(x), self.group, False))
-        query, key, value = mixed.view(len(x), x.shape[1] * self.heads, -1).transpose(0, 1).chunk(3, 2)
+        query, key, value = (
+            each.transpose(0, 1) for each in mixed.view(len(x), x.shape[1] * self.heads, -1).chunk(3, 2)
+        )
         weights = self.softmax(torch.bmm(query, key.transpose(1, 2)))
         x = self._add(x, self.out(torch.bmm(weights, value).transpose(0, 1).reshape(*x.shape[:2], -1)))
         return self._add(
@@ -171,7 +203,7 @@ class _MegatronBlock(nn.Module):
 
 
 def vtrain(row):
-    """Megatron's GPT in float16: every block recomputed, and all gradients reduced at once at the end."""
+    """Megatron's GPT in float16: every block recomputed, and one flat buffer reduced and updated."""
     mesh = init_device_mesh("cuda", (row["dp"], row["tp"]))
     replicas, group, width = mesh.get_group(0), mesh.get_group(1), row["width"]
     with torch.device("cuda"):
@@ -179,7 +211,11 @@ def vtrain(row):
         blocks = nn.ModuleList(_MegatronBlock(width, row["heads"], group) for _ in range(row["layers"]))
         ids = torch.randint(tokens.num_embeddings, (row["seq_len"], row["micro_batch"]))
     weights = list(nn.ModuleList([tokens, blocks, norm]).half().parameters())
-    masters = [each.detach().float() for each in weights]
+    sizes = [each.numel() for each in weights]
+    values = torch.zeros(sum(sizes), dtype=torch.float16, device="cuda")
+    gradients, master = torch.zeros_like(values), values.float()
+    for weight, gradient in zip(weights, gradients.split(sizes), strict=True):
+        weight.grad = gradient.view_as(weight)
 
     def loss():
         x = functional.dropout(_Summed.apply(tokens(ids), group, True), 0.1)
@@ -189,22 +225,13 @@ def vtrain(row):
         return functional.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
 
     def reduce_and_clip():
-        flat = torch.cat([each.grad.flatten() for each in weights])
-        distributed.all_reduce(flat.div_(row["dp"]), group=replicas)
-        for master, weight, part in zip(
-            masters, weights, flat.split([each.numel() for each in weights]), strict=True
-        ):
-            master.grad = part.view_as(master).float()
-            weight.grad.zero_()
-        nn.utils.clip_grad_norm_(masters, 1.0)
+        distributed.all_reduce(gradients.div_(row["dp"]), group=replicas)
+        master.grad = gradients.float()
+        gradients.zero_()
+        nn.utils.clip_grad_norm_(master, 1.0)
 
-    @torch.no_grad()
-    def copy_back(*_):
-        for weight, master in zip(weights, masters, strict=True):
-            weight.copy_(master)
-
-    optimizer = torch.optim.AdamW(masters, fused=True)
-    optimizer.register_step_post_hook(copy_back)
+    optimizer = torch.optim.AdamW([master], fused=True)
+    optimizer.register_step_post_hook(lambda *_: values.copy_(master))
     return _training(loss, optimizer, before_update=reduce_and_clip)
 
 

@@ -31,17 +31,19 @@ class Frictions(NamedTuple):
 
     Attributes:
         contention: How much longer a kernel takes while a collective holds some of the GPU's units.
-        straggling: How much slower the slowest GPU is, for each doubling of the nodes.
+        straggling: How much slower the slowest GPU is, for each doubling of the nodes. torchtitan's Llama
+            lost 2.6% from 1 node to 16.
         sustained: The share of its peak rate in half precision that a Hopper GPU keeps up for hours.
             Its kernels were measured in bursts, and published jobs are slower, probably for lack of power.
+            `benchmarks/parallel_runs.py llama` fits it.
         collective_s: The host's time to issue a collective.
         fsdp_s: Likewise for FSDP's bookkeeping around each of its collectives.
         subclass_s: Likewise for unwrapping an operator's DTensors.
     """
 
     contention: float = 0.15
-    straggling: float = 0.01
-    sustained: float = 0.6
+    straggling: float = 0.0065
+    sustained: float = 0.58
     collective_s: float = 60e-6
     fsdp_s: float = 700e-6
     subclass_s: float = 65e-6
