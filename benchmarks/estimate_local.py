@@ -15,7 +15,8 @@ from pathlib import Path
 from estimate_spans import save_span
 
 from torchgauge.estimates.calibrating import calibrate
-from torchgauge.estimates.estimating import run_for_real, session
+from torchgauge.estimates.capturing import session
+from torchgauge.estimates.estimating import run_for_real
 from torchgauge.estimates.memory import held_bytes
 from torchgauge.estimates.operator_times import OperatorTimes
 from torchgauge.estimates.steps import PricedStep

@@ -523,3 +523,57 @@ def test_a_list_of_ranks_plans_a_script_for_torchrun(tmp_path):
     assert results[-1].cost == pytest.approx(results[-1].hours * 0.5 * 16)
     assert "the fewest GPUs that fit are 8" in " ".join(run.output.split())
     assert all(title in page.read_text() for title in ("Efficiency", "Communication over the step"))
+
+
+BY_RANK = """
+import os, torch
+from torch import distributed, nn
+
+distributed.init_process_group("nccl")
+rank, local = distributed.get_rank(), int(os.environ["LOCAL_RANK"])
+torch.cuda.set_device(local)
+layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(2)).to(f"cuda:{{local}}")
+net = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), device_ids=[local])
+optimizer, x = torch.optim.SGD(layers.parameters(), 0.1), torch.randn(8, 64, device=local)
+for step in range(100):
+    {forward}
+    y.sum().backward()
+    optimizer.step()
+    {after}
+"""
+
+
+def by_rank(tmp_path, forward="y = net(x)", after=""):
+    (path := tmp_path / "train.py").write_text(BY_RANK.format(forward=forward, after=after))
+    (result,) = tg.estimate(script=path, device="h100-sxm", ranks=16).results
+    return result, {each.code: each for each in result.findings}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"forward": "y = layers[rank // 8](x)"}, "Rank 15 runs"),
+        ({"after": "if local == 0: x @ x.T"}, "Rank 0 runs a product at train.py:15, and rank 15 does not"),
+        ({"after": "if rank: distributed.all_reduce(x)"}, "Rank 15 runs all_reduce among 16 ranks"),
+        ({"after": "if rank > 0: distributed.send(x, 0)"}, "point-to-point"),
+    ],
+)
+def test_a_step_that_differs_by_rank_is_refused(tmp_path, change, words):
+    if "all_reduce" in words:
+        change |= {"forward": "y = layers[0](x)"}
+    result, found = by_rank(tmp_path, **change)
+    assert result.status == "failed" and words in found["failed"].message
+    assert "run different programs" in found["failed"].message
+
+
+def test_a_rank_may_log_evaluate_once_and_seed_itself(tmp_path):
+    after = "if rank == 0 and step == 0: torch.manual_seed(rank + 1), print((x @ x.T).sum().item())"
+    result, found = by_rank(tmp_path, after=after)
+    assert result.status == "ok" and "ranks-differ" not in found
+
+
+def test_a_rank_with_more_work_or_that_cannot_be_followed_is_flagged(tmp_path):
+    result, found = by_rank(tmp_path, "y = net(x.repeat(1 + 2 * (rank > 0), 1))")
+    assert result.status == "ok" and found["ranks-differ"].evidence["ratio"] == pytest.approx(3)
+    result, found = by_rank(tmp_path, after="assert rank == 0, 'no file'")
+    assert result.status == "ok" and "rank 15 could not be followed" in found["ranks-differ"].message

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from torchgauge.estimates import devices
-from torchgauge.estimates.estimating import session
+from torchgauge.estimates.capturing import session
 from torchgauge.estimates.steps import estimated_peak
 from torchgauge.workloads.sources import resolve
 

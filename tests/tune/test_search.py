@@ -184,6 +184,29 @@ def test_a_limit_refuses_what_is_faster_and_larger():
     assert fates(result)["fused optimizer"] == "over_limit"
 
 
+@pytest.mark.parametrize("limit", [120, 80])
+@pytest.mark.parametrize(("gain", "kept"), [(3, True), (1.2, False)])
+def test_a_change_over_the_limit_is_tried_with_checkpoints(limit, gain, kept):
+    half, whole = "autocast to bfloat16", "checkpoint layers.*"
+    size = product({half: 1.5, whole: 0.4})
+    result = tune(Judge(product({half: gain, whole: 0.75}), size=lambda c: int(100 * size(c))), limit=limit)
+    if kept or limit < 100:
+        assert result.best.changes == [whole, half] and result.best.gains == pytest.approx([0.75, gain])
+    else:
+        assert result.best.changes == [] and fates(result)[f"{whole} + {half}"] == "slower"
+    assert result.best.fits
+
+
+def test_a_doubtful_gain_is_raced_again_on_top_of_the_winner():
+    class Doubting(Judge):
+        def ratio(self, candidate, other, width):
+            value = super().ratio(candidate, other, width).value
+            return Interval(value, value / (1.2 if other is self.baseline else 1), value * 1.2)
+
+    result = tune(Doubting(product({"channels last": 2, "fused optimizer": 1.1})))
+    assert result.best.changes == ["fused optimizer", "channels last"]
+
+
 def test_with_no_log_every_block_is_checkpointed():
     judge = Judge(
         product({"checkpoint layers.*": 0.75}), size=lambda c: 40 if "checkpoint layers.*" in c else 100

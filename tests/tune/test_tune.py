@@ -9,7 +9,7 @@ import pytest
 
 import torchgauge as tg
 from torchgauge.estimates import devices
-from torchgauge.estimates.estimating import session
+from torchgauge.estimates.capturing import session
 from torchgauge.records.transforms import Checkpointing, Place
 from torchgauge.tuning.measuring import watching
 from torchgauge.tuning.survey import models_in
@@ -207,6 +207,16 @@ def test_a_script_gets_loader_workers(tmp_path):
     )
     (result,) = tg.tune(script=script, threads=1, time=900).results
     assert "loader workers" in result.best.changes[0] and "num_workers=" in result.best.code
+
+
+def test_a_script_of_few_steps_is_surveyed(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import torch\nnet = torch.nn.Linear(8, 8)\nadam = torch.optim.Adam(net.parameters())\n"
+        "for _ in range(8):\n    net(torch.ones(8)).sum().backward(), adam.step()"
+    )
+    with Launcher(1) as launcher, launcher.worker() as worker:
+        survey = worker.call(watching.survey, launcher.plan(resolve(None, script)).cases[0], "cpu")
+    assert survey.trains and survey.optimizers == {"adam": ["fused", "foreach"]}
 
 
 def test_a_baseline_that_fails_is_the_result(write_workload, cli):

@@ -28,12 +28,14 @@ _PLUMBING = (
 
 @contextlib.contextmanager
 def fake_groups(
+    rank: int,
     join: Callable[[int | None], int],
     check_mesh: Callable[[Sequence[int], int], None],
     init_rpc: Callable[..., None],
 ) -> Iterator[None]:
     """Make every process group a fake one, whatever its back end.
 
+    This process is `rank`, unless the code names one.
     `join` is given the size that the code asks for, if it does, and returns the size of the default group.
     """
     from torch.distributed import device_mesh
@@ -56,7 +58,8 @@ def fake_groups(
         given = inspect.signature(init).bind(*args, **kwargs).arguments
         size = given.get("world_size", -1)
         ranks = join(size if size > 0 else None)
-        init("fake", rank=max(given.get("rank", 0), 0), world_size=ranks, store=FakeStore())
+        named = given.get("rank", -1)
+        init("fake", rank=named if named >= 0 else rank, world_size=ranks, store=FakeStore())
         asked[None] = given.get("backend") or "nccl"
 
     def new_group(*args: Any, **kwargs: Any) -> Any:

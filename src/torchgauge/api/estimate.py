@@ -9,8 +9,9 @@ from typing import Any
 from torchgauge.errors import InputError, unknown
 from torchgauge.estimates import devices
 from torchgauge.estimates.calibrating import NamedProgress, local_device
+from torchgauge.estimates.capturing import session
 from torchgauge.estimates.demand import USUAL_MARGIN, Commission
-from torchgauge.estimates.estimating import Destination, Estimator, session
+from torchgauge.estimates.estimating import Destination, Estimator
 from torchgauge.estimates.parallel.planning import Ranks, check_devices, jobs_for
 from torchgauge.measure.sweeping import Sweep
 from torchgauge.records.atomic import check_writable

@@ -11,7 +11,7 @@ from typing import Any
 from torchgauge import units
 from torchgauge.errors import InputError
 from torchgauge.estimates import devices
-from torchgauge.estimates.estimating import session
+from torchgauge.estimates.capturing import session
 from torchgauge.estimates.memory import capacity_bytes
 from torchgauge.measure import stats
 from torchgauge.measure.sweeping import Sweep

@@ -5,11 +5,12 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 from msgspec.structs import replace
 
+from torchgauge.estimates.capturing import captured, session
 from torchgauge.estimates.demand import Commission
 from torchgauge.estimates.memory import Footprint, footprint
 from torchgauge.estimates.operator_times import OperatorTimes
@@ -29,16 +30,10 @@ from torchgauge.records.findings import Code
 from torchgauge.records.job import Job
 from torchgauge.records.oplog import Backend, Call, OpLog
 from torchgauge.records.options import Options
-from torchgauge.workers import remote
 from torchgauge.workers.handle import WorkerError
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads import Skip
 from torchgauge.workloads.sources import Case
-
-if TYPE_CHECKING:
-    from torchgauge.estimates.capture import session
-else:
-    session = remote.module("torchgauge.estimates.capture.session")
 
 _CHECK_S = 2.0
 # Of a host's free memory. A process needs more than its tensors, and running out harms other programs.
@@ -120,9 +115,8 @@ class Estimator:
         key = backend, target.job, repr((case.point, case.variant))
         if key not in self._logs:
             try:
-                with self._launcher.host(session.Captures, self._pretended[backend], target.job) as worker:
-                    self._logs[key] = self._demand.applied(worker.remote.log(case))
-                    self._launcher.learn_imports(worker)
+                made = captured(self._launcher, case, self._pretended[backend], target.job)
+                self._logs[key] = self._demand.applied(made)
             except (Skip, WorkerError) as error:
                 self._logs[key] = error
         if isinstance(log := self._logs[key], Exception):

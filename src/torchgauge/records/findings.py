@@ -397,6 +397,9 @@ class Code(StrEnum):
     NO_COMMUNICATION = ("no-communication", Topic.PRICING, "estimate",
         "With `--ranks`, the step sends nothing to other ranks, so it was priced as separate copies.",
         "If the code was written for one GPU, add `--parallel`.")
+    RANKS_DIFFER = ("ranks-differ", Topic.PRICING, "estimate",
+        "The last rank does more or less work than rank 0, or cannot be followed.",
+        "Only rank 0 is priced, so give it the largest share of the work.")
     ASSUMED_LINKS = ("assumed-links", Topic.PRICING, "estimate",
         "The network, or the links inside a node, were assumed.",
         "Give `--network`, or set `link` and `link_gbs` in a device file.")

@@ -5,7 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from torchgauge.estimates.estimating import session
+from torchgauge.estimates.capturing import captured
 from torchgauge.estimates.steps import PricedStep
 from torchgauge.estimates.summary import summarize
 from torchgauge.records.bench import Interval
@@ -76,11 +76,10 @@ class Estimated:
         case = replace(self._case, transforms=candidate.transforms)
         if self._logs and self.spare_s() <= 0:
             return candidate.refuse("out_of_time", "the time ran out")
+        usual_s = self._launcher.timeout_s
+        self._launcher.timeout_s = min(usual_s or math.inf, max(self.spare_s(), 1.0))
         try:
-            with self._launcher.host(session.Captures, self.device) as worker:
-                worker.timeout_s = min(worker.timeout_s or math.inf, max(self.spare_s(), 1.0))
-                log = worker.remote.log(case)
-                self._launcher.learn_imports(worker)
+            log = captured(self._launcher, case, self.device)
         except Skip as skip:
             return candidate.refuse("not_tried", str(skip))
         except WorkerError as error:
@@ -88,6 +87,8 @@ class Estimated:
                 return candidate.refuse("out_of_time", "the time ran out")
             candidate.findings = [error.failure.finding()]
             return candidate.refuse("failed", error.failure.message)
+        finally:
+            self._launcher.timeout_s = usual_s
         if candidate.compiles and all(event.issued == "eager" for event in log.events):
             return candidate.refuse("not_tried", "the estimate could not follow the compiler here")
         blank = Estimate(

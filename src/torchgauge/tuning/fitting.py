@@ -1,10 +1,12 @@
 """Bringing the peak within a limit: plan checkpoints from the log, and confirm each plan."""
 
+from collections.abc import Sequence
+
 from torchgauge import units
 from torchgauge.records.findings import Code, Finding
 from torchgauge.records.transforms import Checkpointing
 from torchgauge.records.tune import Tradeoff
-from torchgauge.tuning.judging import Candidate
+from torchgauge.tuning.judging import Candidate, earns
 from torchgauge.tuning.planning import Planner, every_block
 from torchgauge.tuning.search import Search
 from torchgauge.tuning.survey import Survey
@@ -12,6 +14,7 @@ from torchgauge.workloads import recipes
 
 _MOST_TRIES = 4
 _CURVE_SHARES = (2 / 3, 1 / 3, 0.0)
+_WORTH_PLANNING = 1.1
 
 
 class Fitting:
@@ -25,12 +28,37 @@ class Fitting:
 
     def run(self) -> None:
         search, plain = self._search, self._search.candidate(drop=Checkpointing)
-        if search.limit is None or (plain is search.best and search.fits(plain)):
-            return
-        search.report("planning checkpoints")
-        plans = self._planned(plain, search.limit)
-        if self._survey.trains and (whole := every_block(self._survey.models)):
-            plans.append(search.candidate([whole]))
+        if search.limit is not None and not (plain is search.best and search.fits(plain)):
+            self._fit(plain, search.limit)
+
+    def reconsider(self) -> None:
+        """A change that was refused for its memory may gain more than further checkpoints cost."""
+        search = self._search
+        refused, search.too_large = search.too_large, {}
+        for change, gain in sorted(refused.items(), key=lambda each: -each[1]):
+            if search.limit is None or not self._survey.trains or self._judge.spare_s() <= 0:
+                return
+            plain = search.candidate([change], drop=Checkpointing)
+            if gain < _WORTH_PLANNING or any(type(each) is type(change) for each in search.best.transforms):
+                continue
+            if not (plan := next(filter(search.fits, self._plans(plain, search.limit, ())), None)):
+                continue
+            before = search.gains.get(old, 1.0) if (old := _plan_in(search.best)) else 1.0
+            raced = search.race([plan]).get(plan)
+            if raced and (earns(raced) or not search.fits(search.best)) and self._judge.approve(plan):
+                search.gains[change] = gain
+                self._adopt(plan, raced.value * before / gain, "")
+
+    def _plans(self, plain: Candidate, limit: int, shares: Sequence[float]) -> list[Candidate]:
+        self._search.report("planning checkpoints")
+        whole = every_block(self._survey.models) if self._survey.trains else None
+        return [*self._planned(plain, limit, shares), *([self._under(whole, plain)] if whole else [])]
+
+    def _under(self, plan: Checkpointing, plain: Candidate) -> Candidate:
+        return self._search.candidate([*plain.transforms, plan])
+
+    def _fit(self, plain: Candidate, limit: int) -> None:
+        search, plans = self._search, self._plans(plain, limit, _CURVE_SHARES)
         plans = self._with_peaks(plans)
         leader, gains = search.best, search.race(plans)
         speeds = {leader: 1.0} | {each: gain.value for each, gain in gains.items()}
@@ -52,7 +80,7 @@ class Fitting:
         lower = [each for each in sound if (each.peak_bytes or 0) < (leader.peak_bytes or float("inf"))]
         for each in [*fitting, *sorted(lower, key=lambda each: each.peak_bytes or 0)]:
             if each is leader or self._judge.approve(each):
-                self._adopt(each, speeds.get(each))
+                self._adopt(each, speeds.get(each), "it does not fit")
                 break
         for each in plans:
             if not search.fits(each) and each is not search.best and not each.fault:
@@ -67,31 +95,33 @@ class Fitting:
                 known.append(each)
         return known
 
-    def _adopt(self, plan: Candidate, speed: float | None) -> None:
+    def _adopt(self, plan: Candidate, speed: float | None, why: str) -> None:
         search, plan.fault = self._search, None
         if plan is not search.best:
-            search.adopt(plan, "it does not fit")
-        change = next(each for each in plan.transforms if isinstance(each, Checkpointing))
-        if speed:
+            search.adopt(plan, why)
+        if speed and (change := _plan_in(plan)):
             search.gains[change] = speed
         if any("BatchNorm" in kind for model in self._survey.models for kind in model.classes.values()):
-            self.findings.append(
+            self._note(
                 Code.STATISTICS_RECOMPUTED.warning(
                     "Batch norm inside a checkpoint updates its running statistics twice in each step.",
                     "Training is the same. To keep evaluation so, make its momentum 1 - (1 - m) ** 0.5.",
                 )
             )
 
-    def _planned(self, plain: Candidate, limit: int) -> list[Candidate]:
-        """The plan that fits at least cost, and then others along the curve."""
+    def _note(self, finding: Finding) -> None:
+        self.findings += [finding] * (finding not in self.findings)
+
+    def _planned(self, plain: Candidate, limit: int, shares: Sequence[float]) -> list[Candidate]:
+        """The plan that fits at least cost, and then those at these shares of the way along the curve."""
         search, judge = self._search, self._judge
         if not (log := judge.log(plain)):
             late = " in time" * (judge.spare_s() <= 0)
             message = f"The step could not be captured{late}, so only checkpointing every block was tried."
-            self.findings.append(Code.NOT_PLANNED.warning(message, "`torchgauge estimate` says why."))
+            self._note(Code.NOT_PLANNED.warning(message, "`torchgauge estimate` says why."))
             return []
         planner = Planner(log, self._survey.models, judge.device)
-        self.holders = planner.holders()
+        self.holders = self.holders or planner.holders()
         # What the log leaves out, such as workspaces or what the allocator holds back.
         unseen = (judge.peak(plain) or planner.peak_bytes) - planner.peak_bytes
         plans: list[Candidate] = []
@@ -99,7 +129,7 @@ class Fitting:
         for _ in range(_MOST_TRIES):
             if not (found := planner.cheapest(limit - unseen)):
                 break
-            plan = search.candidate([found[0]])
+            plan = self._under(found[0], plain)
             if plan in plans:
                 break
             plans.append(plan)
@@ -112,12 +142,15 @@ class Fitting:
                 break
             unseen = seen if fitted else max(seen, unseen) + 0.002 * limit
         if (least := planner.cheapest(0)) is not None:
-            for share in _CURVE_SHARES:
+            for share in shares:
                 if found := planner.cheapest(least[1] + share * (planner.peak_bytes - least[1])):
-                    plans.append(search.candidate([found[0]]))
+                    plans.append(self._under(found[0], plain))
         return [*fitted, *plans]
 
 
+def _plan_in(candidate: Candidate) -> Checkpointing | None:
+    return next((each for each in candidate.transforms if isinstance(each, Checkpointing)), None)
+
+
 def _plan_of(candidate: Candidate) -> str:
-    plans = (recipes.phrase(each) for each in candidate.transforms if isinstance(each, Checkpointing))
-    return next(plans, "no checkpoints")
+    return recipes.phrase(plan) if (plan := _plan_in(candidate)) else "no checkpoints"

@@ -12,6 +12,13 @@ from torchgauge.records.tune import Fate
 from torchgauge.tuning.survey import Survey
 from torchgauge.workloads import recipes
 
+# To be kept, a change must seem to give this much, and surely give something.
+LEAST_GAIN = 1.025
+
+
+def earns(gain: Interval) -> bool:
+    return gain.value > LEAST_GAIN and gain.low > 1
+
 
 @dataclass(eq=False)
 class Candidate:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from torchgauge.estimates import devices
-from torchgauge.estimates.estimating import session
+from torchgauge.estimates.capturing import captured
 from torchgauge.measure.checks.checking import Checker
 from torchgauge.measure.measurements import Measured
 from torchgauge.measure.points import metered_peak
@@ -25,7 +25,7 @@ from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.oplog import OpLog
 from torchgauge.records.options import Options
-from torchgauge.tuning.judging import Candidate, Confirmed
+from torchgauge.tuning.judging import LEAST_GAIN, Candidate, Confirmed, earns
 from torchgauge.tuning.survey import Survey
 from torchgauge.workers import remote
 from torchgauge.workers.handle import WorkerError
@@ -42,8 +42,7 @@ else:
 _SEARCH_SHARE = 0.7
 # Pilots run one after another, so the machine's drift alone can part them by a third.
 _HOPELESS = 1.6
-_RACE_S, _LONGER_RACE_S = 0.4, 1.6
-_LEAST_GAIN = 1.02
+_PILOT_S, _RACE_S, _LONGER_RACE_S = 0.2, 0.4, 1.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 8
 # What a round takes beyond its processes, and what checking an answer does, in rounds.
 _TIMING_S, _CHECK_ROUNDS = 0.4, 1
@@ -84,10 +83,11 @@ class Measuring:
     ) -> None:
         launcher.preload(watching.survey)
         self._launcher, self._case, self._options, self._kept = launcher, case, options, kept
+        self._brief = replace(options, warmup_s=_PILOT_S)
         self._timeout_s, now = launcher.timeout_s, time.monotonic()
         self._search_ends, self._ends = now + _SEARCH_SHARE * time_s, now + time_s
         self._measured: dict[Candidate, Measured] = {}
-        self._approved: dict[Candidate, bool] = {}
+        self._checked: set[Candidate] = set()
         self._round_s: dict[Candidate, float] = {}
         self._metered: set[Candidate] = set()
         self._environment, self._on_gpu = environment, environment.device != "cpu"
@@ -139,26 +139,30 @@ class Measuring:
                     field.append(rival)
         gains |= self._heat(leader, field, _RACE_S)
         unsure = [each for each in field if each in gains and gains[each].low < 1.01 < gains[each].value]
+        if any(map(earns, gains.values())):
+            unsure = []  # They will race again on top of the winner.
         again_s = 2 * (len(unsure) + 1 + _CHECK_ROUNDS) * (self._process_s(leader) + _LONGER_RACE_S / 2)
         if unsure and min(self.spare_s(), ends - time.monotonic()) > again_s:
             gains |= self._heat(
-                leader, [each for each in unsure if gains[each].high > _LEAST_GAIN], _LONGER_RACE_S
+                leader, [each for each in unsure if gains[each].high > LEAST_GAIN], _LONGER_RACE_S
             )
         return {rival: gain for rival, gain in gains.items() if not rival.fault}
 
     def approve(self, candidate: Candidate) -> bool:
-        if candidate not in self._approved:
+        if candidate not in self._checked:
+            self._checked.add(candidate)
             pair, ends = [self._baseline, candidate], self._deadline(candidate)
             cases = [self._measured[each] for each in pair]
             check = cases[1].check = Checker(self._stage(pair, ends), cases, self._options).check(1)
-            self._approved[candidate] = check.agreement == "confirmed"
+            if check.agreement == "confirmed":
+                return True
             doubts = [each for each in check.findings if each.severity != "info"] or check.findings
             reason = doubts[0].message if doubts else "the answers could not be compared"
-            if time.monotonic() > ends and not self._approved[candidate]:
+            if time.monotonic() > ends:
                 candidate.refuse("out_of_time", "the time ran out before its answer was checked")
-            elif not self._approved[candidate]:
+            else:
                 candidate.refuse("mismatch" if check.mismatch else "unconfirmed", reason)
-        return self._approved[candidate]
+        return self._measured[candidate].check.agreement == "confirmed"
 
     def peak(self, candidate: Candidate) -> int | None:
         known = self._pilot(candidate, self._deadline(self._baseline))
@@ -172,8 +176,7 @@ class Measuring:
     def log(self, candidate: Candidate) -> OpLog | None:
         try:
             self._limit(self._deadline(self._baseline))
-            with self._launcher.host(session.Captures, self.device) as worker:
-                return worker.remote.log(self._case_of(candidate))
+            return captured(self._launcher, self._case_of(candidate), self.device)
         except (WorkerError, Skip):
             return None
 
@@ -258,7 +261,7 @@ class Measuring:
         if candidate not in self._measured:
             self._measured[candidate] = case = Measured()
             with recording_faults(case):
-                case.pilot = pilot(self._stage([candidate], ends), 0, self._options)
+                case.pilot = pilot(self._stage([candidate], ends), 0, self._brief)
             self._survives(candidate, case, ends)
             if candidate.compiles and case.pilot and not case.pilot.facts.graphs:
                 candidate.refuse("failed", "the compiler captured no graph")

@@ -55,7 +55,9 @@ class Tuner:
         search.switches(moves)
         self._fitting = Fitting(search, survey)
         self._fitting.run()
+        self._fitting.reconsider()
         search.compilers(moves)
+        self._fitting.reconsider()
         held = {type(each) for each in search.best.transforms if each not in search.baseline.transforms}
         if held >= {kinds.Compiling, kinds.Checkpointing}:
             search.prune(kinds.Checkpointing)

@@ -8,12 +8,10 @@ from msgspec.structs import replace
 from torchgauge.records import transforms as kinds
 from torchgauge.records.bench import Interval
 from torchgauge.records.transforms import Transform
-from torchgauge.tuning.judging import Candidate, Judge
+from torchgauge.tuning.judging import LEAST_GAIN, Candidate, Judge, earns
 from torchgauge.tuning.moves import Moves
 from torchgauge.workloads import recipes
 
-# To be kept, a change must seem to give this much, and surely give something.
-LEAST_GAIN = 1.025
 # Compiled code may do these by itself, or may make them pay where they did not.
 _COMPILER_CHANGES = (kinds.ChannelsLast, kinds.AttentionBackend, kinds.InferenceMode)
 # A GPU's fastest kernels for these take only 16-bit types.
@@ -21,14 +19,10 @@ _PAYS_IN_16_BITS = (kinds.ChannelsLast, kinds.AttentionBackend)
 _PAYS_ONCE_COMPILED = (kinds.Autocasting, kinds.Tf32, kinds.ChannelsLast)
 
 
-def earns(gain: Interval) -> bool:
-    return gain.value > LEAST_GAIN and gain.low > 1
-
-
 class Search:
     """Climbs from the baseline. `best` has always been approved, so it can be used after an interrupt.
 
-    `gains` has what each of its changes gave.
+    `gains` has what each of its changes gave, and `too_large` what those would give that did not fit.
     """
 
     def __init__(
@@ -43,6 +37,7 @@ class Search:
         )
         self.candidates = {baseline.transforms: baseline}
         self.gains: dict[Transform, float] = {}
+        self.too_large: dict[Transform, float] = {}
         self._leaders: list[Candidate] = []
         self._kept_s = 0.0
         baseline.screened = 1.0
@@ -139,7 +134,7 @@ class Search:
         return "the baseline" if self.best is self.baseline else " + ".join(self.best.changes)
 
     def _climb(self, changes: Sequence[Transform], moves: Moves) -> None:
-        """Race the changes singly, keep the best that is allowed, and race the other winners on top of it."""
+        """Race the changes singly, keep the best that is allowed, and race the hopeful on top of it."""
         while changes:
             rivals = {self.candidate([each]): each for each in changes}
             gains = self.race(list(rivals))
@@ -153,10 +148,13 @@ class Search:
                 replaced = [self.gains.get(c, 1.0) for c in self.best.transforms if c not in first.transforms]
                 self.gains[rivals[first]] = gains[first].value * math.prod(replaced)
                 self.adopt(first)
+            self.too_large |= {rivals[c]: gains[c].value for c in winners if c.fault == "over_limit"}
             refused = [change for each, change in rivals.items() if each.fault in ("mismatch", "failed")]
-            left = [rivals[each] for each in winners if not each.fault]
+            # A judge spends no more time on a doubtful gain while there is a sure one.
+            hopeful = [each for each in gains if each in winners or _may_earn(gains[each])] if winners else []
+            left = [rivals[each] for each in hopeful if not each.fault]
             changes = [
-                *(each for each in left if first and type(each) is not type(rivals[first])),
+                *(each for each in left if not first or type(each) is not type(rivals[first])),
                 *(moves.fallbacks[each] for each in refused if each in moves.fallbacks),
             ]
 
@@ -180,3 +178,7 @@ class Search:
     def _has_fault(self, change: Transform) -> bool:
         tried = [each for each in self.candidates.values() if change in each.transforms]
         return all(each.fault for each in tried)
+
+
+def _may_earn(gain: Interval) -> bool:
+    return gain.value > 1.01 and gain.high > LEAST_GAIN

@@ -26,6 +26,7 @@ from torchgauge.operators.naming import CallSite, ModuleNames, living_models
 from torchgauge.tuning.survey import Model, Survey, models_of, with_variables
 from torchgauge.workers import machine
 from torchgauge.workers.load import usable_cpus
+from torchgauge.workloads.scripts.facts import ScriptEnded
 from torchgauge.workloads.scripts.reading import is_users
 from torchgauge.workloads.sources import Case
 from torchgauge.workloads.transforming import optimizers, weights
@@ -45,7 +46,7 @@ def survey(case: Case, device_name: str) -> Survey:
         with structure.watching(), suppress(Exception), _Operators(clock) as operators:
             timer.advance(1)
         calls = 0
-        with clock.phases():
+        with clock.phases(), suppress(ScriptEnded):
             while calls < _MOST_CALLS and clock.seconds["step"] < _ENOUGH_S:
                 with clock.timing("step"):
                     timer.advance(1)

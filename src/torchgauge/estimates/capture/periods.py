@@ -29,7 +29,7 @@ class CallSummary:
 
     Attributes:
         names: A hash of its operators, `shapes` one of their results, and `forward` one of the results in
-            its forward passes.
+            its forward passes, but for new tensors: FSDP makes its buffers in the first.
         stepped: The optimizers that stepped.
         held_bytes: What is alive after it, in `held_count` storages.
         counted: Whether it changed a counter of its own.
@@ -54,7 +54,7 @@ class CallSummary:
             len(ran),
             hash(tuple(call.name for _, call in work)),
             hash(tuple(call.outputs for _, call in work)),
-            hash(tuple(call.outputs for phase, call in work if phase == "forward")),
+            hash(tuple(call.outputs for phase, call in work if phase == "forward" and call.inputs)),
             frozenset(stepped),
             sum(held),
             len(held),

@@ -23,6 +23,7 @@ from torchgauge.estimates.capture.position import Position
 from torchgauge.estimates.capture.reads import CannotCapture, Reads
 from torchgauge.estimates.capture.storages import Ledger
 from torchgauge.estimates.devices import built_in
+from torchgauge.estimates.parallel.pretence.branches import first_branch
 from torchgauge.estimates.parallel.pretence.rank import Rank
 from torchgauge.estimates.replay import time_calls
 from torchgauge.operators.declared import declared_cost
@@ -42,12 +43,12 @@ class FakeRun:
     It changes torch for the whole process, so it belongs in a worker.
     """
 
-    def __init__(self, device: Device, job: Job | None = None) -> None:
+    def __init__(self, device: Device, job: Job | None = None, rank: int = 0) -> None:
         self._device, self._ledger, self._reads = device, Ledger(device.backend == "gpu"), Reads()
         self._placement = Placement(self._ledger, self._reads)
         self._operators = Operators(self._ledger, self._reads)
         self._generations = Generations(self._ledger, self._operators)
-        self._rank = Rank(job, self._ledger, self._operators)
+        self._rank = Rank(job, self._ledger, self._operators, rank)
         self._stack = contextlib.ExitStack()
         self._compilers = Compilers(device, self._ledger)
         self._operators.observers.append(self._compilers.see)
@@ -248,11 +249,15 @@ def plan(
 class Captures:
     """The object that a worker hosts. Its capture opens before the workload's file is imported."""
 
-    def __init__(self, device: Device, job: Job | None = None) -> None:
-        self._capture = FakeRun(device, job).__enter__()
+    def __init__(self, device: Device, job: Job | None = None, rank: int = 0) -> None:
+        self._capture = FakeRun(device, job, rank).__enter__()
 
     def log(self, case: Case) -> OpLog:
         return self._capture.case(case)
+
+    def branch_on_rank(self) -> str | None:
+        """After `log`, which has loaded the user's modules."""
+        return first_branch()
 
     def time(self, source: Source, calls: list[Call], device_name: str) -> list[float | str]:
         """End the capture and time calls for real, after an import that defines the user's own operators."""

@@ -91,7 +91,7 @@ def calls_to_come(instructions: list[Instruction], surely: bool) -> set[str]:
     found: set[str] = set()
     for at in (each for each in instructions if is_users(each.file)):
         statements, exits = _following(_path(at), at.line)
-        functions = {node.name: node for node in ast.walk(_tree(at.file)) if isinstance(node, _FUNCTIONS)}
+        functions = {node.name: node for node in ast.walk(tree(at.file)) if isinstance(node, _FUNCTIONS)}
         while statements:
             names = set(_calls(statements, surely))
             called = (functions.pop(name.rpartition(".")[2], None) for name in names)
@@ -102,7 +102,7 @@ def calls_to_come(instructions: list[Instruction], surely: bool) -> set[str]:
 
 
 @functools.cache
-def _tree(file: str) -> ast.Module:
+def tree(file: str) -> ast.Module:
     try:
         return ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
@@ -116,7 +116,7 @@ def _holds(node: ast.AST, line: int) -> bool:
 def _path(at: Instruction) -> list[ast.AST]:
     """From the instruction's function, or its module, down to its statement and any comprehension in it."""
     line = at.line
-    path: list[ast.AST] = [_tree(at.file)]
+    path: list[ast.AST] = [tree(at.file)]
     while inner := [
         child
         for child in ast.iter_child_nodes(path[-1])

@@ -14,6 +14,7 @@ from torchgauge.estimates.capture.storages import Values
 from torchgauge.estimates.parallel.collectives import Collective
 from torchgauge.estimates.parallel.pretence.streams import Marker
 from torchgauge.estimates.parallel.schedule import WAIT
+from torchgauge.estimates.parallel.uniformity import DIFFERENT_PROGRAMS
 from torchgauge.records.oplog import MemoryRole
 
 # By a word in the operator's name, first match first.
@@ -105,7 +106,4 @@ def _address(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def refuse(what: str, *_: Any, **__: Any) -> NoReturn:
-    raise CannotCapture(
-        f"{user_line()[0]} uses {what}. Its ranks run different programs, and an estimate follows only one; "
-        "estimate each stage as a workload of its own"
-    )
+    raise CannotCapture(f"{user_line()[0]} uses {what}. {DIFFERENT_PROGRAMS}")

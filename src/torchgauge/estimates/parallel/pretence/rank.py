@@ -28,8 +28,8 @@ from torchgauge.workloads import Step
 class Rank:
     """Most of it waits for the code to set up a process group, so code for one GPU is captured as ever."""
 
-    def __init__(self, job: Job | None, ledger: Ledger, operators: Operators) -> None:
-        self._job, self._ledger, self._operators = job or Job(), ledger, operators
+    def __init__(self, job: Job | None, ledger: Ledger, operators: Operators, rank: int = 0) -> None:
+        self._job, self._ledger, self._operators, self._rank = job or Job(), ledger, operators, rank
         self._marker = Marker(ledger, operators)
         self._stack = contextlib.ExitStack()
         self._joined = False
@@ -44,13 +44,12 @@ class Rank:
             raise CannotCapture("this build of torch has no torch.distributed, which --ranks needs")
         with self._stack as stack:
             if torch.distributed.is_available():
-                stack.enter_context(
-                    distributed.fake_groups(self._join, _check_mesh, partial(refuse, "torch.distributed.rpc"))
-                )
+                no_rpc = partial(refuse, "torch.distributed.rpc")
+                stack.enter_context(distributed.fake_groups(self._rank, self._join, _check_mesh, no_rpc))
             spawning = sys.modules["torch.multiprocessing.spawn"]
             launched = self.job and not self._job.parallel
             for module in (spawning, torch.multiprocessing):
-                start = _first_process if launched else _refuse_spawning
+                start = self._spawn if launched else _refuse_spawning
                 stack.enter_context(mock.patch.object(module, "start_processes", start))
             if launched:
                 self._launch()
@@ -78,7 +77,9 @@ class Rank:
 
     def _launch(self) -> None:
         ranks, local = self._job.ranks, min(self._job.ranks or 1, self._job.per_node)
-        variables = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), 0) | {
+        variables = {
+            "RANK": self._rank, "ROLE_RANK": self._rank, "LOCAL_RANK": self._rank % local,
+            "GROUP_RANK": self._rank // local,
             "WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": local,
             "GROUP_WORLD_SIZE": self._job.nodes, "ROLE_NAME": "default", "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": 29500, "TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": 0,
@@ -86,9 +87,12 @@ class Rank:
         }  # fmt: skip
         enter = self._stack.enter_context
         enter(mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}))
-        enter(mock.patch.object(torch.multiprocessing, "spawn", _first_process))
+        enter(mock.patch.object(torch.multiprocessing, "spawn", self._spawn))
         for module in (torch.cuda, torch.accelerator):
             enter(mock.patch.object(module, "device_count", lambda: local))
+
+    def _spawn(self, fn: Callable[..., Any], args: Sequence[Any] = (), *_: Any, **__: Any) -> None:
+        fn(self._rank % self._job.per_node, *args)
 
     def _join(self, asked: int | None) -> int:
         """The size of the default group, which the code is setting up."""
@@ -141,10 +145,6 @@ class Rank:
         """A shard's gradient comes from FSDP and not from autograd, where the capture looks for them."""
         weights = (each for group in optimizer.param_groups for each in group["params"])
         self._ledger.assign((each.grad for each in weights), "gradients")
-
-
-def _first_process(fn: Callable[..., Any], args: Sequence[Any] = (), *_: Any, **__: Any) -> None:
-    fn(0, *args)
 
 
 def _refuse_spawning(*_: Any, **__: Any) -> NoReturn:
