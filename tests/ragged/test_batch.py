@@ -130,6 +130,19 @@ def test_indexing_the_batch_picks_items():
         batch[2:2]
 
 
+def test_repeated_items_can_be_picked_padded_and_packed():
+    items = [torch.randn(length, 4, requires_grad=True) for length in (5, 9, 3)]
+    twice, expected = Ragged(items).repeat_interleave(2, 0), [item for item in items for _ in range(2)]
+    assert_close([twice[at] for at in range(-6, 6)], expected * 2)
+    assert_close(list(twice.index_select(0, torch.tensor([5, 0, 2]))), [items[2], items[0], items[1]])
+    assert_close(twice.to_padded(), Ragged(expected).to_padded())
+    assert_close(twice.to_packed(), Ragged(expected).to_packed())
+    twice.map(torch.sum).sum().backward()
+    assert_close(items[1].grad, torch.full((9, 4), 2.0))
+    with pytest.raises(IndexError, match="batch of 6 items"):
+        twice[6]
+
+
 def test_index_select_and_repeat_interleave_pick_items():
     items = sequences(3, 1, 4)
     batch = Ragged(items)

@@ -346,6 +346,12 @@ class Ragged(_Tensor):
         """Whether the batch is dimension 0, and nothing has been folded into it."""
         return self._batch == 0 and self._data.dims[0] == 1
 
+    def _is_folded(self) -> bool:
+        """Whether the batch is dimension 0, and holds several rows of each item, as many for all."""
+        if self._batch != 0 or (isinstance(self._data, Loose) and self._data.bare):
+            return False
+        return isinstance(rows := self._data.dims[0], int) and rows > 1
+
     def _is_row_major(self) -> bool:
         """Whether the items are known to be contiguous."""
         data = self._data
@@ -357,6 +363,9 @@ class Ragged(_Tensor):
 
     def _plain(self, operation: str) -> Storage:
         data = self._data
+        if self._is_folded():
+            self._check_current(operation)
+            return Loose([row for part in data.slices() for row in part.unbind()], bare=True)
         if not (self._batch == 0 and ((isinstance(data, Loose) and data.bare) or data.dims[0] == 1)):
             raise RaggedError(
                 f"{operation} needs the batch, and only the batch, in dimension 0, but got {self!r}; "

@@ -95,14 +95,16 @@ class BucketLayout:
         key = (like.device, like.dtype)
         biases = self._biases.get(key)
         if biases is None:
-            biases = []
-            for mask, group in zip(self._masks, self.groups, strict=True):
-                hidden = ~mask
-                hidden[len(group) :] = False  # A spare slot with nothing to attend to would give NaN.
-                with torch.inference_mode(False):  # Autograd may have to save this for a later call.
-                    biases.append(
-                        upload(np.where(hidden, -np.inf, 0)[:, None, None], *key) if hidden.any() else None
-                    )
+            hidden = [~mask for mask in self._masks]
+            for one, group in zip(hidden, self.groups, strict=True):
+                one[len(group) :] = False  # A spare slot with nothing to attend to would give NaN.
+            with torch.inference_mode(False):  # Autograd may have to save these for a later call.
+                whole = upload(np.where(np.concatenate(hidden, None), -np.inf, 0), *key)
+                parts = whole.split_with_sizes([one.size for one in hidden])
+                biases = [
+                    part.view(len(one), 1, 1, -1) if one.any() else None
+                    for part, one in zip(parts, hidden, strict=True)
+                ]
             if type(like) is Tensor:
                 self._biases[key] = biases
         return biases[bucket]

@@ -20,7 +20,7 @@ RowKernel = Literal["flash", "efficient"]
 _HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8  # In elements. Both kernels read 16 bytes at a time.
 # A block past an item's end returns at once. Up to here there are few of them, so the rungs can be far apart.
-_LOW_BOUNDS = (64, 256, 1024)
+_LOW_BOUNDS = (256, 1024)
 
 
 def capability(device: torch.device) -> tuple[int, int] | None:

@@ -234,6 +234,9 @@ def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any
     if isinstance(entry, Ragged) and entry._is_dense():
         entry = entry.to_dense()
     varies = any(isinstance(leaf, RaggedSize | Ragged) for leaf in leaves(entry))
+    picks = not (varies or writable or isinstance(entry, slice)) and all(map(_is_whole, rest))
+    if picks and x._is_folded() and not x._is_dense():
+        return _pick(x._view(x._plain("indexing"), 0), entries, at)
     if varies or data.dims[x._batch] != 1 or not all(map(_is_basic, rest)) or getattr(entry, "ndim", 1) != 1:
         return across(Tensor.__getitem__, (x, tuple(entries)), {})
     if isinstance(entry, int):
@@ -298,9 +301,9 @@ def _select(func: TorchOp, x: Any, dim: int, index: Any) -> Any:
 def _index_select(func: TorchOp, x: Any, dim: int, index: Any) -> Any:
     if not isinstance(x, Ragged) or not is_ordinary(index) or normalized(dim, x.dim()) != x._batch:
         return NotImplemented
-    if x._is_dense() or x._data.dims[x._batch] != 1:
+    if x._is_dense() or not (x._data.dims[x._batch] == 1 or x._is_folded()):
         return NotImplemented
-    return _along(x, dim, torch.arange(x._data.n, device="cpu").index_select(0, index.cpu()))
+    return _along(x, dim, torch.arange(x.shape[dim], device="cpu").index_select(0, index.cpu()))
 
 
 @handles(*spellings("repeat_interleave"))

@@ -4,15 +4,16 @@ Each operator pads its own buckets afresh from the packed rows, so nothing compu
 reaches the next one.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import planning, storage, strips, tiles
+from .. import patches, planning, storage, strips, tiles
 from ..arguments import count_items, leaves, per_item
 from ..batch import Ragged, from_dense, from_rows, wrap
 from ..buckets import by_bucket
@@ -40,9 +41,20 @@ _MANY_PIXELS = 512  # Enough for one item's product with a weight to run at full
 
 def _spatial_rank(func: TorchOp, x: Any) -> int | None:
     """The 2 of `conv2d`, if `x` is a batch of images for it with even channels and no empty item."""
-    rank = next(int(letter) for letter in name_of(func) if letter.isdigit())
-    fits = isinstance(x, Ragged) and x.dim() == rank + 2 and x._is_plain() and x._is_uniform([1])
-    return rank if fits and not has_empty(x._data.dims) else None
+    rank = _rank_in_name(func)
+    if not isinstance(x, Ragged) or len(dims := x._data.dims) != rank + 2:
+        return None
+    return rank if x._is_plain() and isinstance(dims[1], int) and not has_empty(dims) else None
+
+
+@functools.cache
+def _rank_in_name(func: TorchOp) -> int:
+    return next(int(letter) for letter in name_of(func) if letter.isdigit())
+
+
+def _channels(x: Ragged) -> int:
+    """`x.shape[1]`, without the cost of a `Shape`."""
+    return cast(int, x._data.dims[1])
 
 
 def _per_axis(value: int | Sequence[int], rank: int) -> Sequence[int]:
@@ -52,14 +64,17 @@ def _per_axis(value: int | Sequence[int], rank: int) -> Sequence[int]:
 
 def _window_counts(x: Ragged, *settings: Any, ceil: bool = False) -> list[Dim] | None:
     """The output sizes for a kernel, stride, padding and dilation; None if some item is too small."""
-    axes = [_per_axis(setting, x.dim() - 2) for setting in settings]
-    if any(len(axis) != x.dim() - 2 for axis in axes) or min(axes[1]) < 1:
+    sides = x._data.dims[2:]
+    axes = [_per_axis(setting, len(sides)) for setting in settings]
+    if any(len(axis) != len(sides) for axis in axes) or min(axes[1]) < 1:
         return None
-    sizes = [
-        transform(size, lambda k, axis=axis: _windows(k, *axis, ceil=ceil))  # type: ignore[misc]
-        for size, *axis in zip(x._data.dims[2:], *axes, strict=True)
-    ]
+    sizes = [_counts_along(*axis, ceil) for axis in zip(sides, *axes, strict=True)]
     return sizes if all(min(each(size, 1)) > 0 for size in sizes) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _counts_along(size: Dim, kernel: int, stride: int, padding: int, dilation: int, ceil: bool) -> Dim:
+    return transform(size, lambda own: _windows(own, kernel, stride, padding, dilation, ceil))
 
 
 def _windows(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil: bool) -> int:
@@ -74,14 +89,21 @@ def _axes(x: Ragged, *settings: Any) -> tuple[WindowAxis, ...]:
 
 def _is_narrow(x: Ragged, outputs: int) -> bool:
     """Whether these are large images of few channels, on which no call beats the loop's own."""
-    channels = x.shape[1]
-    few = channels < FEW_CHANNELS and outputs < FEW_CHANNELS and not planning.is_accelerator(x.device)
-    return bool(few and x.ragged_dims and x.numel() >= storage.PLANE * channels * x._data.n)
+    data, channels = x._data, _channels(x)
+    if max(channels, outputs) >= FEW_CHANNELS or planning.is_accelerator(x.device):
+        return False
+    return tuple in map(type, data.dims) and total(product(data.dims[2:]), data.n) >= storage.PLANE * data.n
 
 
 def _takes_strips(x: Ragged, outputs: int, *others: Any) -> bool:
     tracked = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in (x, *others))
     return x.dim() == 4 and _is_narrow(x, outputs) and not tracked
+
+
+def _takes_patches(x: Ragged, weight: Tensor, bias: Tensor | None) -> bool:
+    """A network's first layer, on images for which the loop too would cut patches."""
+    small = _is_narrow(x, 1) and x.numel() <= _ONEDNN_ELEMENTS * x._data.n
+    return small and patches.can_run(x, weight, bias)
 
 
 def _as_in_loop(x: Ragged, op: Callable[[Tensor], Tensor]) -> Ragged:
@@ -135,6 +157,12 @@ def _as_stored(weight: Tensor, x: Ragged) -> Tensor:
     return weight
 
 
+def _keeps_pixels(rank: int, stride: Any, padding: Any, dilation: Any) -> bool:
+    """Whether a kernel of one tap, with these settings, maps each pixel to itself."""
+    unpadded = padding in ("same", "valid") or _per_axis(padding, rank) == [0] * rank
+    return unpadded and _per_axis(stride, rank) == [1] * rank and len(_per_axis(dilation, rank)) == rank
+
+
 def _of_pixels(x: Ragged, weight: Tensor, bias: Tensor | None) -> Ragged:
     """A kernel that sees no neighbours is a linear map of the pixels."""
     outputs, inputs = weight.shape
@@ -166,12 +194,25 @@ def _convolution(
     if not x.ragged_dims:
         return from_dense(func(x.to_dense(), weight, bias, stride, padding, dilation, groups), 0, x._data.n)
     kernel = weight.shape[2:]
-    if _takes_strips(x, len(weight), weight, bias) and groups == 1 and not isinstance(padding, str):
+    taps = kernel.numel()
+    if (
+        taps == groups == 1
+        and weight.shape[1] == _channels(x)
+        and _keeps_pixels(rank, stride, padding, dilation)
+    ):
+        return _of_pixels(x, weight.flatten(1), bias)
+    # On a small plain kernel the loop's own call is faster than strips.
+    spread = taps >= _WIDE_KERNEL or max(_per_axis(dilation, 1), default=1) > 1
+    if (
+        spread
+        and groups == 1
+        and not isinstance(padding, str)
+        and _takes_strips(x, len(weight), weight, bias)
+    ):
         settings = kernel, stride, padding, dilation
         counts = _window_counts(x, *settings)
-        # On a small plain kernel the loop's own call is the fastest.
-        dilated = max(_per_axis(dilation, 2)) > 1 and x.numel() <= _ONEDNN_ELEMENTS * x._data.n
-        if counts and min(_per_axis(padding, 2)) >= 0 and (dilated or kernel.numel() >= _WIDE_KERNEL):
+        pays = taps >= _WIDE_KERNEL or x.numel() <= _ONEDNN_ELEMENTS * x._data.n
+        if counts and pays and min(_per_axis(padding, 2)) >= 0:
             stored = _as_stored(weight, x)
             return strips.by_strip(
                 lambda strip: func(strip, stored, bias, stride, 0, dilation),
@@ -181,8 +222,8 @@ def _convolution(
                 0,
             )
     # With channels last, oneDNN is also slower on wide kernels, where a copy of the input hardly counts.
-    wide = x.is_cpu and groups == 1 and kernel.numel() >= _WIDE_KERNEL and weight.shape[1] >= FEW_CHANNELS
-    if (wide and has_large_items(x)) or (_is_narrow(x, len(weight)) and kernel.numel() > 1):
+    wide = taps >= _WIDE_KERNEL and x.is_cpu and groups == 1 and weight.shape[1] >= FEW_CHANNELS
+    if (wide and has_large_items(x)) or (_is_narrow(x, len(weight)) and taps > 1):
         return _as_in_loop(x, lambda part: func(part, weight, bias, stride, padding, dilation, groups))
     if padding == "same":
         sizes = list(x._data.dims[2:])
@@ -190,9 +231,10 @@ def _convolution(
         sizes = _window_counts(x, kernel, stride, 0 if padding == "valid" else padding, dilation)  # type: ignore[assignment]
     if sizes is None:
         return NotImplemented
-    pointwise = set(kernel) == set(_per_axis(stride, 1)) == {1} and tuple(sizes) == x._data.dims[2:]
-    if pointwise and groups == 1 and weight.shape[1] == x.shape[1]:
-        return _of_pixels(x, weight.flatten(1), bias)
+    if rank == 2 and groups == 1 and padding != "same" and _takes_patches(x, weight, bias):
+        axes = _axes(x, kernel, stride, 0 if padding == "valid" else padding, dilation)
+        if all(axis.padding >= 0 and min(axis.kernel, axis.dilation) > 0 for axis in axes):
+            return patches.by_patches(x, weight, bias, axes, sizes)
     weight = _as_stored(weight, x)
     cell_s = seconds(x.device, flops=1.2 * weight.numel(), copied=len(weight))
     axes = _axes(x, kernel, stride, 0 if isinstance(padding, str) else padding, dilation)
@@ -256,7 +298,7 @@ def _pooled(
     x: Ragged, op: Callable[..., Tensor], sizes: Sequence[Dim], settings: Sequence[Any], fill: float
 ) -> Ragged:
     """`op` takes a tensor, a stride and a padding. `settings` are the kernel, those two, and the dilation."""
-    channels = x.shape[1]
+    channels = _channels(x)
     if _is_narrow(x, channels):
         return _as_in_loop(x, lambda part: op(part, *settings[1:3]))
     axes = _axes(x, *settings)
@@ -288,7 +330,7 @@ def _max_pool(
     sizes = _window_counts(x, *settings, ceil=ceil_mode) if is_shared(settings) else None
     if sizes is None or not x.dtype.is_floating_point:
         return _by_equal_size(func, x, *settings, ceil_mode)
-    if _takes_strips(x, x.shape[1]) and not ceil_mode:
+    if _takes_strips(x, _channels(x)) and not ceil_mode:
         axes = _axes(x, *settings)
         if all(0 <= 2 * axis.padding <= axis.kernel and min(axis.kernel, axis.dilation) > 0 for axis in axes):
             return strips.by_strip(lambda strip: strips.window_maxima(strip, axes), x, axes, sizes, -math.inf)

@@ -1,0 +1,46 @@
+"""A first convolution over images of few channels."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from torchgauge.ragged import Ragged, patches
+
+
+def images(draw, channels=3):
+    sides = [(draw.randint(24, 40), draw.randint(24, 40)) for _ in range(3)]
+    return [torch.randn(channels, *each, dtype=torch.float64) for each in sides]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_values_and_two_derivatives_equal_the_loops(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(patches, "_MOST_ELEMENTS", draw.choice([1, 3000, 1 << 17]))
+    kernel, stride, padding, dilation = (
+        (draw.randint(a, b), draw.randint(a, b)) for a, b in [(2, 5), (1, 3), (0, 3), (1, 2)]
+    )
+    items = images(draw, channels := draw.randint(1, 7))
+    layer = nn.Conv2d(channels, 9, kernel, stride, padding, dilation, bias=seed % 2).double()
+
+    def results(outs):
+        weights = list(layer.parameters())
+        first = torch.autograd.grad(sum(out.sin().sum() for out in outs), weights, create_graph=True)
+        return outs, first, torch.autograd.grad(first[0].square().sum(), weights)
+
+    with mock.patch.object(patches, "by_patches", wraps=patches.by_patches) as used:
+        ours = results(list(layer(Ragged(items)).relu_()))
+    assert_close(ours, results([layer(item[None])[0].relu_() for item in items]))
+    assert used.called
+
+
+def test_images_that_need_gradients_and_autocast_take_another_way():
+    items = [each.float().requires_grad_() for each in images(random.Random(0))]
+    layer = nn.Conv2d(3, 8, 3).float()
+    ours = torch.autograd.grad(layer(Ragged(items)).sum(), items)
+    assert_close(ours, torch.autograd.grad(sum(layer(item[None]).sum() for item in items), items))
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert layer(Ragged(items)).dtype == torch.bfloat16
