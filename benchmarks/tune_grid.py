@@ -9,6 +9,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import tune_steps
 
@@ -32,7 +33,7 @@ def tune(name, **options):
 
 
 def timed(run, warm):
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ):
         if not warm:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         began = time.monotonic()
@@ -48,7 +49,9 @@ def beside_grid(name, warm, rounds):
     right = [each for each in cases if each.speedup and each.agreement != "unconfirmed"]
     winner = max(right, key=lambda each: each.speedup.value).variant["switches"]
     tuned, tune_s = timed(lambda: tune(name), warm)
-    final, _ = timed(lambda: bench(name, list(dict.fromkeys(["plain", "pasted", winner]))), warm)
+    final = bench(name, list(dict.fromkeys(["plain", "pasted", winner])))
+    if not all(each.speedup for each in final):
+        raise SystemExit(f"{name}: {[each.findings for each in final]}\n{tuned.best.code}")
     pasted, best = final[1].speedup, final[0 if winner == "plain" else 2].speedup
     return [
         name,

@@ -115,10 +115,10 @@ def build(name, switches):
         )
     if "pasted" in switches:
         exec(Path(os.environ["PASTED"]).read_text(), {"model": model, "optimizer": optimizer})
-    call = torch.compile(model) if "model" in switches else model
+    model = torch.compile(model) if "model" in switches else model
 
     def train():
-        loss = functional.cross_entropy(call(x), labels)
+        loss = functional.cross_entropy(model(x), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -126,7 +126,7 @@ def build(name, switches):
 
     def infer():
         with torch.inference_mode() if "inference_mode" in switches else torch.no_grad():
-            return call(x)
+            return model(x)
 
     return train if trains else infer
 

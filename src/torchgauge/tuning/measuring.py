@@ -40,8 +40,8 @@ else:
 
 # The search may take this much of the time. The rest is kept for checking and measuring its winner.
 _SEARCH_SHARE = 0.7
-# Pilots run one after another, so the machine's drift alone can part them by a third.
-_HOPELESS = 1.6
+# Pilots run one after another, so the machine's drift alone can part them by half.
+_HOPELESS = 2.0
 _PILOT_S, _RACE_S, _LONGER_RACE_S = 0.2, 0.4, 1.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 8
 # What a round takes beyond its processes, and what checking an answer does, in rounds.
@@ -133,7 +133,8 @@ class Measuring:
             known = self._pilot(rival, min(self._search_ends, ends - owed_s))
             if (theirs := known.pilot) and not rival.fault:
                 ratio = ours.step_s / theirs.step_s
-                if ratio * _HOPELESS < 1 and ours.levelled and theirs.levelled:
+                # A new process takes page faults by luck, which the races' processes are spared.
+                if ratio * _HOPELESS < 1 - theirs.kernel_share and ours.levelled and theirs.levelled:
                     gains[rival] = Interval(ratio, ratio / _HOPELESS, ratio * _HOPELESS)
                 else:
                     field.append(rival)

@@ -54,8 +54,7 @@ class Search:
         self._kept_s = 0.0 if self.fits(self.best) else max(self.judge.spare_s(), 0.0) / 2
         self._climb(moves.switches, moves)
         if self._uses(kinds.Autocasting):
-            again = [c for c in moves.switches if isinstance(c, _PAYS_IN_16_BITS) and not self._uses(type(c))]
-            self._climb([each for each in again if self.candidate([each]).screened is None], moves)
+            self._climb(self._untried(c for c in moves.switches if isinstance(c, _PAYS_IN_16_BITS)), moves)
             if self._uses(kinds.Tf32):
                 self.prune(kinds.Tf32)
         self._kept_s = 0.0
@@ -75,9 +74,7 @@ class Search:
         for kind in filter(self._uses, _COMPILER_CHANGES):
             self.prune(kind)
         again = [each for each in moves.switches if isinstance(each, _PAYS_ONCE_COMPILED)]
-        self._climb(
-            [each for each in again if not self._uses(type(each)) and not self._has_fault(each)], moves
-        )
+        self._climb([each for each in self._untried(again) if not self._has_fault(each)], moves)
 
     def prune(self, kind: type) -> None:
         """Take a change out, unless the step is then slower or no longer fits."""
@@ -171,6 +168,10 @@ class Search:
                 return False
         self.report(f"checking {', '.join(candidate.changes)}")
         return self.judge.approve(candidate)
+
+    def _untried(self, changes: Iterable[Transform]) -> list[Transform]:
+        """Those that have not raced on top of the best so far."""
+        return [c for c in changes if not self._uses(type(c)) and self.candidate([c]).screened is None]
 
     def _uses(self, kind: type) -> bool:
         return any(isinstance(each, kind) for each in self.best.transforms)
