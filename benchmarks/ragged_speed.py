@@ -1,6 +1,6 @@
 """`Ragged` against the loop and against padding, packing included, on one thread.
 
-Prints Markdown tables: `loop`, `language`, `compiled` and `operations`, or those that are named.
+Prints Markdown tables: `loop`, `language`, `compiled`, `stems` and `operations`, or those that are named.
 The file is also a target for `torchgauge bench`.
 """
 
@@ -16,7 +16,7 @@ from torchgauge.ragged import Ragged, layouts
 from torchgauge.units import seconds, size
 
 STUDIES = "torchgauge.studies"
-SHOWN_AXES = ("width", "training", "loop", "op", "model", "units", "layer", "channels")
+SHOWN_AXES = ("width", "training", "loop", "op", "model", "units", "layer", "channels", "side")
 
 
 def sentences(width):
@@ -75,6 +75,20 @@ def resnet18(way, loop):
         yield tg.Step(
             (lambda: list(model(Ragged(items)))) if way == "ragged" else one_by_one, items=len(items)
         )
+
+
+STEMS = {"3x3 to 32": (32, 3, 1, 1), "7x7 to 64, stride 2": (64, 7, 2, 3), "4x4 patches to 96": (96, 4, 4, 0)}
+
+
+@tg.workload(
+    compare={"layout": [layouts.loop, layouts.ragged]}, sweep={"layer": list(STEMS), "side": [64, 160]}
+)
+def stem(layout, layer, side):
+    """A network's first convolution, on 8 images of three channels that are packed already."""
+    model = nn.Conv2d(3, *STEMS[layer]).requires_grad_(False)
+    items = [torch.randn(3, *sides) for sides in torch.randint(side * 3 // 4, side * 5 // 4, (8, 2)).tolist()]
+    batch, like = layout.pack(items), [model(item) for item in items]
+    return tg.Step(lambda: layout.apply(model, batch), result=lambda out: layout.unpack(out, like))
 
 
 @tg.workload(compare={"layout": [layouts.loop, layouts.ragged]})
@@ -191,13 +205,24 @@ def language_table(rounds):
 
 
 def compiled_table(rounds):
-    header("Case", "`Ragged`", "Jagged, compiled", "`Ragged`, compiled", "Over eager", "Over jagged")
-    for name, results in points(f"{STUDIES}.nested_compile::new_lengths", rounds, 0.5):
-        show(name, *map(time_of, results), *(over(results[-1], other) for other in results[:2]))
+    """The gains are small, so each pair gets three times the rounds."""
+    header("Baseline", "Its time", "`Ragged`, compiled", "Speed-up")
+    for name, chosen in (
+        ("`Ragged`, eager", {"layout": "ragged"}),
+        ("Jagged, compiled", {"mode": "compiled"}),
+    ):
+        for _, results in points(f"{STUDIES}.nested_compile::new_lengths", 3 * rounds, 6, **chosen):
+            show(name, *map(time_of, results), ratio(results[-1]))
+
+
+def stems_table(rounds):
+    header("Case", "Loop", "`Ragged`", "Speed-up")
+    for name, results in points(f"{__file__}::stem", rounds, 0.15):
+        show(name, *map(time_of, results), ratio(results[-1]))
 
 
 def operations_table(rounds):
-    header("Case", "Fastest alternative", "Speed of `Ragged` over it")
+    header("Case", "Fastest alternative", "Speed of `Ragged` over it", "Over the loop")
     layers = [
         "relu",
         "relu_",
@@ -219,13 +244,15 @@ def operations_table(rounds):
     ]:
         for name, (*rest, ragged) in points(f"{STUDIES}.{target}", rounds, 0.15, **chosen):
             best = min((each for each in rest if each.status == "ok"), key=lambda each: each.median_s)
-            show(name, best.variant["layout"], over(ragged, best))
+            loop = next((over(ragged, each) for each in rest if each.variant["layout"] == "loop"), "")
+            show(name, best.variant["layout"], over(ragged, best), loop)
 
 
 TABLES = {
     "loop": loop_table,
     "language": language_table,
     "compiled": compiled_table,
+    "stems": stems_table,
     "operations": operations_table,
 }
 

@@ -8,10 +8,8 @@ import pytest
 from simulated import Machine
 
 from torchgauge.measure import cluster, findings, gpus
-from torchgauge.measure.measurements import Measured
 from torchgauge.measure.points import measure
 from torchgauge.measure.results import point_results
-from torchgauge.measure.rounds import time_rounds
 from torchgauge.measure.stage import width
 from torchgauge.measure.warmup import pilot
 from torchgauge.measure.worker_stage import WorkerStage
@@ -68,17 +66,6 @@ def test_processes_start_together_only_as_memory_and_threads_allow():
     results_of(threaded)
     calls = sorted((start, end) for what, start, end in threaded.events if what == "warm")
     assert tight.most_resident == 2 and all(a[1] <= b[0] for a, b in pairwise(calls))
-
-
-def test_a_hopeless_candidate_can_be_dropped():
-    machine, options = Machine([0.003, 0.03, 0.002]), Options()
-    cases = [Measured(pilot=pilot(machine, at, options)) for at in range(3)]
-    time_rounds(
-        machine, cases, options, hopeless=lambda a, b: b.rounds[-1][0].seconds > 4 * a.rounds[-1][0].seconds
-    )
-    results = point_results("w", {}, [{"v": at} for at in range(3)], cases, options)
-    assert [len(each.samples_s) for each in results] == [8, 2, 8]
-    assert [each.verdict for each in results] == ["baseline", "slower", "faster"]
 
 
 def test_setups_that_cannot_run_at_once_are_started_in_turn(run, tmp_path):

@@ -108,8 +108,7 @@ class Measured(msgspec.Struct, kw_only=True):
     """Everything observed of one case. `rounds[i][j]` was timed in the same turn for every variant.
 
     `first_snapshot` and `last_snapshot` are of the first and the last call of the timed processes.
-    A case that was `dropped` as hopeless has fewer rounds than the baseline. `risk_share` is the part of the
-    allowed rate of false alarms that its interval may use.
+    `risk_share` is the part of the allowed rate of false alarms that its interval may use.
     """
 
     pilot: Pilot | None = None
@@ -122,7 +121,6 @@ class Measured(msgspec.Struct, kw_only=True):
     check: Checked = msgspec.field(default_factory=Checked)
     fingerprint: Fingerprint | None = None
     alternated: bool = False
-    dropped: bool = False
     risk_share: float = 1.0
     load: Load | None = None
     failure: Failure | None = None

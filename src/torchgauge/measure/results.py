@@ -41,7 +41,7 @@ def point_results(
 
 
 def speedup_of(case: Measured, baseline: Measured, rivals: int) -> Interval:
-    return stats.speedup(baseline.samples_s[: len(case.rounds)], case.samples_s, rivals / case.risk_share)
+    return stats.speedup(baseline.samples_s, case.samples_s, rivals / case.risk_share)
 
 
 def _summarise(result: CaseResult, case: Measured, options: Options) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchgauge.measure import stats
@@ -17,9 +16,6 @@ from torchgauge.records.options import Options
 if TYPE_CHECKING:
     from torchgauge.measure.reference import Reference
     from torchgauge.measure.timing import Timer
-
-Hopeless = Callable[[Measured, Measured], bool]
-"""Given the baseline and a variant after two rounds or more: is the variant not worth another?"""
 
 _BUDGET_S = 0.75
 _ROUNDS, _FEWEST_ROUNDS, _SLOW_STEP_ROUNDS = 8, 6, 3
@@ -54,7 +50,7 @@ class Timed:
         )
 
     def plays(self, number: int) -> bool:
-        return self.outcome.running and not self.outcome.dropped
+        return self.outcome.running
 
     def open(self, number: int) -> "Runner[Timer]":
         return self._stage.open(self._index)
@@ -153,7 +149,7 @@ def _in_doubt(cases: list[Measured], options: Options) -> bool:
     """Whether a variant seems to differ by more than the margin, but may not."""
     baseline, margin = cases[0], options.margin_percent / 100
     rivals = [each for each in cases[1:] if each.running and baseline.running]
-    speedups = [speedup_of(each, baseline, len(rivals)) for each in rivals if not each.dropped]
+    speedups = [speedup_of(each, baseline, len(rivals)) for each in rivals]
     return any(
         stats.verdict(each, margin) == "undecided" and max(each.value, 1 / each.value) > 1 + margin
         for each in speedups
@@ -165,7 +161,6 @@ def time_rounds(
     cases: list[Measured],
     options: Options,
     progress: Progress = lambda done: None,
-    hopeless: Hopeless | None = None,
     chance: random.Random | None = None,
 ) -> None:
     """Fill in the `rounds` of every case that has had its pilot and is still running."""
@@ -173,11 +168,6 @@ def time_rounds(
     if not pilots:
         return
     block_s = min(max(BLOCK_S, *(each.wall_s for each in pilots.values())), _LONGEST_BLOCK_S)
-
-    def drop(done: int) -> None:
-        for case in cases[1:] if hopeless and done >= 2 and cases[0].running else ():
-            assert hopeless
-            case.dropped = case.dropped or (case.running and hopeless(cases[0], case))
 
     def run(alternate: bool) -> None:
         course = course_of([*pilots.values()], options, block_s)
@@ -194,7 +184,6 @@ def time_rounds(
         looks_twice = not (options.rounds or options.budget_s or budget.rounds == _SLOW_STEP_ROUNDS)
 
         def after_round(done: int) -> None:
-            drop(done)
             if (
                 done == budget.rounds
                 and cases[0].risk_share == _FIRST_LOOK_SHARE
