@@ -553,7 +553,10 @@ def by_rank(tmp_path, forward="y = net(x)", after=""):
     ("change", "words"),
     [
         ({"forward": "y = layers[rank // 8](x)"}, "Rank 15 runs"),
-        ({"after": "if local == 0: x @ x.T"}, "Rank 0 runs a product at train.py:15, and rank 15 does not"),
+        (
+            {"after": "if local == 0: (x @ layers[0].weight).sum().backward()"},
+            "Rank 0 runs a product at train.py:15",
+        ),
         ({"after": "if rank: distributed.all_reduce(x)"}, "Rank 15 runs all_reduce among 16 ranks"),
         ({"after": "if rank > 0: distributed.send(x, 0)"}, "point-to-point"),
     ],
@@ -569,6 +572,25 @@ def test_a_step_that_differs_by_rank_is_refused(tmp_path, change, words):
 def test_a_rank_may_log_evaluate_once_and_seed_itself(tmp_path):
     after = "if rank == 0 and step == 0: torch.manual_seed(rank + 1), print((x @ x.T).sum().item())"
     result, found = by_rank(tmp_path, after=after)
+    assert result.status == "ok" and "ranks-differ" not in found
+
+
+def test_rank_0_may_compute_a_metric_or_evaluate_in_every_step(tmp_path):
+    result, found = by_rank(tmp_path, after="if rank == 0: print((x @ x.T).sum().item())")
+    assert result.status == "ok" and "ranks-differ" not in found
+    result, found = by_rank(tmp_path, after="if rank == 0: net.module(x)")
+    assert result.status == "ok" and "the time holds" in found["ranks-differ"].advice
+
+
+def test_the_last_rank_has_its_own_gpu_and_the_objects_of_rank_0(tmp_path):
+    lines = (
+        "assert x.device.index == x.get_device() == torch.cuda.current_device() == local",
+        "told = [{'step': 'next'} if rank == 0 else None]",
+        "distributed.broadcast_object_list(told, 0)",
+        "assert told == [{'step': 'next'}]",
+        "distributed.broadcast_object_list(told, src=3)",
+    )
+    result, found = by_rank(tmp_path, after="; ".join(lines))
     assert result.status == "ok" and "ranks-differ" not in found
 
 

@@ -119,6 +119,24 @@ def _everywhere(function: Callable[..., Any], stand_in: Callable[..., Any]) -> I
         swap(stand_in, function)
 
 
+def objects_from_this_rank(
+    fill: Callable[[list[Any]], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Make this rank the source of each `broadcast_object_list`, after `fill` has seen the list.
+
+    A receiver would take the size of its buffer from memory that nothing has written.
+    """
+    broadcast = distributed.broadcast_object_list
+
+    def from_here(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(broadcast).bind(*args, **kwargs).arguments
+        if distributed.get_rank(given.get("group")) >= 0:
+            fill(given["object_list"])
+            broadcast(**given | {"src": distributed.get_rank(), "group_src": None})
+
+    return _everywhere(broadcast, from_here)
+
+
 def own_kernel(operator: Operator) -> Callable[..., Any]:
     """The operator's kernel for CPU tensors, past any dispatch mode."""
     keys = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")

@@ -28,18 +28,20 @@ def captured(launcher: Launcher, case: Case, device: Device, job: Job | None = N
     with launcher.host(session.Captures, device, job) as worker:
         log = worker.remote.log(case)
         branch = worker.remote.branch_on_rank() if job and (job.ranks or 1) > 1 and not job.parallel else None
+        sent = worker.remote.sent() if branch else []
         launcher.learn_imports(worker)
     if not (job and branch):
         return log
-    return replace(log, findings=[*log.findings, *_of_last_rank(launcher, case, device, job, log, branch)])
+    found = _of_last_rank(launcher, case, device, job, log, branch, sent)
+    return replace(log, findings=[*log.findings, *found])
 
 
 def _of_last_rank(
-    launcher: Launcher, case: Case, device: Device, job: Job, log: OpLog, branch: str
+    launcher: Launcher, case: Case, device: Device, job: Job, log: OpLog, branch: str, sent: list[bytes]
 ) -> list[Finding]:
     last, ours = (job.ranks or 1) - 1, Outline.of(log)
     try:
-        with launcher.host(session.Captures, device, job, last) as worker:
+        with launcher.host(session.Captures, device, job, last, sent) as worker:
             theirs = Outline.of(worker.remote.log(case))
     except (WorkerError, Skip) as error:
         reason = error.failure.message if isinstance(error, WorkerError) else str(error)
@@ -57,10 +59,11 @@ def _of_last_rank(
     if ours.is_as_heavy(theirs):
         return []
     ratio = theirs.flops / ours.flops if ours.flops else 0.0
-    return [
-        Code.RANKS_DIFFER.warning(
-            f"Rank {last} does {ratio:.2f} times the arithmetic of rank 0, which is the one that was priced.",
-            "A job goes at the pace of its slowest rank. Give rank 0 the largest share, and estimate again.",
-            {"ratio": ratio},
-        )
-    ]
+    message = (
+        f"Rank {last} does {ratio:.2f} times the arithmetic of rank 0, which is the one that was priced."
+    )
+    if theirs.flops < ours.flops:
+        advice = "The others wait for rank 0, so the time holds. Each is taken to have as many items as it."
+        return [Code.RANKS_DIFFER.info(message, advice, {"ratio": ratio})]
+    advice = "A job goes at the pace of its slowest rank. Give rank 0 the largest share, and estimate again."
+    return [Code.RANKS_DIFFER.warning(message, advice, {"ratio": ratio})]

@@ -37,15 +37,15 @@ class LegacyType(type):
 class Placement(TorchFunctionMode):
     """Turns requests for a device into notes in the ledger, and answers questions about devices from it."""
 
-    def __init__(self, ledger: Ledger, reads: Reads) -> None:
+    def __init__(self, ledger: Ledger, reads: Reads, gpu: int = 0) -> None:
         super().__init__()
         self.named_gpus: set[int] = set()
         self._ledger, self._reads = ledger, reads
         self._answers: dict[Any, tuple[Any, Any]] = {
-            _TENSOR.device.__get__: (CUDA, _CPU),
+            _TENSOR.device.__get__: (torch.device("cuda", gpu), _CPU),
             _TENSOR.is_cuda.__get__: (True, False),
             _TENSOR.is_cpu.__get__: (False, True),
-            _TENSOR.get_device: (0, -1),
+            _TENSOR.get_device: (gpu, -1),
         }
         self._handlers: dict[Any, Callable[..., Any]] = {
             _TENSOR.to: self._to,

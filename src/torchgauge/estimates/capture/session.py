@@ -24,6 +24,7 @@ from torchgauge.estimates.capture.reads import CannotCapture, Reads
 from torchgauge.estimates.capture.storages import Ledger
 from torchgauge.estimates.devices import built_in
 from torchgauge.estimates.parallel.pretence.branches import first_branch
+from torchgauge.estimates.parallel.pretence.messages import Messages
 from torchgauge.estimates.parallel.pretence.rank import Rank
 from torchgauge.estimates.replay import time_calls
 from torchgauge.operators.declared import declared_cost
@@ -43,12 +44,14 @@ class FakeRun:
     It changes torch for the whole process, so it belongs in a worker.
     """
 
-    def __init__(self, device: Device, job: Job | None = None, rank: int = 0) -> None:
+    def __init__(
+        self, device: Device, job: Job | None = None, rank: int = 0, messages: Messages | None = None
+    ) -> None:
         self._device, self._ledger, self._reads = device, Ledger(device.backend == "gpu"), Reads()
-        self._placement = Placement(self._ledger, self._reads)
         self._operators = Operators(self._ledger, self._reads)
         self._generations = Generations(self._ledger, self._operators)
-        self._rank = Rank(job, self._ledger, self._operators, rank)
+        self._rank = Rank(job, self._ledger, self._operators, rank, messages or Messages())
+        self._placement = Placement(self._ledger, self._reads, self._rank.gpu)
         self._stack = contextlib.ExitStack()
         self._compilers = Compilers(device, self._ledger)
         self._operators.observers.append(self._compilers.see)
@@ -249,8 +252,11 @@ def plan(
 class Captures:
     """The object that a worker hosts. Its capture opens before the workload's file is imported."""
 
-    def __init__(self, device: Device, job: Job | None = None, rank: int = 0) -> None:
-        self._capture = FakeRun(device, job, rank).__enter__()
+    def __init__(
+        self, device: Device, job: Job | None = None, rank: int = 0, received: Sequence[bytes] = ()
+    ) -> None:
+        self._messages = Messages(received)
+        self._capture = FakeRun(device, job, rank, self._messages).__enter__()
 
     def log(self, case: Case) -> OpLog:
         return self._capture.case(case)
@@ -258,6 +264,10 @@ class Captures:
     def branch_on_rank(self) -> str | None:
         """After `log`, which has loaded the user's modules."""
         return first_branch()
+
+    def sent(self) -> list[bytes]:
+        """What this rank broadcast, for another to receive."""
+        return self._messages.sent
 
     def time(self, source: Source, calls: list[Call], device_name: str) -> list[float | str]:
         """End the capture and time calls for real, after an import that defines the user's own operators."""

@@ -15,7 +15,11 @@ _UNEVEN = 1.1
 
 
 class Outline(NamedTuple):
-    """How often a step runs each kind of collective, and products at each place; and their arithmetic."""
+    """How often a step runs each kind of collective, and products at each place; and their arithmetic.
+
+    In training, only the products of the backward pass are parts. One rank alone may well evaluate, compute a
+    metric, or update a weight.
+    """
 
     parts: dict[str, float]
     flops: float
@@ -23,12 +27,15 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, log: OpLog) -> Self:
         parts, flops, works = defaultdict[str, float](float), 0.0, works_of(log)
+        trains = any(event.phase == "backward" for event in log.events)
         for event in log.events:
             if each := collective_of(log.calls[event.call]):
                 parts[f"{each.operation} among {each.ranks} ranks"] += event.weight
             elif works[event.call].matrix_flops:
                 flops += works[event.call].flops * event.weight
-                parts[" at ".join(filter(None, (event.module or "a product", event.line)))] += event.weight
+                if event.phase == "backward" or not trains:
+                    place = " at ".join(filter(None, (event.module or "a product", event.line)))
+                    parts[place] += event.weight
         return cls(parts, flops)
 
     def beyond(self, other: Self) -> str | None:

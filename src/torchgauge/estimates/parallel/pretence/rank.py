@@ -20,6 +20,7 @@ from torchgauge.estimates.capture.reads import CannotCapture, user_line
 from torchgauge.estimates.capture.storages import Ledger
 from torchgauge.estimates.parallel.pretence import batch_norm, strategies
 from torchgauge.estimates.parallel.pretence.exchanges import Exchanges, refuse
+from torchgauge.estimates.parallel.pretence.messages import Messages
 from torchgauge.estimates.parallel.pretence.streams import Marker, marked_streams
 from torchgauge.records.job import Job
 from torchgauge.workloads import Step
@@ -28,15 +29,22 @@ from torchgauge.workloads import Step
 class Rank:
     """Most of it waits for the code to set up a process group, so code for one GPU is captured as ever."""
 
-    def __init__(self, job: Job | None, ledger: Ledger, operators: Operators, rank: int = 0) -> None:
+    def __init__(
+        self, job: Job | None, ledger: Ledger, operators: Operators, rank: int, messages: Messages
+    ) -> None:
         self._job, self._ledger, self._operators, self._rank = job or Job(), ledger, operators, rank
-        self._marker = Marker(ledger, operators)
+        self._marker, self._messages = Marker(ledger, operators), messages
         self._stack = contextlib.ExitStack()
         self._joined = False
 
     @property
     def job(self) -> Job | None:
         return self._job if self._job.ranks else None
+
+    @property
+    def gpu(self) -> int:
+        """The index of this rank's GPU in its node."""
+        return self._rank % self._job.per_node
 
     @contextlib.contextmanager
     def pretending(self) -> Iterator[None]:
@@ -78,7 +86,7 @@ class Rank:
     def _launch(self) -> None:
         ranks, local = self._job.ranks, min(self._job.ranks or 1, self._job.per_node)
         variables = {
-            "RANK": self._rank, "ROLE_RANK": self._rank, "LOCAL_RANK": self._rank % local,
+            "RANK": self._rank, "ROLE_RANK": self._rank, "LOCAL_RANK": self.gpu,
             "GROUP_RANK": self._rank // local,
             "WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": local,
             "GROUP_WORLD_SIZE": self._job.nodes, "ROLE_NAME": "default", "MASTER_ADDR": "127.0.0.1",
@@ -90,9 +98,11 @@ class Rank:
         enter(mock.patch.object(torch.multiprocessing, "spawn", self._spawn))
         for module in (torch.cuda, torch.accelerator):
             enter(mock.patch.object(module, "device_count", lambda: local))
+        enter(mock.patch.object(torch.cuda, "current_device", lambda: self.gpu))
+        enter(mock.patch.object(torch.accelerator, "current_device_index", lambda: self.gpu))
 
     def _spawn(self, fn: Callable[..., Any], args: Sequence[Any] = (), *_: Any, **__: Any) -> None:
-        fn(self._rank % self._job.per_node, *args)
+        fn(self.gpu, *args)
 
     def _join(self, asked: int | None) -> int:
         """The size of the default group, which the code is setting up."""
@@ -118,6 +128,7 @@ class Rank:
             exchanges = Exchanges(self._marker, self._operators, self._job.per_node)
             enter(mock.patch.dict(self._operators.guests, exchanges.guests()))
             enter(marked_streams(self._marker))
+            enter(distributed.objects_from_this_rank(self._messages.exchange))
             enter(distributed.around_waits(exchanges.wait))
             enter(distributed.resizing_in_name_only(self._resized))
             enter(distributed.dtensors_off_the_record())
