@@ -132,7 +132,8 @@ def objects_from_this_rank(
         given = inspect.signature(broadcast).bind(*args, **kwargs).arguments
         if distributed.get_rank(given.get("group")) >= 0:
             fill(given["object_list"])
-            broadcast(**given | {"src": distributed.get_rank(), "group_src": None})
+            given.update(src=distributed.get_rank(), group_src=None)
+            broadcast(**given)
 
     return _everywhere(broadcast, from_here)
 
