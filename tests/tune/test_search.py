@@ -197,6 +197,31 @@ def test_a_change_over_the_limit_is_tried_with_checkpoints(limit, gain, kept):
     assert result.best.fits
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_change_over_the_limit_needs_no_checkpoints_once_another_has_made_room(trains):
+    size = product({"channels last": 1.5, "autocast to bfloat16": 0.6, "checkpoint layers.*": 0.4})
+    speed = product({"channels last": 1.06, "compile the model": 1.5, "checkpoint layers.*": 0.75})
+    judge = Judge(speed, size=lambda c: int(100 * size(c) * (0.5 if "compile the model" in c else 1)))
+    judge.survey.trains = trains
+    best = tune(judge, limit=110).best
+    assert best.changes == ["channels last", "compile the model"] and best.fits
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_search_ends_with_an_approved_result_within_the_limit(seed):
+    def draw(kind, changes):
+        return random.Random(f"{seed} {kind} {sorted(changes)}").random() if changes else 0.5
+
+    def wrong(changes):
+        return "mismatch" if draw("wrong", changes) < 0.4 else None
+
+    judge = Judge(
+        lambda c: 0.5 + draw("speed", c), wrong, lambda c: int(50 + 100 * draw("size", c)), 0.05, seed
+    )
+    best = tune(judge, limit=100).best
+    assert judge.left > 800 and best.fits and not wrong(set(best.changes))
+
+
 def test_a_doubtful_gain_is_raced_again_on_top_of_the_winner():
     class Doubting(Judge):
         def ratio(self, candidate, other, width):

@@ -1,19 +1,30 @@
 """`tune` on real steps. Gains are planted as sleeps, so that no result depends on the machine's speed."""
 
+import math
+import runpy
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
+from msgspec.structs import replace
 
 import torchgauge as tg
 from torchgauge.estimates import devices
 from torchgauge.estimates.capturing import session
+from torchgauge.measure.stage import ending
+from torchgauge.records import transforms as kinds
+from torchgauge.records.options import Options
 from torchgauge.records.transforms import Checkpointing, Place
+from torchgauge.tuning.deadlines import LimitedStage
 from torchgauge.tuning.measuring import watching
+from torchgauge.tuning.planning import every_block
 from torchgauge.tuning.survey import models_in
+from torchgauge.workers.handle import WorkerError
 from torchgauge.workers.launcher import Launcher
+from torchgauge.workloads import recipes
 from torchgauge.workloads.sources import Case, resolve
 
 DEEP = """
@@ -58,9 +69,7 @@ def codes(result):
 def pasted(path, code):
     text = path.read_text()
     indent = text[: text.index("# paste")].rpartition("\n")[2]
-    path.write_text(
-        text.replace(f"{indent}# paste\n", textwrap.indent(code, indent).replace("import torch\n", "\n"))
-    )
+    path.write_text(text.replace(f"{indent}# paste\n", textwrap.indent(code, indent)))
     return path
 
 
@@ -83,7 +92,9 @@ def test_an_overflow_in_float16_is_refused_however_fast(write_workload):
     """)
     (result,) = tg.tune(path, threads=1, time=900).results
     assert fates(result)["autocast to float16"] == "mismatch"
-    assert result.best.code == "import torch\n\nseer.forward = torch.inference_mode()(seer.forward)\n"
+    assert (
+        result.best.code == "import torch as _torch\n\nseer.forward = _torch.inference_mode()(seer.forward)\n"
+    )
 
 
 def test_models_blocks_and_optimizers_are_found_by_watching(write_workload):
@@ -219,6 +230,120 @@ def test_a_script_of_few_steps_is_surveyed(tmp_path):
     assert survey.trains and survey.optimizers == {"adam": ["fused", "foreach"]}
 
 
+def test_what_follows_a_script_s_loop_is_not_counted_in_its_step(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import time, torch\nnet = torch.nn.Linear(8, 8)\nadam = torch.optim.Adam(net.parameters())\n"
+        "for _ in range(8):\n    net(torch.ones(8)).sum().backward(), adam.step()\n"
+        "net.register_forward_pre_hook(lambda *_: time.sleep(0.5))\nnet(torch.ones(8))"
+    )
+    with Launcher(1) as launcher, launcher.worker() as worker:
+        survey = worker.call(watching.survey, launcher.plan(resolve(None, script)).cases[0], "cpu")
+    assert survey.share("forward", "backward", "optimizer", "outside") == pytest.approx(1)
+
+
+def test_names_are_those_of_the_setup_and_not_of_a_helper_or_a_loop(write_workload):
+    path = write_workload("""
+        def loss_of(m, x):
+            return m(x).sum()
+
+        @tg.workload
+        def work():
+            left, right = torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)
+            updaters = [torch.optim.Adam(each.parameters()) for each in (left, right)]
+            def step():
+                for net in (left, right):
+                    loss_of(net, torch.ones(8)).backward()
+                for each in updaters:
+                    each.step()
+            return step
+    """)
+    with Launcher(1) as launcher, launcher.worker() as worker:
+        survey = worker.call(watching.survey, Case(resolve(path), "work", {}, {}), "cpu")
+    assert [each.place.variable for each in survey.models] == ["left", "right"]
+    assert set(survey.optimizers) == {"updaters[0]", "updaters[1]"}
+
+
+@pytest.mark.parametrize("imports", ["import torch", "import functools, torch.nn", "import torch as th"])
+def test_pasted_lines_leave_the_user_s_names_as_they_were(tmp_path, imports):
+    (path := tmp_path / "own.py").write_text(
+        textwrap.dedent(f"""
+        {imports}
+        def make():
+            nn = {"th" if " as " in imports else "torch"}.nn
+            block = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4)) for _ in range(3)))
+            adam = {"th" if " as " in imports else "torch"}.optim.Adam(block.parameters())
+            i = group = checkpoint = scaler = "mine"
+            # paste
+            return block, adam, [i, group, checkpoint, scaler]
+    """)
+    )
+    place = Place("Sequential", variable="block", returns_floats=True)
+    changes = [
+        kinds.OptimizerKernels("fused", ("adam",)),
+        Checkpointing(places=(replace(place, parts=("0", "1", "2.*")),)),
+        kinds.Autocasting("float16", True, places=(place,)),
+    ]
+    made = runpy.run_path(str(pasted(path, recipes.code(changes, "cpu", path.read_text()))))
+    net, adam, others = made["make"]()
+    net(net[0][0].bias).sum().backward()
+    assert others == ["mine"] * 4 and adam.param_groups[0]["fused"]
+    assert ["forward" in vars(each) for each in (net, *net, net[2][0])] == [True, True, True, False, True]
+
+
+def test_lines_for_the_top_of_a_script_import_torch_plainly():
+    text = "import torch\ndef make():\n    return torch.nn.Linear(2, 2)\nmodel = make()"
+    code = recipes.code([kinds.InferenceMode(places=(Place("Linear"),))], "cpu", text)
+    assert code == "import torch\n\nmodel.forward = torch.inference_mode()(model.forward)\n"
+
+
+def test_a_hugging_face_model_inside_the_user_s_own_can_be_checkpointed(write_workload):
+    pytest.importorskip("transformers")
+    path = write_workload("""
+        from transformers import LlamaConfig, LlamaModel
+
+        class Scorer(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 9, "num_hidden_layers": 2}
+                self.body = LlamaModel(LlamaConfig(**sizes, num_attention_heads=2))
+
+            def forward(self, ids):
+                return self.body(ids).last_hidden_state
+
+        @tg.workload
+        def work():
+            scorer = Scorer()
+            # paste
+            return lambda: scorer(torch.ones(2, 8, dtype=torch.long)).sum().backward()
+    """)
+    with Launcher(1) as launcher:
+        with launcher.worker() as worker:
+            survey = worker.call(watching.survey, Case(resolve(path), "work", {}, {}), "cpu")
+        changes = [every_block(survey.models), kinds.Autocasting(places=(survey.models[0].place,))]
+        code = recipes.code(changes, "cpu", path.read_text())
+        assert "scorer.body.config.use_cache = False" in code
+        with launcher.worker() as worker:
+            again = worker.call(watching.survey, Case(resolve(pasted(path, code)), "work", {}, {}), "cpu")
+    assert again.trains
+
+
+def test_a_deadline_holds_over_all_the_requests_to_a_worker(write_workload, tmp_path):
+    path = write_workload(f"""
+        @tg.workload
+        def work():
+            yield lambda: torch.ones(1)
+            open({str(tmp_path / "cleaned")!r}, "w").close()
+    """)
+    with Launcher(1) as launcher:
+        stage = LimitedStage(launcher, [Case(resolve(path), "work", {}, {})], Options())
+        stage.ends, stage.usual_s = math.inf, None
+        with pytest.raises(WorkerError) as raised, ending(stage.open(0)) as timer:
+            timer.block(1)
+            stage.ends = time.monotonic()
+            timer.block(1)
+    assert raised.value.failure.cause == "timeout" and (tmp_path / "cleaned").exists()
+
+
 def test_a_baseline_that_fails_is_the_result(write_workload, cli):
     done = cli("tune", write_workload("@tg.workload\ndef work():\n    return lambda: 1 / 0"))
     assert done.returncode == 1 and "ZeroDivisionError" in done.stdout and "Traceback" not in done.stderr
@@ -252,6 +377,6 @@ def test_ctrl_c_saves_and_prints_the_best_so_far(write_workload, tmp_path):
         assert any("trying compile" in line for line in running.stderr)
         running.send_signal(signal.SIGINT)
         printed, _ = running.communicate()
-    assert running.returncode == 130 and "net.forward = torch.inference_mode()(net.forward)" in printed
+    assert running.returncode == 130 and "net.forward = _torch.inference_mode()(net.forward)" in printed
     record = tg.load(tmp_path / "best.json")
     assert not record.complete and record.results[0].best.changes == ["inference mode"]

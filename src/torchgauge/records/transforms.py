@@ -15,7 +15,7 @@ class Place(msgspec.Struct, frozen=True):
         variable: What the user's code calls the model.
         parts: Paths in the model, to change in place of the whole. `layers.*` is every child of `layers`.
         returns_floats: Whether it returns one float32 tensor.
-        keeps_cache: Whether it has Hugging Face's `use_cache` on.
+        caches: Paths in the model, itself being the empty one, that have Hugging Face's `use_cache` on.
     """
 
     root: str
@@ -24,7 +24,7 @@ class Place(msgspec.Struct, frozen=True):
     variable: str = "model"
     parts: tuple[str, ...] = ()
     returns_floats: bool = False
-    keeps_cache: bool = False
+    caches: tuple[str, ...] = ()
 
 
 class _Change(msgspec.Struct, frozen=True, tag=True, kw_only=True):

@@ -25,7 +25,8 @@ _TONES: dict[Fate, Tone] = {
     "best": "good", "mismatch": "bad", "failed": "bad", "out_of_memory": "bad", "unconfirmed": "warn",
     "out_of_time": "warn", "over_limit": "warn",
 }  # fmt: skip
-_PASTE = "Paste this once the model and its optimizer are made, and before the first step"
+_PASTE = "Paste this once the model, any copies of it and its optimizer are made, and before the first step"
+_OWN_NAMES = ", with your own names for model and optimizer"
 
 
 def document(record: TuneRecord, view: View) -> Document:
@@ -81,7 +82,7 @@ def _blocks(result: Tuned, record: TuneRecord) -> Iterator[Block]:
     best = result.best
     rough = "Estimates." if record.estimated_for else "From short races, which only choose the winner."
     if best.code:
-        yield Listing(_PASTE, best.code)
+        yield Listing(_PASTE + _OWN_NAMES * bool(record.estimated_for), best.code)
     gains: list[Fields] = [
         [("Change", "text", change), ("Gave", "times", gain)]
         for change, gain in zip(best.changes, best.gains, strict=False)

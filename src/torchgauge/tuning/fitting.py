@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torchgauge import units
 from torchgauge.records.findings import Code, Finding
-from torchgauge.records.transforms import Checkpointing
+from torchgauge.records.transforms import Checkpointing, Transform
 from torchgauge.records.tune import Tradeoff
 from torchgauge.tuning.judging import Candidate, earns
 from torchgauge.tuning.planning import Planner, every_block
@@ -36,18 +36,29 @@ class Fitting:
         search = self._search
         refused, search.too_large = search.too_large, {}
         for change, gain in sorted(refused.items(), key=lambda each: -each[1]):
-            if search.limit is None or not self._survey.trains or self._judge.spare_s() <= 0:
+            if search.limit is None or self._judge.spare_s() <= 0:
                 return
-            plain = search.candidate([change], drop=Checkpointing)
-            if gain < _WORTH_PLANNING or any(type(each) is type(change) for each in search.best.transforms):
+            if any(type(each) is type(change) for each in search.best.transforms):
                 continue
-            if not (plan := next(filter(search.fits, self._plans(plain, search.limit, ())), None)):
+            if not (plan := self._fitted(change, gain, search.limit)):
                 continue
             before = search.gains.get(old, 1.0) if (old := _plan_in(search.best)) else 1.0
             raced = search.race([plan]).get(plan)
             if raced and (earns(raced) or not search.fits(search.best)) and self._judge.approve(plan):
-                search.gains[change] = gain
+                search.gains[change] = gain if _plan_in(plan) else raced.value * before
                 self._adopt(plan, raced.value * before / gain, "")
+
+    def _fitted(self, change: Transform, gain: float, limit: int) -> Candidate | None:
+        """The best so far with this change, within the limit. Later changes may have made room for it."""
+        search = self._search
+        plain = search.candidate([change], drop=Checkpointing)
+        for each in (plain, search.candidate([change])):
+            if not each.fault and search.fits(each):
+                return each
+        if gain < _WORTH_PLANNING or not self._survey.trains:
+            return None
+        plans = self._plans(plain, limit, ())
+        return next((each for each in plans if search.fits(each) and not each.fault), None)
 
     def _plans(self, plain: Candidate, limit: int, shares: Sequence[float]) -> list[Candidate]:
         self._search.report("planning checkpoints")

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,13 +17,12 @@ from torchgauge.measure.results import point_results
 from torchgauge.measure.rounds import time_rounds
 from torchgauge.measure.stage import recording_faults
 from torchgauge.measure.warmup import pilot
-from torchgauge.measure.worker_stage import WorkerStage
-from torchgauge.records.base import Failure
 from torchgauge.records.bench import Interval
 from torchgauge.records.device import Device
 from torchgauge.records.environment import Environment
 from torchgauge.records.oplog import OpLog
 from torchgauge.records.options import Options
+from torchgauge.tuning.deadlines import LimitedStage, timeout_until
 from torchgauge.tuning.judging import LEAST_GAIN, Candidate, Confirmed, earns
 from torchgauge.tuning.survey import Survey
 from torchgauge.workers import remote
@@ -46,25 +44,6 @@ _PILOT_S, _RACE_S, _LONGER_RACE_S = 0.2, 0.4, 1.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 8
 # What a round takes beyond its processes, and what checking an answer does, in rounds.
 _TIMING_S, _CHECK_ROUNDS = 0.4, 1
-_NO_TIME = Failure("timeout", "the time ran out")
-
-
-class _LimitedStage(WorkerStage):
-    """Calls `limit` before it starts a process."""
-
-    limit: Callable[[], None]
-
-    def open(self, *args: Any, **kwargs: Any) -> Any:
-        self.limit()
-        return super().open(*args, **kwargs)
-
-    def open_witness(self, *args: Any) -> Any:
-        self.limit()
-        return super().open_witness(*args)
-
-    def open_meter(self, *args: Any) -> Any:
-        self.limit()
-        return super().open_meter(*args)
 
 
 class Measuring:
@@ -285,15 +264,13 @@ class Measuring:
     def _case_of(self, candidate: Candidate) -> Case:
         return replace(self._case, transforms=candidate.transforms)
 
-    def _stage(self, field: list[Candidate], ends: float) -> WorkerStage:
-        stage = _LimitedStage(self._launcher, list(map(self._case_of, field)), self._options)
-        stage.limit = lambda: self._limit(ends)
+    def _stage(self, field: list[Candidate], ends: float) -> LimitedStage:
+        stage = LimitedStage(self._launcher, list(map(self._case_of, field)), self._options)
+        stage.ends, stage.usual_s = ends, self._timeout_s
         return self._kept.enter_context(stage)
 
     def _limit(self, ends: float) -> None:
-        if (left_s := ends - time.monotonic()) <= 0:
-            raise WorkerError(_NO_TIME)
-        self._launcher.timeout_s = min(self._timeout_s or math.inf, left_s)
+        self._launcher.timeout_s = timeout_until(ends, self._timeout_s)
 
 
 def _rough_gain(leader: Measured, rival: Measured) -> Interval:

@@ -80,7 +80,9 @@ class Tuner:
         spread = _ROUGHNESS if winner is not baseline else 1.0
         result.best = best = Best(
             changes=winner.changes,
-            code=recipes.code([_named(c, self._survey) for c in winner.transforms], self._survey.device),
+            code=recipes.code(
+                [_named(c, self._survey) for c in winner.transforms], self._survey.device, case.source.text
+            ),
             speedup=confirmed.speedup if confirmed else Interval(rough, rough / spread, rough * spread),
             peak_bytes=winner.peak_bytes,
             gains=[search.gains.get(each) for each in winner.transforms],

@@ -10,6 +10,8 @@ from torchgauge.estimates.steps import PricedStep
 from torchgauge.records.oplog import OpLog
 from torchgauge.records.transforms import Place
 
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 class Model(msgspec.Struct, kw_only=True):
     """A module that the step calls itself. `classes` has those that it calls, by path and in order."""
@@ -128,9 +130,10 @@ def models_in(log: OpLog) -> list[Model]:
     owners = weighted.union(*map(ancestors, weighted))
     models = [each for each in models_of(called) if each.name in owners]
     for model in models:
-        has_config = called[model.name].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+        classes = {"": called[model.name], **model.classes}
+        caches = tuple(path for path, kind in classes.items() if kind.endswith(_GENERATORS))
         model.place = msgspec.structs.replace(
-            model.place, keeps_cache=has_config, size=sizes[model.name.partition(".")[0]]
+            model.place, caches=caches, size=sizes[model.name.partition(".")[0]]
         )
     return with_variables(models, {})
 

@@ -1,7 +1,6 @@
 """Surveying a step by running it in this worker."""
 
 import re
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,10 +23,10 @@ from torchgauge.measure.timing import open_timer
 from torchgauge.operators.classes import operator_class
 from torchgauge.operators.naming import CallSite, ModuleNames, living_models
 from torchgauge.tuning.survey import Model, Survey, models_of, with_variables
+from torchgauge.tuning.variables import Variables
 from torchgauge.workers import machine
 from torchgauge.workers.load import usable_cpus
 from torchgauge.workloads.scripts.facts import ScriptEnded
-from torchgauge.workloads.scripts.reading import is_users
 from torchgauge.workloads.sources import Case
 from torchgauge.workloads.transforming import optimizers, weights
 
@@ -45,18 +44,18 @@ def survey(case: Case, device_name: str) -> Survey:
         structure, clock = _Structure(), _Clock(devices)
         with structure.watching(), suppress(Exception), _Operators(clock) as operators:
             timer.advance(1)
-        calls = 0
+        calls, seconds = 0, dict[str, float]()
         with clock.phases(), suppress(ScriptEnded):
             while calls < _MOST_CALLS and clock.seconds["step"] < _ENOUGH_S:
                 with clock.timing("step"):
                     timer.advance(1)
-                calls += 1
-    step_s = clock.seconds.pop("step")
-    shares = {name: seconds / step_s for name, seconds in clock.seconds.items()}
+                calls, seconds = calls + 1, dict(clock.seconds)  # What follows a script's loop is no step.
+    step_s = seconds.pop("step")
+    shares = {name: each / step_s for name, each in seconds.items()}
     shares["outside"] = max(0.0, 1 - sum(shares.values()))
     # Waiting for each operator stretches them all, so they are never counted as more than the step.
     whole_s = max(step_s / calls, sum(operators.seconds.values()))
-    shares |= {name: seconds / whole_s for name, seconds in operators.seconds.items() if name in _PRODUCTS}
+    shares |= {name: each / whole_s for name, each in operators.seconds.items() if name in _PRODUCTS}
 
     kind = devices[0].type if devices else "cpu"
     flags, threads = settings.numeric_settings(), torch.get_num_threads()
@@ -168,7 +167,7 @@ class _Structure:
         self._names = ModuleNames(owners=self._roots)
         self._stack: list[CallSite | None] = []
         self._modules: dict[str, nn.Module] = {}
-        self._variables: dict[int, str] = {}
+        self._variables = Variables()
         self._floats: dict[int, bool] = {}
 
     @contextmanager
@@ -176,7 +175,7 @@ class _Structure:
         with ExitStack() as hooks:
             hooks.enter_context(register_module_forward_pre_hook(self._enter))
             hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            hooks.enter_context(register_optimizer_step_pre_hook(lambda each, *_: self._note_variable(each)))
+            hooks.enter_context(register_optimizer_step_pre_hook(lambda each, *_: self._variables.note(each)))
             yield
 
     def models(self) -> list[Model]:
@@ -196,7 +195,7 @@ class _Structure:
                 model.place,
                 size=weights(root),
                 returns_floats=self._floats.get(id(module), False),
-                keeps_cache=getattr(getattr(module, "config", None), "use_cache", None) is True,
+                caches=_caches(module),
             )
         known = {each.name: self._variable_of(each) for each in found}
         return with_variables(found, known)
@@ -207,14 +206,14 @@ class _Structure:
             group = each.param_groups[0]
             kinds = [] if group.get("fused") else [k for k in ("fused", "foreach") if k in each.defaults]
             in_use = group.get("foreach") or (group.get("foreach") is None and device == "cuda")
-            name = self._variables.get(id(each)) or f"optimizer{f'_{number}' * (number > 1)}"
+            name = self._variables.of(each) or f"optimizer{f'_{number}' * (number > 1)}"
             found[name] = [kind for kind in kinds if not (kind == "foreach" and in_use)]
         return found
 
     def _variable_of(self, model: Model) -> str:
         """Workers change the module inside `torch.compile`'s wrapper, so the printed lines must too."""
         module = self._modules[model.name]
-        variable, inner = self._variables.get(id(module), ""), without_compiler_wrapper(module)
+        variable, inner = self._variables.of(module), without_compiler_wrapper(module)
         if not variable or inner is module or model.place.path:
             return variable
         return next(f"{variable}.{path}" for path, each in module.named_modules() if each is inner)
@@ -226,7 +225,7 @@ class _Structure:
         if site.name:
             self._modules.setdefault(site.name, module)
         if caller is None:
-            self._note_variable(module)
+            self._variables.note(module)
             self.in_inference_mode |= torch.is_inference_mode_enabled()
 
     def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -234,22 +233,18 @@ class _Structure:
         self._floats[id(module)] = self._floats.get(id(module), True) and floats
         del self._stack[-1:]
 
-    def _note_variable(self, value: object) -> None:
-        frame = sys._getframe(1)
-        while id(value) not in self._variables and (frame := frame.f_back):  # type: ignore[assignment]
-            if is_users(frame.f_code.co_filename):
-                names = frame.f_globals | dict(frame.f_locals)
-                owner = names.pop("self", None)
-                members = {**getattr(owner, "__dict__", {})}
-                members |= owner.named_children() if isinstance(owner, nn.Module) else {}
-                names |= {f"self.{name}": each for name, each in members.items()}
-                for name, each in names.items():
-                    if each is value and name.replace(".", "").isidentifier():
-                        self._variables.setdefault(id(value), name)
-
 
 def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
+
+
+def _caches(model: nn.Module) -> tuple[str, ...]:
+    """The outermost holder of each configuration that turns a cache on."""
+    found: dict[int, str] = {}
+    for path, each in model.named_modules():
+        if getattr(config := getattr(each, "config", None), "use_cache", None) is True:
+            found.setdefault(id(config), path)
+    return tuple(found.values())
 
 
 def _owns(module: nn.Module, path: str) -> bool:
