@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
 
-from torch import nn
-
 from torchgauge.workloads.scripts.reading import is_users
 
 _MOST_ITEMS = 16
@@ -43,7 +41,7 @@ def _reachable(frame: FrameType) -> Iterator[tuple[str, object]]:
         names = {name: each for name, each in scope.items() if name.isidentifier()}
         owner = names.pop("self", None)
         members = {**getattr(owner, "__dict__", {})}
-        members |= owner.named_children() if isinstance(owner, nn.Module) else {}
+        members |= getattr(type(owner), "named_children", lambda _: {})(owner)
         names |= {f"self.{name}": each for name, each in members.items() if name.isidentifier()}
         yield from names.items()
         for name, each in names.items():
