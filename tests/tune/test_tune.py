@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 import torchgauge as tg
 from torchgauge.estimates import devices
 from torchgauge.estimates.capturing import session
+from torchgauge.measure.course import Course
 from torchgauge.measure.stage import ending
 from torchgauge.records import transforms as kinds
 from torchgauge.records.options import Options
@@ -342,6 +344,18 @@ def test_a_deadline_holds_over_all_the_requests_to_a_worker(write_workload, tmp_
             stage.ends = time.monotonic()
             timer.block(1)
     assert raised.value.failure.cause == "timeout" and (tmp_path / "cleaned").exists()
+
+
+def test_a_limited_worker_uses_up_what_its_loader_gained(write_workload):
+    path = write_workload("@tg.workload\ndef work():\n    return list")
+    course = Course.__new__(Course)
+    course._workers, course._spare = 2, 9
+    with Launcher(1) as launcher:
+        stage = LimitedStage(launcher, [Case(resolve(path), "work", {}, {})], Options())
+        stage.ends, stage.usual_s = math.inf, None
+        with mock.patch.object(worker := stage.open(0), "call") as call:
+            course.catch_up(worker)
+    assert call.call_args.args[1] == 9
 
 
 def test_a_baseline_that_fails_is_the_result(write_workload, cli):

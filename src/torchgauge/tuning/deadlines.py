@@ -7,7 +7,6 @@ from typing import Any
 from torchgauge.measure.worker_stage import WorkerStage
 from torchgauge.records.base import Failure
 from torchgauge.workers.handle import Worker, WorkerError
-from torchgauge.workers.remote import Attributes
 
 
 def timeout_until(ends: float, usual_s: float | None) -> float:
@@ -32,23 +31,8 @@ class LimitedStage(WorkerStage):
     def open_meter(self, *args: Any) -> Any:
         return self._limited(super().open_meter, *args)
 
-    def learn_from(self, runner: Any) -> float:
-        runner.worker.timeout_s = self.usual_s
-        return super().learn_from(runner.worker)
-
-    def _limited(self, start: Any, *args: Any, **kwargs: Any) -> "_Limited":
+    def _limited(self, start: Any, *args: Any, **kwargs: Any) -> Worker[Any]:
         self.launcher.timeout_s = timeout_until(self.ends, self.usual_s)
-        return _Limited(start(*args, **kwargs), self)
-
-
-class _Limited:
-    def __init__(self, worker: Worker[Any], stage: LimitedStage) -> None:
-        self.worker, self._stage = worker, stage
-        self.suspend, self.close = worker.suspend, worker.close
-        self.remote = Attributes(lambda name: lambda *args, **kwargs: self._ask(name, *args, **kwargs))
-
-    def _ask(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        ends, usual_s = self._stage.ends, self._stage.usual_s
-        # A setup gets to clean up even when it is late.
-        self.worker.timeout_s = usual_s if name == "finish" else timeout_until(ends, usual_s)
-        return getattr(self.worker.remote, name)(*args, **kwargs)
+        worker: Worker[Any] = start(*args, **kwargs)
+        worker.timeout_s, worker.limit = self.usual_s, lambda: timeout_until(self.ends, self.usual_s)
+        return worker

@@ -87,6 +87,8 @@ class Worker(Generic[Hosted]):
         self._stop, self._log = stop, log
         self._exit_code: int | None = None
         self._last_output = ""
+        self.limit: Callable[[], float | None] | None = None
+        """Gives each request's timeout anew, or raises. A setup's cleaning up is spared."""
         self.spared_s = 0.0
         """What the compiler's chores took in the server, which a process of its own would have spent."""
         self.script: str | None = None
@@ -129,12 +131,17 @@ class Worker(Generic[Hosted]):
         return self._exit_code
 
     def _request(self, action: str, name: Name | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        usual_s = self.timeout_s
+        if self.limit and name != "finish":
+            self.timeout_s = self.limit()
         try:
             return self._exchange(action, name, args, kwargs)
         except WorkerError as error:
             if self.script:
                 _word_for_script(error, self.script, self._quoted_output(_QUOTED_LINES))
             raise
+        finally:
+            self.timeout_s = usual_s
 
     def _exchange(self, action: str, name: Name | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._exit_code is not None:
