@@ -143,6 +143,35 @@ def test_repeated_items_can_be_picked_padded_and_packed():
         twice[6]
 
 
+def split_heads(x):
+    return x.view(len(x), -1, 2, 2).transpose(1, 2).reshape(2 * len(x), -1, 2)
+
+
+@pytest.mark.parametrize("fold", [split_heads, lambda x: x.repeat_interleave(2, 0)])
+def test_rows_of_a_folded_batch_can_be_cut_repeated_and_written_to(fold):
+    items = [torch.randn(length, 4, requires_grad=True) for length in (5, 9, 3)]
+    folded, rows = fold(Ragged(items) * 2), [row.clone() for item in items for row in fold(item[None] * 2)]
+    for target in folded, rows:
+        target[3].mul_(3)
+        target[-1] += 1
+    folded[0, :2], rows[0][:2] = 7, 7
+    assert_close(list(folded), rows)
+    assert_close(folded[3, 1:, 0], rows[3][1:, 0])
+    repeated = folded.repeat_interleave(torch.tensor([0, 1, 0, 2, 0, 0]), 0)
+    assert_close(list(repeated), [rows[1], rows[3], rows[3]])
+    losses = folded.square().sum(), sum(row.square().sum() for row in rows)
+    assert_close(*(torch.autograd.grad(loss, items) for loss in losses))
+
+
+@pytest.mark.parametrize("head", [0, 1, -1, -2])
+def test_the_length_of_one_head_does_not_pass_for_every_items(head):
+    def model(x):
+        return x / len(split_heads(x)[head])
+
+    with pytest.raises(RaggedError, match="first item alone"):
+        model(Ragged([torch.randn(length, 4) for length in (5, 9, 3)]))
+
+
 def test_index_select_and_repeat_interleave_pick_items():
     items = sequences(3, 1, 4)
     batch = Ragged(items)

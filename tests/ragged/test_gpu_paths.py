@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchgauge._torch.tracing import autograd_in_kernel
 from torchgauge.ragged import Ragged, fallbacks, planning, tiles, varlen
+from torchgauge.ragged.buckets import tiling
 
 aten = torch.ops.aten
 FLASH, EFFICIENT = "_flash_attention_forward", "_efficient_attention_forward"
@@ -281,6 +282,12 @@ def test_the_real_meta_functions_take_the_arguments(monkeypatch, dtype, kernel, 
         out.sum().backward()
         assert (out._data.dims, k.grad._data.dims) == (q._data.dims, k._data.dims)
     assert calls.attention() == {kernel: 1, kernel.replace("forward", "backward"): 1}
+
+
+def test_each_buckets_bias_starts_where_the_efficient_kernel_can_read_it():
+    layout = tiling(((3, 2, 16, 12),), planning.Buckets(((0, 1), (2, 3)), 16))
+    biases = [layout.bias(bucket, torch.empty(0, dtype=torch.float16, device="meta")) for bucket in (0, 1)]
+    assert [(bias.shape[-1], bias.storage_offset() % 8) for bias in biases] == [(3, 0), (16, 0)]
 
 
 def test_new_batches_bring_no_new_shapes():

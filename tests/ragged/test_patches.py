@@ -3,8 +3,10 @@
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -44,3 +46,38 @@ def test_images_that_need_gradients_and_autocast_take_another_way():
     assert_close(ours, torch.autograd.grad(sum(layer(item[None]).sum() for item in items), items))
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         assert layer(Ragged(items)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("channels", [3, 9])
+def test_odd_settings_do_not_spoil_later_calls(matches_loop, channels):
+    items = [torch.randn(channels, 27, side) for side in (26, 31, 37 + channels)]
+    weight = torch.randn(channels, channels, 3, 3)
+    with pytest.raises(TypeError, match="max_pool2d"):
+        F.max_pool2d(Ragged(items), (2.0, 2.0))
+    for two in np.int64(2), (np.int64(2), np.int64(2)), 2:
+        for layer in (
+            nn.MaxPool2d(two),
+            nn.AvgPool2d(two),
+            lambda x, two=two: F.conv2d(x, weight, stride=two),
+            lambda x, two=two: F.conv_transpose2d(x, weight, stride=two),
+        ):
+            assert type(layer(Ragged(items)).size(2)) is int
+            matches_loop(lambda x, layer=layer: layer(x).flatten(2), items)
+
+
+@pytest.mark.parametrize("channels", [3, 9])
+@pytest.mark.parametrize(
+    "options",
+    [{"dilation": 0}, {"dilation": -1}, {"padding": "SAME"}, {"bias": (1,)}, {"bias": (1, 8)}],
+    ids=str,
+)
+def test_a_kernel_of_one_tap_refuses_what_torch_does(channels, options):
+    items, weight = images(random.Random(0), channels), torch.randn(8, channels, 1, 1)
+    options = {name: torch.ones(value) if name == "bias" else value for name, value in options.items()}
+    for x in items[0][None], Ragged(items):
+        with pytest.raises(RuntimeError, match=next(iter(options))):
+            F.conv2d(x, weight, **options)
+
+
+def test_a_dilated_kernel_of_one_tap(matches_loop):
+    matches_loop(nn.Conv2d(9, 4, 1, dilation=2), images(random.Random(0), 9))

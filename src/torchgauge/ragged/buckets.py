@@ -101,6 +101,8 @@ class BucketLayout:
             with torch.inference_mode(False):  # Autograd may have to save these for a later call.
                 whole = upload(np.where(np.concatenate(hidden, None), -np.inf, 0), *key)
                 parts = whole.split_with_sizes([one.size for one in hidden])
+                if is_accelerator(like.device):  # The efficient kernel reads a bias 16 bytes at a time.
+                    parts = tuple(part.clone() if part.storage_offset() % 8 else part for part in parts)
                 biases = [
                     part.view(len(one), 1, 1, -1) if one.any() else None
                     for part, one in zip(parts, hidden, strict=True)

@@ -105,14 +105,15 @@ def _setitem(func: TorchOp, x: Any, index: Any, value: Any) -> Any:
     entries = _entries(x, index)
     at = _batch_entry(x, entries)
     if all(map(_is_basic, entries)):
-        if at is not None and _is_integer(entries[at]) and x._data.dims[x._batch or 0] == 1:
+        plain = x._data.dims[x._batch or 0] == 1
+        if at is not None and _is_integer(entries[at]) and (plain or _has_folded_items(x)):
             x._check_writable(func)
             target = _pick(x, entries, at, writable=True)
         else:
             target = _getitem(Tensor.__getitem__, x, index)
-        if is_ordinary(target) and at is not None and x._data.dims[x._batch or 0] != 1:
-            del target  # It may be a copy, and no write is allowed while that lives.
-            return across(func, (x, index, value), {})
+            if is_ordinary(target) and at is not None and not plain:
+                del target  # It may be a copy, and no write is allowed while that lives.
+                return across(func, (x, index, value), {})
         while isinstance(value, Tensor) and value.dim() > target.dim() and value.shape[0] == 1:
             value = value[0]
         target.copy_(value) if isinstance(value, Tensor) else target.fill_(value)
@@ -125,6 +126,11 @@ def _setitem(func: TorchOp, x: Any, index: Any, value: Any) -> Any:
             return across(func, (x, index, value), {})
         entries[at] = own
     return item_by_item(func, x, tuple(entries), value)
+
+
+def _has_folded_items(x: Ragged) -> bool:
+    """Whether dimension 0 holds several rows of each item, and no plain tensor can stand for them."""
+    return x._is_folded() and not x._is_dense()
 
 
 def _is_integer(entry: Any) -> bool:
@@ -234,20 +240,23 @@ def _pick(x: Ragged, entries: list[Any], at: int, writable: bool = False) -> Any
     if isinstance(entry, Ragged) and entry._is_dense():
         entry = entry.to_dense()
     varies = any(isinstance(leaf, RaggedSize | Ragged) for leaf in leaves(entry))
-    picks = not (varies or writable or isinstance(entry, slice)) and all(map(_is_whole, rest))
-    if picks and x._is_folded() and not x._is_dense():
+    rows: Any = data.dims[x._batch]
+    folded = rows != 1 and _has_folded_items(x)
+    if folded and is_ordinary(entry) and all(map(_is_whole, rest)):
         return _pick(x._view(x._plain("indexing"), 0), entries, at)
-    if varies or data.dims[x._batch] != 1 or not all(map(_is_basic, rest)) or getattr(entry, "ndim", 1) != 1:
+    separable = rows == 1 or (folded and isinstance(entry, int))
+    if varies or not separable or not all(map(_is_basic, rest)) or getattr(entry, "ndim", 1) != 1:
         return across(Tensor.__getitem__, (x, tuple(entries)), {})
     if isinstance(entry, int):
-        if not -data.n <= entry < data.n:
-            raise IndexError(f"index {entry} is out of range for a batch of {data.n} items")
-        item = entry % data.n
+        count = data.n * rows
+        if not -count <= entry < count:
+            raise IndexError(f"index {entry} is out of range for a batch of {count} items")
+        item, row = divmod(entry % count, rows)
         (part,) = data.subset(item, item + 1).slices(writable=writable or isinstance(data, Packed))
-        own = (*entries[:at], 0, *entries[at + 1 :])
+        own = (*entries[:at], row, *entries[at + 1 :])
         if not all(type(one) is int or _is_whole(one) for one in own):
             own = per_item(own, data.n)[item]
-        if entry not in (0, -1) or writable:
+        if not -rows <= entry < rows or writable:  # The loop has no such row.
             return part[own]
         along = iter(first_item.sizes_meant(x))
         sizes = [1 if one is None else next(along) for one in own]
@@ -315,12 +324,14 @@ def _repeat_interleave(
         return NotImplemented
     if isinstance(repeats, Ragged) and repeats._is_dense():
         repeats = repeats.to_dense()
-    if x._is_dense() or x._data.dims[x._batch] != 1 or not is_ordinary(repeats) or repeats.numel() == 1:
+    if x._is_dense() or not is_ordinary(repeats) or repeats.numel() == 1:
+        return NotImplemented
+    if x._data.dims[x._batch] != 1 and not x._is_folded():
         return NotImplemented
     return _along(
         x,
         dim,
-        torch.arange(x._data.n, device="cpu").repeat_interleave(repeats.cpu(), output_size=output_size),
+        torch.arange(x.shape[dim], device="cpu").repeat_interleave(repeats.cpu(), output_size=output_size),
     )
 
 

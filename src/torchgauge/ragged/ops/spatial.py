@@ -6,6 +6,7 @@ reaches the next one.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -57,8 +58,12 @@ def _channels(x: Ragged) -> int:
     return cast(int, x._data.dims[1])
 
 
-def _per_axis(value: int | Sequence[int], rank: int) -> Sequence[int]:
-    values = [value] if isinstance(value, int) else list(value)
+def _per_axis(value: Any, rank: int) -> Sequence[int]:
+    """Python's own ints, as sizes are made of them and cached. Empty for what torch will refuse."""
+    try:
+        values = list(map(operator.index, value if isinstance(value, (list, tuple)) else (value,)))
+    except TypeError:
+        return []
     return values * rank if len(values) == 1 else values
 
 
@@ -72,7 +77,7 @@ def _window_counts(x: Ragged, *settings: Any, ceil: bool = False) -> list[Dim] |
     return sizes if all(min(each(size, 1)) > 0 for size in sizes) else None
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def _counts_along(size: Dim, kernel: int, stride: int, padding: int, dilation: int, ceil: bool) -> Dim:
     return transform(size, lambda own: _windows(own, kernel, stride, padding, dilation, ceil))
 
@@ -160,7 +165,7 @@ def _as_stored(weight: Tensor, x: Ragged) -> Tensor:
 def _keeps_pixels(rank: int, stride: Any, padding: Any, dilation: Any) -> bool:
     """Whether a kernel of one tap, with these settings, maps each pixel to itself."""
     unpadded = padding in ("same", "valid") or _per_axis(padding, rank) == [0] * rank
-    return unpadded and _per_axis(stride, rank) == [1] * rank and len(_per_axis(dilation, rank)) == rank
+    return unpadded and _per_axis(stride, rank) == [1] * rank == _per_axis(dilation, rank)
 
 
 def _of_pixels(x: Ragged, weight: Tensor, bias: Tensor | None) -> Ragged:
@@ -193,11 +198,13 @@ def _convolution(
         return NotImplemented
     if not x.ragged_dims:
         return from_dense(func(x.to_dense(), weight, bias, stride, padding, dilation, groups), 0, x._data.n)
-    kernel = weight.shape[2:]
+    shape = weight.shape
+    kernel = shape[2:]
     taps = kernel.numel()
     if (
         taps == groups == 1
-        and weight.shape[1] == _channels(x)
+        and shape[1] == x._data.dims[1]
+        and (bias is None or bias.shape == (shape[0],))
         and _keeps_pixels(rank, stride, padding, dilation)
     ):
         return _of_pixels(x, weight.flatten(1), bias)
