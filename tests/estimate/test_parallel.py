@@ -4,6 +4,7 @@ import importlib
 import os
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,10 +20,12 @@ from torchgauge.errors import InputError
 from torchgauge.estimates import devices
 from torchgauge.estimates.capture.reads import CannotCapture
 from torchgauge.estimates.capture.session import FakeRun
+from torchgauge.estimates.parallel.pretence.branches import first_branch
 from torchgauge.estimates.steps import PricedStep
 from torchgauge.estimates.summary import summarize
 from torchgauge.records.estimate import Estimate
 from torchgauge.records.job import MOST_RANKS, Job
+from torchgauge.workloads.scripts import reading
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -599,3 +602,19 @@ def test_a_rank_with_more_work_or_that_cannot_be_followed_is_flagged(tmp_path):
     assert result.status == "ok" and found["ranks-differ"].evidence["ratio"] == pytest.approx(3)
     result, found = by_rank(tmp_path, after="assert rank == 0, 'no file'")
     assert result.status == "ok" and "rank 15 could not be followed" in found["ranks-differ"].message
+
+
+@pytest.mark.parametrize(
+    ("line", "branches"),
+    [
+        ("torch.manual_seed(1 + rank), torch.cuda.set_device(rank % 8)", False),
+        ("if rank == 0: print(loss)", False),
+        ("if rank == 0: evaluate()", True),
+        ("stage = rank // 4", True),
+        ("gpu = int(os.environ['LOCAL_RANK']); layer = layers[gpu]", True),
+    ],
+)
+def test_only_code_that_may_branch_on_its_rank_costs_a_second_capture(tmp_path, monkeypatch, line, branches):
+    (path := tmp_path / "job.py").write_text(line)
+    monkeypatch.setattr(reading, "users_modules", lambda: [SimpleNamespace(__file__=path)])
+    assert first_branch() == ("job.py:1" if branches else None)

@@ -10,6 +10,7 @@ from torchgauge.workloads.scripts import reading
 # What torch, Accelerate, Lightning and `Trainer` call a rank, or a test of one.
 _RANK = re.compile(r"rank|process_index|coordinate|is_(\w+_)?(main|master|zero)|_process\b", re.IGNORECASE)
 _ONLY_REPORTS = re.compile(r"(^|\.)(print|info|debug|warning|log|write|add_scalar|set_description)$")
+_CHOOSES_NO_CODE = re.compile(r"(seed|set_device|torch\.device)$")
 
 
 def first_branch() -> str | None:
@@ -37,6 +38,8 @@ def _aliases(tree: ast.Module) -> Iterator[str]:
 def _decisions(node: ast.AST) -> Iterator[ast.expr]:
     """The expressions by which a number can choose code, but for those that only choose who prints."""
     if isinstance(node, ast.If) and all(map(_only_reports, node.body + node.orelse)):
+        return
+    if isinstance(node, ast.Call) and _CHOOSES_NO_CODE.search(ast.unparse(node.func)):
         return
     if isinstance(node, ast.If | ast.IfExp | ast.While):
         yield node.test
