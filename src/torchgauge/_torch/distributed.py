@@ -228,8 +228,32 @@ def dtensors_off_the_record() -> Iterator[None]:
         mock.patch.object(_op_schema, "_rebuild_tensor_from_dtensor_meta", on_cpu),
         mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", unseen),
         mock.patch.object(_random, "_rng_tracker", no_tracker),
+        _lists_in_linear_time(),
     ):
         yield
+
+
+def _lists_in_linear_time() -> contextlib.AbstractContextManager[Any]:
+    """For each tensor in an optimizer's list, DTensor searches all of them for strided shards.
+
+    That is half of the capture of a large model. Here each list is searched once, if it has none.
+    """
+    from torch.distributed.tensor import _sharding_prop, placement_types
+
+    name, without = "_propagate_use_strided_shard_flag", [None]
+    if (propagate := getattr(_sharding_prop, name, None)) is None:
+        return contextlib.nullcontext()
+
+    def once(strategy: Any, schema: Any) -> None:
+        if schema is without[0]:
+            return
+        placements = (each for spec in schema.args_spec for each in spec.placements)
+        if any(isinstance(each, placement_types._StridedShard) for each in placements):
+            propagate(strategy, schema)
+        else:
+            without[0] = schema
+
+    return mock.patch.object(_sharding_prop, name, once)
 
 
 @contextlib.contextmanager

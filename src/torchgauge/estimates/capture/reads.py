@@ -4,7 +4,6 @@ import inspect
 import linecache
 import os
 import sysconfig
-import traceback
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -79,8 +78,10 @@ def _readers() -> Iterator[FrameType]:
 
 
 def _callers() -> Iterator[FrameType]:
-    stack = traceback.walk_stack(inspect.currentframe())
-    return (frame for frame, _ in stack if not frame.f_code.co_filename.startswith(_OURS))
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:  # `traceback.walk_stack` would look up every frame's line.
+        if not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
 
 
 def _initialising() -> bool:
