@@ -142,3 +142,36 @@ def test_two_real_gloo_ranks(tmp_path):
     (row,) = record.matched_collectives
     assert (row.name, row.bytes, row.ranks, row.calls) == ("all_reduce", 4000, 2, 3)
     assert (record.late_ranks[0].rank, record.late_ranks[0].doing) == (1, "in save checkpoint")
+
+
+def gloo_job(sketch, name, inputs, groups=()):
+    """Gloo records only the tensors that each rank gave."""
+    traces = [sketch() for _ in inputs]
+    for rank, (trace, dims) in enumerate(zip(traces, inputs, strict=True)):
+        config = [{"pg_size": size} for size in (len(inputs), *groups)]
+        trace.metadata["distributedInfo"] = {"rank": rank, "world_size": len(inputs), "pg_config": config}
+        for start in trace.steps(2, 1000):
+            trace.note(f"gloo:{name}", start + 10, 100)
+            trace.events[-1]["args"] = {"Input Dims": dims, "Input type": ["float"] * len(dims)}
+    return tg.trace(traces)
+
+
+@pytest.mark.parametrize(("groups", "ranks"), [((), 4), ((1, 4), 4), ((2,), None)])
+def test_a_collective_that_a_subgroup_may_have_run_is_not_given_to_all_ranks(sketch, groups, ranks):
+    record = gloo_job(sketch, "all_reduce", [[[100]]] * 4, groups)
+    (row,) = record.results[0].collectives
+    assert (row.bytes, row.ranks) == (400, ranks)
+    assert bool(row.bus_bytes_per_s) == bool(record.matched_collectives) == bool(ranks)
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("gather", [[[100]]] * 2), ("scatter", [[], [[100], [100]]])])
+def test_a_rooted_collective_has_the_size_of_the_roots_buffer(sketch, name, inputs):
+    record = gloo_job(sketch, name, inputs)
+    assert record.results[1].collectives[0].bytes == record.matched_collectives[0].bytes == 800
+
+
+def test_a_barrier_has_the_ranks_of_its_group(sketch):
+    trace = sketch()
+    trace.metadata["distributedInfo"] = {"rank": 0, "world_size": 8}
+    collective(trace, 1, 10, 100, "barrier", (1, 1), ranks=(0, 1))
+    assert [(row.bytes, row.ranks) for row in tg.trace(trace).results[0].collectives] == [(None, 2)]

@@ -25,6 +25,8 @@ def of_trace(result: TraceResult, view: View) -> Table:
         note += " The link is this GPU's usual one, with eight to a node. Only tens of MiB can fill it."
     if any(each.bytes is None and each.name != "barrier" for each in result.collectives):
         note += " A size is blank where the trace has no caller for the kernel, or no shapes."
+    if any(each.bytes and each.ranks is None for each in result.collectives):
+        note += " Ranks are blank where the trace does not say which group ran it; those are not matched."
     return table("Collectives, whole trace", map(row, result.collectives), view.limit, note)
 
 

@@ -77,18 +77,20 @@ def _call(trace: Trace, row: int, described: int, backend: int, operator: int) -
     names = [events.names[events.name[each]] for each in (backend, operator, row) if each >= 0]
     message = events.messages.get(row) or events.messages.get(described)
     name = _operation([message.name if message else "", *names]) or short_name(names[-1])
-    if message and name != "barrier":
-        return CollectiveCall(row, name, _bytes_of(message), message.ranks or None, message.group)
+    if message:
+        size = None if name == "barrier" else _bytes_of(message)
+        return CollectiveCall(row, name, size, message.ranks or None, message.group)
     if len(names) == 1 and backend < 0:  # it was launched before the capture, or from a graph
         return CollectiveCall(row, name, None, None, UNKNOWN_GROUP)
     sizes, given = _tensor_bytes(trace, operator), _tensor_bytes(trace, backend)
-    ranks, nbytes = events.world_size, sum(given) or max(sizes, default=0)
-    if name in ("all_gather", "reduce_scatter"):
-        if len(sizes) > 1 and min(sizes) and max(sizes) % min(sizes) == 0 and max(sizes) > min(sizes):
-            ranks, nbytes = max(sizes) // min(sizes), max(sizes)
-        elif name == "all_gather":  # only this rank's part is known
-            nbytes *= ranks or 0
-    group = message.group if message else "" if ranks == events.world_size else UNKNOWN_GROUP
+    in_subgroups = any(1 < each < (events.world_size or 0) for each in events.group_sizes)
+    ranks, nbytes = None if in_subgroups else events.world_size, sum(given) or max(sizes, default=0)
+    in_parts = len(sizes) > 1 and min(sizes) and max(sizes) % min(sizes) == 0 and max(sizes) > min(sizes)
+    if name in ("all_gather", "reduce_scatter") and in_parts:
+        ranks, nbytes = max(sizes) // min(sizes), max(sizes)
+    elif name in ("all_gather", "gather"):  # only this rank's part is known
+        nbytes *= ranks or 0
+    group = "" if ranks == events.world_size else UNKNOWN_GROUP
     return CollectiveCall(row, name, nbytes if nbytes and name != "barrier" else None, ranks, group)
 
 

@@ -137,6 +137,8 @@ class Events:
     device_names: dict[str, str]
     rank: int | None
     world_size: int | None
+    group_sizes: frozenset[int] = frozenset()
+    """Of the process groups that this rank is in, if the trace lists them."""
 
     def __len__(self) -> int:
         return len(self.kind)

@@ -111,7 +111,9 @@ def match(job: list[RankCalls], results: list[TraceResult]) -> tuple[list[Matche
         steps.add(tuple(step))
         for arrivals in zip(*by_rank.values(), strict=True):
             ns, call = np.array([each.ns for each in arrivals]), arrivals[0].call
-            alike[name, call.bytes, call.ranks].append(ns)
+            # Only the root of a scatter records its size, and the ranks of an all-to-all may differ.
+            nbytes = max(each.call.bytes or 0 for each in arrivals) or None
+            alike[name, nbytes, call.ranks].append(ns)
             last = _last(arrivals, ns)
             lateness[list(by_rank)[last]].add(arrivals, ns, last)
     table = [_matched(*key, times) for key, times in alike.items()]

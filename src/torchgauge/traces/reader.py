@@ -147,6 +147,7 @@ class _Builder:
         dated = memory_time != NO_TIME
         categories = np.bincount(sites.category, np.bincount(site)).tolist() if len(site) else []
         cluster = _member(scanner, "distributedInfo", _Cluster) or _Cluster()
+        groups = _member(scanner, "distributedInfo", _Groups) or _Groups()
         properties = _member(scanner, "deviceProperties", list[_Device]) or []
         return Events(
             kind=np.array(sites.kind, np.int8).take(site),
@@ -174,12 +175,21 @@ class _Builder:
             device_names={str(each.id): each.name for each in properties if each.name},
             rank=cluster.rank,
             world_size=cluster.world_size,
+            group_sizes=frozenset(each.pg_size for each in groups.pg_config),
         )
 
 
 class _Cluster(msgspec.Struct):
     rank: int | None = None
     world_size: int | None = None
+
+
+class _Group(msgspec.Struct):
+    pg_size: int = 0
+
+
+class _Groups(msgspec.Struct):
+    pg_config: list[_Group] = []
 
 
 class _Device(msgspec.Struct):
