@@ -175,3 +175,16 @@ def test_a_barrier_has_the_ranks_of_its_group(sketch):
     trace.metadata["distributedInfo"] = {"rank": 0, "world_size": 8}
     collective(trace, 1, 10, 100, "barrier", (1, 1), ranks=(0, 1))
     assert [(row.bytes, row.ranks) for row in tg.trace(trace).results[0].collectives] == [(None, 2)]
+
+
+def test_ranks_that_never_met_are_not_matched(sketch):
+    record = tg.trace(job(sketch, [0, 500])[0], job(sketch, [0, 9000])[1])
+    assert (record.matched_collectives, record.late_ranks) == ([], [])
+    assert "unrelated_ranks" in [each.code for each in record.findings]
+
+
+def test_two_runs_of_the_same_ranks_are_not_matched_but_a_copy_is_harmless(sketch):
+    record = tg.trace(job(sketch, [0, 500]), job(sketch, [500, 0]))
+    assert not record.late_ranks and "same step of rank 0" in " ".join(str(record).split())
+    record = tg.trace(job(sketch, [0, 500]), job(sketch, [0, 500]))
+    assert [(each.rank, each.delay_us) for each in record.late_ranks] == [(1, 500)]

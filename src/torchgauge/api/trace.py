@@ -64,7 +64,8 @@ def trace(
         findings += [Code.SKIPPED_FILE.info(f"Skipped: {why}.", "") for why in skipped]
     if repair is not None:
         write_repaired(given[0], Path(repair))
-    matched, late = match(job or [], results)
+    matched, late, doubts = match(job or [], results)
+    findings[:0] = doubts
     slow = straggler(results, late)
     if slow:
         findings.insert(0, slow)

@@ -282,6 +282,9 @@ class Code(StrEnum):
     SKIPPED_FILE = ("skipped_file", Topic.TRACE_FILES, "trace",
         "A file in the folder could not be read as a trace.",
         "Nothing, unless it is a rank's trace. The finding says what is wrong with it.")
+    UNRELATED_RANKS = ("unrelated_ranks", Topic.TRACE_FILES, "trace",
+        "The ranks' traces do not seem to come from one run, so their collectives are not matched.",
+        "Pass the traces of one run, or use `torchgauge diff` to compare two runs.")
 
     REGRESSION = ("regression", Topic.TRACE_DIFFS, "diff",
         "The later trace's step is slower by more than `--fail-above` allows.",

@@ -49,9 +49,10 @@ def across_ranks(record: TraceRecord, view: View) -> list[Table]:
         ]
 
     note = "Transfer is the time on the rank that came last. Waiting is what the mean rank takes beyond that."
+    hidden = "Compute may hide a wait, so a late rank need not be a straggler."
     if any(each.ranks_given < (each.ranks or 0) for each in record.matched_collectives):
         note += " Ranks are missing, so transfer may still hold some waiting for those."
-    hidden = "Compute may hide a wait, so a late rank need not be a straggler."
+        hidden += " This is the last of the ranks given, and all may have waited for one that is missing."
     return [
         table("Collectives across ranks", map(matched, record.matched_collectives), view.limit, note),
         table("Who came last, per step", map(late, record.late_ranks), view.limit, hidden),

@@ -69,7 +69,8 @@ def document(record: TraceRecord, view: View) -> Document:
     blocks += _details(shown, view)
     ranks = {result.rank for result in results if result.step_us and not result.truncated} - {None}
     one_job = len(ranks) == len(results) and len({result.world_size for result in results}) == 1
-    summary = [finding.message for finding in record.findings if finding.code.startswith("straggler")]
+    about_ranks = (Code.STRAGGLER, Code.STRAGGLER_UNCLEAR, Code.UNRELATED_RANKS)
+    summary = [finding.message for finding in record.findings if finding.code in about_ranks]
     if one_job and not summary:
         size = results[0].world_size or 0
         among = f" among the {len(ranks)} of {size} ranks given" if len(ranks) < size else ""

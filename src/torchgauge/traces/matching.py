@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgauge.operators.classes import STEP_MARK, Class
+from torchgauge.records.findings import Code, Finding
 from torchgauge.records.trace import LateRank, MatchedCollective, TraceResult
 from torchgauge.traces.budget import Budget, Part
 from torchgauge.traces.collectives import UNKNOWN_GROUP, CollectiveCall, bus_bytes
@@ -30,6 +31,9 @@ _DOING = {
 }
 _MOST_ACTIVITIES, _NEARLY_LAST = 12, 0.1
 _UNEVEN = ("all_to_all", "gather", "scatter")
+# No rank can leave these before all have come.
+_MEETINGS = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+_CLOCK_SLACK_NS, _CLOCK_DRIFT = 1_000_000, 0.005
 
 _SeriesKey = tuple[str, int, str, str]
 """A step's name, which of the steps of that name it is, a group, and an operation."""
@@ -39,6 +43,7 @@ class _Arrival(NamedTuple):
     """A rank's part in a collective, and the nanoseconds of what it did since its last one began."""
 
     call: CollectiveCall
+    start_ns: int
     ns: int
     before: dict[str, int]
 
@@ -63,7 +68,9 @@ def rank_calls(trace: Trace, file: str, budget: Budget, calls: list[CollectiveCa
     occurrence = [next(counters[name]) for name in steps.names]
     for call, step, before in zip(calls, steps.of(trace)[rows].tolist(), activities, strict=True):
         if step >= 0:
-            arrival = _Arrival(call, int(events.duration_ns[call.row]), before)
+            arrival = _Arrival(
+                call, int(events.start_ns[call.row]), int(events.duration_ns[call.row]), before
+            )
             found.series[steps.names[step], occurrence[step], call.group, call.name].append(arrival)
     return found
 
@@ -91,24 +98,38 @@ def _activities(trace: Trace, budget: Budget, starts_ns: np.ndarray) -> list[dic
     return [dict(found[at].most_common(_MOST_ACTIVITIES)) for at in np.argsort(order).tolist()]
 
 
-def match(job: list[RankCalls], results: list[TraceResult]) -> tuple[list[MatchedCollective], list[LateRank]]:
+class Matches(NamedTuple):
+    collectives: list[MatchedCollective]
+    late: list[LateRank]
+    findings: list[Finding]
+
+
+def match(job: list[RankCalls], results: list[TraceResult]) -> Matches:
     """Calls match by step, group, operation and order. If the ranks' counts or sizes differ, none does."""
     series: dict[_SeriesKey, dict[int, list[_Arrival]]] = defaultdict(dict)
+    sources: dict[tuple[_SeriesKey, int], str] = {}
     ranks = {each.file: each.rank for each in results if each.rank is not None and not each.truncated}
     files = {rank: file for file, rank in ranks.items()}
     if len({each.world_size for each in results} - {None}) > 1:
-        return [], []
+        return Matches([], [], [])
     for each in job:
         for key, own in each.series.items() if each.file in ranks else ():
-            series[key][ranks[each.file]] = own
+            rank = ranks[each.file]
+            first = sources.setdefault((key, rank), each.file)
+            if series[key].setdefault(rank, own) != own and len(files) > 1:
+                return _unmatched(first, each.file, f"are different records of the same step of rank {rank}")
+    meetings: dict[tuple[str, str], list[tuple[_Arrival, _Arrival]]] = defaultdict(list)
     alike: dict[tuple[str, int | None, int | None], list[np.ndarray]] = defaultdict(list)
     lateness: dict[int, _Lateness] = defaultdict(_Lateness)
     steps = set()
-    for (*step, _, name), by_rank in series.items():
+    for key, by_rank in series.items():
+        *step, _, name = key
         sizes = {tuple(None if name in _UNEVEN else a.call.bytes for a in each) for each in by_rank.values()}
         if len(by_rank) < 2 or len(sizes) > 1:
             continue
         steps.add(tuple(step))
+        for one, other in itertools.pairwise(by_rank) if name in _MEETINGS else ():
+            meetings[sources[key, one], sources[key, other]] += zip(by_rank[one], by_rank[other], strict=True)
         for arrivals in zip(*by_rank.values(), strict=True):
             ns, call = np.array([each.ns for each in arrivals]), arrivals[0].call
             # Only the root of a scatter records its size, and the ranks of an all-to-all may differ.
@@ -116,11 +137,30 @@ def match(job: list[RankCalls], results: list[TraceResult]) -> tuple[list[Matche
             alike[name, nbytes, call.ranks].append(ns)
             last = _last(arrivals, ns)
             lateness[list(by_rank)[last]].add(arrivals, ns, last)
+    for pair, calls in meetings.items():
+        if not _can_have_met(calls):
+            return _unmatched(*pair, "cannot have been in their collectives together, whatever their clocks")
     table = [_matched(*key, times) for key, times in alike.items()]
     late = [each.row(rank, files[rank], len(steps)) for rank, each in lateness.items() if each.delay_ns]
-    return sorted(table, key=lambda row: -row.waiting_us - row.transfer_us), sorted(
-        late, key=lambda r: -r.delay_us
+    table.sort(key=lambda row: -row.waiting_us - row.transfer_us)
+    return Matches(table, sorted(late, key=lambda row: -row.delay_us), [])
+
+
+def _can_have_met(calls: list[tuple[_Arrival, _Arrival]]) -> bool:
+    """Whether some one offset between two ranks' clocks makes each of these pairs overlap."""
+    least = max(one.start_ns - other.start_ns - other.ns for one, other in calls)
+    most = min(one.start_ns + one.ns - other.start_ns for one, other in calls)
+    starts = [one.start_ns for one, _ in calls]
+    return least - most <= _CLOCK_SLACK_NS + _CLOCK_DRIFT * (max(starts) - min(starts))
+
+
+def _unmatched(one: str, other: str, why: str) -> Matches:
+    finding = Code.UNRELATED_RANKS.warning(
+        f"{one} and {other} {why}. So no collectives are matched, and comparing the ranks may mislead.",
+        "Pass the traces of one run. If they are, their collectives ran in groups that they do not record.",
+        {"files": [one, other]},
     )
+    return Matches([], [], [finding])
 
 
 def _last(arrivals: tuple[_Arrival, ...], ns: np.ndarray) -> int:
