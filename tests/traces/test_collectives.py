@@ -148,7 +148,7 @@ def gloo_job(sketch, name, inputs, groups=()):
     """Gloo records only the tensors that each rank gave."""
     traces = [sketch() for _ in inputs]
     for rank, (trace, dims) in enumerate(zip(traces, inputs, strict=True)):
-        config = [{"pg_size": size} for size in (len(inputs), *groups)]
+        config = [{"pg_size": len(each), "ranks": each} for each in groups if rank in each]
         trace.metadata["distributedInfo"] = {"rank": rank, "world_size": len(inputs), "pg_config": config}
         for start in trace.steps(2, 1000):
             trace.note(f"gloo:{name}", start + 10, 100)
@@ -156,12 +156,21 @@ def gloo_job(sketch, name, inputs, groups=()):
     return tg.trace(traces)
 
 
-@pytest.mark.parametrize(("groups", "ranks"), [((), 4), ((1, 4), 4), ((2,), None)])
-def test_a_collective_that_a_subgroup_may_have_run_is_not_given_to_all_ranks(sketch, groups, ranks):
+@pytest.mark.parametrize(
+    ("groups", "ranks", "compared"),
+    [
+        ([], 4, [4]),
+        ([[0], [0, 1, 2, 3]], 4, [4]),
+        ([[0, 1], [2, 3]], None, [2]),
+        ([[0, 1], [2, 3], [0, 2], [1, 3]], None, []),
+    ],
+)
+def test_a_collective_that_a_subgroup_may_have_run_is_not_given_to_all_ranks(sketch, groups, ranks, compared):
     record = gloo_job(sketch, "all_reduce", [[[100]]] * 4, groups)
     (row,) = record.results[0].collectives
     assert (row.bytes, row.ranks) == (400, ranks)
-    assert bool(row.bus_bytes_per_s) == bool(record.matched_collectives) == bool(ranks)
+    assert bool(row.bus_bytes_per_s) == bool(ranks)
+    assert [each.ranks_given for each in record.matched_collectives] == compared
 
 
 @pytest.mark.parametrize(("name", "inputs"), [("gather", [[[100]]] * 2), ("scatter", [[], [[100], [100]]])])

@@ -26,7 +26,7 @@ def of_trace(result: TraceResult, view: View) -> Table:
     if any(each.bytes is None and each.name != "barrier" for each in result.collectives):
         note += " A size is blank where the trace has no caller for the kernel, or no shapes."
     if any(each.bytes and each.ranks is None for each in result.collectives):
-        note += " Ranks are blank where the trace does not say which group ran it; those are not matched."
+        note += " Ranks are blank where the trace does not say which group ran it."
     return table("Collectives, whole trace", map(row, result.collectives), view.limit, note)
 
 
@@ -53,6 +53,9 @@ def across_ranks(record: TraceRecord, view: View) -> list[Table]:
     if any(each.ranks_given < (each.ranks or 0) for each in record.matched_collectives):
         note += " Ranks are missing, so transfer may still hold some waiting for those."
         hidden += " This is the last of the ranks given, and all may have waited for one that is missing."
+    if any(each.ranks is None for each in record.matched_collectives):
+        note += " Where ranks are blank, only those in all the same groups are compared,"
+        note += " so transfer may still hold waiting for the others."
     return [
         table("Collectives across ranks", map(matched, record.matched_collectives), view.limit, note),
         table("Who came last, per step", map(late, record.late_ranks), view.limit, hidden),

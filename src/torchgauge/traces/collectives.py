@@ -83,14 +83,15 @@ def _call(trace: Trace, row: int, described: int, backend: int, operator: int) -
     if len(names) == 1 and backend < 0:  # it was launched before the capture, or from a graph
         return CollectiveCall(row, name, None, None, UNKNOWN_GROUP)
     sizes, given = _tensor_bytes(trace, operator), _tensor_bytes(trace, backend)
-    in_subgroups = any(1 < each < (events.world_size or 0) for each in events.group_sizes)
-    ranks, nbytes = None if in_subgroups else events.world_size, sum(given) or max(sizes, default=0)
+    ranks, nbytes = None if events.subgroups else events.world_size, sum(given) or max(sizes, default=0)
     in_parts = len(sizes) > 1 and min(sizes) and max(sizes) % min(sizes) == 0 and max(sizes) > min(sizes)
     if name in ("all_gather", "reduce_scatter") and in_parts:
         ranks, nbytes = max(sizes) // min(sizes), max(sizes)
     elif name in ("all_gather", "gather"):  # only this rank's part is known
         nbytes *= ranks or 0
     group = "" if ranks == events.world_size else UNKNOWN_GROUP
+    if group and events.subgroups and all(events.subgroups):
+        group = str(hash(events.subgroups))  # whichever ran it, ranks that share all their groups were in it
     return CollectiveCall(row, name, nbytes if nbytes and name != "barrier" else None, ranks, group)
 
 

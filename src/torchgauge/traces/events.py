@@ -137,8 +137,8 @@ class Events:
     device_names: dict[str, str]
     rank: int | None
     world_size: int | None
-    group_sizes: frozenset[int] = frozenset()
-    """Of the process groups that this rank is in, if the trace lists them."""
+    subgroups: tuple[tuple[int, ...], ...] = ()
+    """The ranks of each group that this rank shares with some others but not all; empty if not listed."""
 
     def __len__(self) -> int:
         return len(self.kind)

@@ -148,6 +148,7 @@ class _Builder:
         categories = np.bincount(sites.category, np.bincount(site)).tolist() if len(site) else []
         cluster = _member(scanner, "distributedInfo", _Cluster) or _Cluster()
         groups = _member(scanner, "distributedInfo", _Groups) or _Groups()
+        subgroups = {each.ranks for each in groups.pg_config if 1 < each.pg_size < (cluster.world_size or 0)}
         properties = _member(scanner, "deviceProperties", list[_Device]) or []
         return Events(
             kind=np.array(sites.kind, np.int8).take(site),
@@ -175,7 +176,7 @@ class _Builder:
             device_names={str(each.id): each.name for each in properties if each.name},
             rank=cluster.rank,
             world_size=cluster.world_size,
-            group_sizes=frozenset(each.pg_size for each in groups.pg_config),
+            subgroups=tuple(sorted(subgroups)),
         )
 
 
@@ -186,6 +187,7 @@ class _Cluster(msgspec.Struct):
 
 class _Group(msgspec.Struct):
     pg_size: int = 0
+    ranks: tuple[int, ...] = ()
 
 
 class _Groups(msgspec.Struct):
