@@ -128,3 +128,23 @@ def test_a_rank_that_dies_or_hangs_is_a_failed_row(two_ranks, write_workload, mo
     assert raises.failure.message == "AssertionError (rank 1)"
     assert hangs.failure.cause == "timeout" and "time.sleep(600)" in hangs.failure.traceback
     assert not any(map(is_alive, map(int, path.with_suffix(".py.pids").read_text().split())))
+
+
+def test_a_wrong_gradient_on_the_last_rank_alone_is_a_mismatch(two_ranks, write_workload):
+    source = """
+        import os
+        RANK = int(os.environ["RANK"])
+
+        @tg.workload(compare={"how": ["plain", "same", "wrong"]})
+        def work(how):
+            model, x = torch.nn.Linear(8, 8), torch.randn(4, 8) + RANK
+            def step():
+                model.zero_grad()
+                loss = model(x).square().sum()
+                (loss * (1 + RANK * (how == "wrong"))).backward()
+                return loss
+            return step
+        """
+    _, same, wrong = measure_point(two_ranks, two_ranks.plan(resolve(write_workload(source))).cases, QUICK)
+    assert (same.status, same.agreement, wrong.status) == ("ok", "confirmed", "mismatch")
+    assert "on rank 1" in wrong.findings[0].message

@@ -28,12 +28,7 @@ class SlowestRank:
                 slowest = max(values, key=lambda each: each.seconds)
                 return replace(slowest, compiles=max(each.compiles for each in values))
             case Snapshot():
-                outputs = [
-                    replace(output, name=f"{output.name} of rank {rank}") if rank else output
-                    for rank, each in enumerate(values)
-                    for output in each.outputs
-                ]
-                return replace(first, outputs=outputs, seconds=max(each.seconds for each in values))
+                return _joined(values)
             case StepFacts():
                 return replace(
                     first,
@@ -46,6 +41,19 @@ class SlowestRank:
             case int():  # a peak of memory
                 return max(each or 0 for each in values)
         return first
+
+
+def _joined(snapshots: Sequence[Snapshot]) -> Snapshot:
+    ranked = [(f" of rank {rank}" if rank else "", each) for rank, each in enumerate(snapshots)]
+    return replace(
+        snapshots[0],
+        seconds=max(each.seconds for each in snapshots),
+        outputs=[replace(one, name=one.name + whose) for whose, each in ranked for one in each.outputs],
+        scores={name + whose: scores for whose, each in ranked for name, scores in each.scores.items()},
+        unreadable=[name + whose for whose, each in ranked for name in each.unreadable],
+        draws=next((each.draws for each in snapshots if each.draws), ""),
+        peers=[each.parameters for each in snapshots[1:]],
+    )
 
 
 def launcher_for(ranks: int | None, threads: int | None, timeout_s: float | None) -> Launcher:

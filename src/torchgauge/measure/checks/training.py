@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 import numpy
+from msgspec import structs
 from numpy.linalg import norm
 
 from torchgauge.measure.checks import matching
@@ -48,7 +49,24 @@ def compare(ours: list[Snapshot], theirs: list[Snapshot], tolerance: Tolerance) 
     count = min(len(ours), len(theirs))
     ours, theirs = ours[:count], theirs[:count]
     with numpy.errstate(all="ignore"):
-        return _Runs(ours, theirs, tolerance).compare()
+        result = _Runs(ours, theirs, tolerance).compare()
+        for peer in range(min((len(each.peers) for each in (*ours, *theirs)), default=0)):
+            left, right = (
+                [structs.replace(each, parameters=each.peers[peer]) for each in run] for run in (ours, theirs)
+            )
+            _add_rank(result, _Runs(left, right, tolerance).compare(), peer + 1)
+    return result
+
+
+def _add_rank(result: Comparison, other: Comparison, rank: int) -> None:
+    """Every rank's outputs are in `result` already."""
+    result.gradients += other.gradients
+    result.unseen = result.unseen or other.unseen
+    for found, more in zip(result.calls, other.calls, strict=False):
+        for each in more.values():
+            if not each.name.startswith("output"):
+                name = f"{each.name} on rank {rank}"
+                found[name] = replace(each, name=name)
 
 
 def precisions(run: list[Snapshot]) -> list[str]:

@@ -95,6 +95,7 @@ class Snapshot(msgspec.Struct):
         scheduled: A scheduler of learning rates has stepped since setup.
         unwatched: There is a leaf that cannot be watched, such as a nested tensor.
         drawn: With masks kept, a digest of the values that torch's other random operators gave.
+        peers: The `parameters` of ranks 1 and up.
     """
 
     call: int
@@ -110,3 +111,4 @@ class Snapshot(msgspec.Struct):
     unwatched: bool = False
     drawn: str = ""
     scores: dict[str, Scores] = {}
+    peers: list[list[ParameterState]] = []
