@@ -37,7 +37,7 @@ WORK = """
     import torch.distributed as dist
     RANK = int(os.environ["RANK"])
 
-    @tg.workload(compare={"how": ["plain", "late", "wrong", "dies", "raises", "hangs"]})
+    @tg.workload(compare={"how": ["plain", "late", "wrong", "dies", "raises", "crashes", "hangs"]})
     def work(how):
         with open(__file__ + ".pids", "a") as file:
             print(os.getpid(), file=file)
@@ -45,6 +45,8 @@ WORK = """
         def step():
             if RANK and how == "dies":
                 os._exit(7)
+            if RANK and how == "crashes":
+                os.abort()
             if RANK and how == "hangs":
                 time.sleep(600)
             assert not (RANK and how == "raises")
@@ -120,13 +122,15 @@ def test_a_workload_is_profiled_in_ranks(two_ranks, write_workload):
 
 def test_a_rank_that_dies_or_hangs_is_a_failed_row(two_ranks, write_workload, monkeypatch):
     path = write_workload(WORK)
-    plan = two_ranks.plan(resolve(path), {"how": ["dies", "raises", "hangs"]})
-    dies, raises = measure_point(two_ranks, plan.cases[:2], QUICK)
+    plan = two_ranks.plan(resolve(path), {"how": ["dies", "raises", "crashes", "hangs"]})
+    dies, raises, crashes = measure_point(two_ranks, plan.cases[:3], QUICK)
     monkeypatch.setattr(two_ranks, "timeout_s", 5.0)
-    (hangs,) = measure_point(two_ranks, plan.cases[2:], QUICK)
+    (hangs,) = measure_point(two_ranks, plan.cases[3:], QUICK)
     assert dies.failure.message == "the process exited with status 7 (rank 1)"
     assert raises.failure.message == "AssertionError (rank 1)"
     assert hangs.failure.cause == "timeout" and "time.sleep(600)" in hangs.failure.traceback
+    assert crashes.failure.message.endswith("(rank 1)") and "os.abort()" in crashes.failure.traceback
+    assert "elastic" not in hangs.failure.traceback + crashes.failure.traceback
     assert not any(map(is_alive, map(int, path.with_suffix(".py.pids").read_text().split())))
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import traceback
+from itertools import takewhile
 from pathlib import Path
 
 from torchgauge.records.base import Failure
@@ -11,6 +12,7 @@ _HARNESS = tuple(
     str(Path(__file__).parents[1] / name) + os.sep
     for name in ("api", "estimates", "explain", "measure", "workers", "workloads")
 )
+_RANK_ENTRY = str(Path(__file__).parents[1] / "workers" / "elastic.py")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|can't allocate memory|out of memory|bad_alloc")
 _LONGEST_MESSAGE = 400
@@ -33,9 +35,11 @@ def describe(error: BaseException) -> Failure:
 
 def dumped_traceback(dump: str) -> str:
     """A dump by `faulthandler`, in the order and form of an ordinary traceback."""
+    # Beneath a rank's own frames are those of the launcher that forked it.
+    own = takewhile(lambda frame: frame[0] != _RANK_ENTRY, _DUMPED_FRAME.findall(dump))
     frames = [
         traceback.FrameSummary(file, int(line), name)
-        for file, line, name in reversed(_DUMPED_FRAME.findall(dump))
+        for file, line, name in reversed(list(own))
         if not file.startswith((*_HARNESS, "<frozen ")) and not file.endswith("contextlib.py")
     ]
     lines = "".join(traceback.format_list(frames)).rstrip()

@@ -43,6 +43,7 @@ def launch(ranks: int, address: str) -> dict[int, int]:
 
 def _serve(address: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the agent's handler would wait for a collective to end
+    serving.dump_stacks()  # the launcher has sent them to standard error
     ours = socket.socket(socket.AF_UNIX)
     ours.connect(address)
     connection = Connection(ours.detach())

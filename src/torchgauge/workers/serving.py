@@ -38,10 +38,16 @@ def serve(channel: int, output: str, stacks: str) -> NoReturn:
     os.dup2(log, 2)
     with suppress(OSError):  # when memory runs out, the kernel should pick a worker and not the parent
         Path("/proc/self/oom_score_adj").write_text("1000")
-    _dump = dump = os.open(stacks, os.O_WRONLY)
-    faulthandler.enable(dump, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
+    _dump = os.open(stacks, os.O_WRONLY)
+    dump_stacks()
     answer(Connection(channel), str(Path(output).parent))
+
+
+def dump_stacks() -> None:
+    """Have a crash, or SIGUSR1, write the Python stack where the parent looks for it."""
+    if _dump is not None:
+        faulthandler.enable(_dump, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, _dump, all_threads=False)
 
 
 def answer(connection: Connection, scratch: str) -> NoReturn:
