@@ -14,9 +14,10 @@ from torchgauge.explain.profile_script import profile_script
 from torchgauge.explain.profiling import profile_point
 from torchgauge.measure.points import measure_point
 from torchgauge.measure.ranked import SlowestRank
+from torchgauge.measure.timing import open_timer
 from torchgauge.records.options import Options
 from torchgauge.records.profile import ProfileOptions
-from torchgauge.workers.handle import is_alive
+from torchgauge.workers.handle import WorkerError, is_alive
 from torchgauge.workloads.sources import resolve
 
 QUICK = Options(rounds=2, budget_s=0.05, warmup_s=0.0, max_warmup_s=0.1)
@@ -152,3 +153,14 @@ def test_a_wrong_gradient_on_the_last_rank_alone_is_a_mismatch(two_ranks, write_
     _, same, wrong = measure_point(two_ranks, two_ranks.plan(resolve(write_workload(source))).cases, QUICK)
     assert (same.status, same.agreement, wrong.status) == ("ok", "confirmed", "mismatch")
     assert "on rank 1" in wrong.findings[0].message
+
+
+def test_a_rank_that_ends_early_is_named_and_not_the_one_that_waits(two_ranks, write_script):
+    script = write_script(DDP.replace("range(60)", "range(2 if dist.get_rank() else 60)"))
+    (case,) = two_ranks.plan(resolve(script, True)).cases
+    with two_ranks.host(open_timer, case, "cpu") as worker:
+        worker.remote.advance(1)
+        worker.timeout_s = 3.0
+        with pytest.raises(WorkerError) as caught:
+            worker.remote.advance(5)
+    assert "rank 1 ended after 2 steps, and left rank 0 waiting" in caught.value.failure.message

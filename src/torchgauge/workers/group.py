@@ -90,7 +90,7 @@ class RankGroup(Worker[Hosted]):
             if not ready:
                 self._check_alive()
                 if not next(patience):
-                    raise WorkerError(self._hang(sorted(waiting.values())))
+                    raise WorkerError(self._hang(sorted(waiting.values()), replies))
         self._drain_output()
         return replies
 
@@ -99,6 +99,8 @@ class RankGroup(Worker[Hosted]):
             time.sleep(0.05)
             self._check_alive()  # the others fail too when one dies, and often say so first
             value.message = f"{value.message} (rank {rank})"
+        elif kind == "ended":
+            value = f"{value[0]} (rank {rank})", value[1]
         self._drain_output()
         self.close()
         self._value(kind, value)
@@ -121,7 +123,7 @@ class RankGroup(Worker[Hosted]):
         failure.message = f"{failure.message} (rank {rank})"
         return failure
 
-    def _hang(self, ranks: list[int]) -> Failure:
+    def _hang(self, ranks: list[int], replies: dict[int, tuple[str, Any]]) -> Failure:
         stacks = []
         for rank in ranks:
             start = self._stacks.stat().st_size
@@ -131,5 +133,17 @@ class RankGroup(Worker[Hosted]):
             dump = self._stacks.read_bytes()[start:].decode(errors="replace")
             stacks += [f"Rank {rank}: {stack}" for stack in [dumped_traceback(dump)] if stack]
         self.close()
-        who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+        who = _named(ranks)
+        for rank, (kind, value) in replies.items():
+            if kind == "ended":
+                message = f"rank {rank} ended after {value[1]} steps, and left {who} waiting"
+                return Failure("exit", message, "\n".join(stacks))
+        if replies:
+            stacks.insert(
+                0, f"A collective may be waiting for {_named(sorted(replies))}, which had finished."
+            )
         return Failure("timeout", f"timed out after {self.timeout_s:g} s ({who})", "\n".join(stacks))
+
+
+def _named(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
