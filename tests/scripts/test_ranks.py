@@ -119,6 +119,7 @@ def test_a_workload_is_profiled_in_ranks(two_ranks, write_workload):
     plan = two_ranks.plan(resolve(write_workload(WORK)), {"how": "plain"})
     (result,) = profile_point(two_ranks, plan.cases, QUICK, ProfileOptions(rounds=2, budget_s=0.05))
     assert "c10d::allreduce_" in {each.name for each in result.operators}
+    assert "first_rank_only" in {each.code for each in result.findings}
 
 
 def test_a_rank_that_dies_or_hangs_is_a_failed_row(two_ranks, write_workload, monkeypatch):

@@ -12,6 +12,7 @@ from torchgauge.records.environment import Environment
 from torchgauge.records.findings import Code, Finding
 from torchgauge.records.profile import Limits, ProfileResult
 
+_FASTER_RANK = 0.8
 EMPTY = "the capture is empty: the step ran no operator"
 _STRETCHED, _DRIFTED = 1.2, 1.4
 _UNEXPLAINED_SHARE = 0.25
@@ -78,6 +79,16 @@ def untracked_modules() -> Finding:
 def unpaired() -> Finding:
     message = "The processes did not fit in memory together and ran one at a time, so drift is in the causes."
     return Code.UNPAIRED.warning(message, "More --rounds average it out.")
+
+
+def first_rank_only(ranks: int, distortion: float) -> Finding:
+    """The profiler slows a step, so a profiled step that is much shorter is that of a faster rank."""
+    message = f"The step's time is the slowest of {ranks} ranks', but the tables are rank 0's."
+    advice = "Profile it as a script, with --script, to see every rank."
+    if distortion >= _FASTER_RANK:
+        return Code.FIRST_RANK_ONLY.info(message, advice)
+    message += f" That rank took only {distortion:.0%} as long, so they do not explain the step."
+    return Code.FIRST_RANK_ONLY.warning(message, advice)
 
 
 def no_baseline_capture() -> Finding:

@@ -84,6 +84,8 @@ def profile_point(
     for index, variant in enumerate(variants):
         result = variant.join(measured[index], timed[index], timed[0], rounds.profiled[index])
         if result.profiled_step_us is not None:
+            if launcher.job and launcher.job.ranks > 1 and result.distortion:
+                result.findings.append(findings.first_rank_only(launcher.job.ranks, result.distortion))
             if not rounds.together:
                 result.findings.append(findings.unpaired())
             if index and baseline.result.profiled_step_us is None:

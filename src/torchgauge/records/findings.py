@@ -180,6 +180,9 @@ class Code(StrEnum):
     UNPAIRED = ("unpaired", Topic.PROFILES, "profile",
         "The variants did not fit in memory together, so the machine's drift is mixed into the causes.",
         "Raise `--rounds` to average it out.")
+    FIRST_RANK_ONLY = ("first_rank_only", Topic.PROFILES, "profile",
+        "With `--ranks`, a workload's time is the slowest rank's and its tables are the first rank's.",
+        "Profile it as a script, with `--script`, to see every rank.")
     EMPTY_CAPTURE = ("empty_capture", Topic.PROFILES, "profile",
         "The step ran no operator that the profiler saw.",
         "Call torch in the thread that calls the step. Other threads are not recorded.")
