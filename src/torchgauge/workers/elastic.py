@@ -6,6 +6,7 @@ import socket
 import sys
 from multiprocessing.connection import Connection
 
+import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -44,6 +45,8 @@ def launch(ranks: int, address: str) -> dict[int, int]:
 def _serve(address: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the agent's handler would wait for a collective to end
     serving.dump_stacks()  # the launcher has sent them to standard error
+    # This rebuilds torch's thread pool after the fork. Autograd's threads would race to, and may abort.
+    torch.set_num_threads(torch.get_num_threads())
     ours = socket.socket(socket.AF_UNIX)
     ours.connect(address)
     connection = Connection(ours.detach())
