@@ -156,6 +156,47 @@ def test_a_wrong_gradient_on_the_last_rank_alone_is_a_mismatch(two_ranks, write_
     assert "on rank 1" in wrong.findings[0].message
 
 
+SHARDED = """
+    from torch import nn, distributed
+    from torch.distributed import fsdp, tensor
+
+    @tg.workload(compare={"how": HOWS})
+    def work(how):
+        distributed.init_process_group("gloo")
+        mesh = tensor.init_device_mesh("cpu", (2,))
+        net, x = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)), torch.randn(4, 6)
+        net[2].requires_grad_(how != "frozen")
+        if how == "ddp":
+            net = nn.parallel.DistributedDataParallel(net)
+        elif how == "tensor":
+            from torch.distributed.tensor import parallel as tp
+            tp.parallelize_module(net, mesh, {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()})
+        else:
+            for part in net[0], net:
+                fsdp.fully_shard(part, mesh=mesh)
+        # So small a rate that the loss shows nothing.
+        optimizer = torch.optim.Adam(net.parameters(), 1e-6 * (1 + (how == "doubled")))
+        def step():
+            loss = (net(x) + 50).square().mean()
+            loss.backward()
+            if how != "idle":
+                optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+        return step
+    """
+
+
+@pytest.mark.parametrize(
+    ("hows", "agree"), [(["ddp", "fsdp", "tensor"], True), (["fsdp", "idle", "doubled", "frozen"], False)]
+)
+def test_sharded_parameters_are_checked_whole(two_ranks, write_workload, hows, agree):
+    plan = two_ranks.plan(resolve(write_workload(SHARDED.replace("HOWS", repr(hows)))))
+    _, *others = measure_point(two_ranks, plan.cases, QUICK)
+    for each in others:
+        assert (each.status, each.agreement == "confirmed") == ("ok" if agree else "mismatch", agree)
+
+
 def test_a_rank_that_ends_early_is_named_and_not_the_one_that_waits(two_ranks, write_script):
     script = write_script(DDP.replace("range(60)", "range(2 if dist.get_rank() else 60)"))
     (case,) = two_ranks.plan(resolve(script, True)).cases

@@ -1,10 +1,11 @@
 """Seeing each operator that a step runs."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from torchgauge._torch import compiler
 
@@ -32,5 +33,13 @@ class OperatorMode(TorchDispatchMode):
 
 
 def suspended() -> AbstractContextManager[Any]:
-    """Operators run inside are seen by no dispatch mode."""
+    """Operators run inside are seen by no dispatch mode, and by no tensor subclass."""
     return torch._C._DisableTorchDispatch()  # type: ignore[attr-defined, return-value]
+
+
+@contextmanager
+def only_subclasses() -> Iterator[None]:
+    """Inside `suspended`, tensor subclasses see their operators again."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with _disable_current_modes(), excluding(keys.Python, False), excluding(keys.PythonTLSSnapshot, False):
+        yield

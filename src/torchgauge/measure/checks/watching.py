@@ -21,8 +21,8 @@ class _Watched:
     def __init__(self, tensor: torch.Tensor, name: str | None, held: bool) -> None:
         self.tensor, self.held = tensor, held
         self.name = name or f"a tensor of shape {list(tensor.shape)}"
-        self.start = self.before = summaries.sample(tensor)
-        self.sketch, _ = summaries.sketch(tensor)
+        self.start = self.before = summaries.sample(values := parameters.whole(tensor))
+        self.sketch, _ = summaries.sketch(values)
         self.gradient: Gradient | None = None
         self.replaced = False
 
@@ -33,10 +33,11 @@ class _Watched:
             return
         if seen == "taken" and earlier and earlier.seen != "taken":
             return
+        gradient = parameters.whole(gradient)
         sample, (sketch, norm) = summaries.sample(gradient), summaries.sketch(gradient)
         if seen == "left" and not norm:  # zero_grad(set_to_none=False)
             return
-        along, along_scale = summaries.dot(gradient, self.tensor)
+        along, along_scale = summaries.dot(gradient, parameters.whole(self.tensor))
         if seen == "taken" and earlier:
             along += earlier.along
             sample, sketch = sample + earlier.sample, sketch + earlier.sketch
@@ -53,7 +54,8 @@ class _Watched:
 
     def state(self) -> ParameterState:
         tensor, before, sketch = self.tensor, self.before, self.sketch
-        self.before, (self.sketch, _) = summaries.sample(tensor), summaries.sketch(tensor)
+        values = parameters.whole(tensor)
+        self.before, (self.sketch, _) = summaries.sample(values), summaries.sketch(values)
         return ParameterState(
             name=self.name,
             elements=tensor.numel(),
@@ -75,7 +77,8 @@ class Training:
         held = {id(x) for each in alive(torch.optim.Optimizer) for x in parameters.held_by(each)}
         names = parameter_names()
         with _as_stored():
-            found = [_Watched(x, names.get(id(x)), id(x) in held) for x in parameters.trainable()]
+            tensors = parameters.trainable() + parameters.sharded(names, held)
+            found = [_Watched(x, names.get(id(x)), id(x) in held) for x in tensors]
         found.sort(key=lambda each: (each.name, each.start.tobytes()))
         self._watched = {id(each.tensor): each for each in found}
         self._first = True
@@ -124,7 +127,7 @@ class Training:
             scale = getattr(optimizer, "grad_scale", None)
             factor = 1.0 if scale is None else 1 / float(scale)
             for group in optimizer.param_groups:
-                for x in filter(parameters.is_plain, group["params"]):
+                for x in filter(parameters.is_readable, group["params"]):
                     if id(x) not in self._watched:  # made by the step itself, as lazy modules do
                         self._watched[id(x)] = _Watched(x, parameter_names().get(id(x)), held=True)
                     self._watched[id(x)].held = True
@@ -140,7 +143,7 @@ class Training:
 
 def _arriving(watched: _Watched, gradient: torch.Tensor | None) -> None:
     with _as_stored():
-        if gradient is not None and (gradient.is_sparse or parameters.is_plain(gradient)):
+        if gradient is not None and (gradient.is_sparse or parameters.is_readable(gradient)):
             watched.note(gradient, "taken")
 
 
