@@ -91,6 +91,22 @@ def stem(layout, layer, side):
     return tg.Step(lambda: layout.apply(model, batch), result=lambda out: layout.unpack(out, like))
 
 
+@tg.workload(compare={"layout": [layouts.loop, layouts.ragged]}, sweep={"side": [64, 160]})
+def first_stage(layout, side):
+    """A ResNet as far as its second convolution, with packing, on 8 images of new sizes on each call."""
+    layers = nn.Conv2d(3, 64, 7, 2, 3), nn.BatchNorm2d(64), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
+    model = nn.Sequential(*layers, nn.Conv2d(64, 64, 3, 1, 1)).eval()
+    picture, draw, items = torch.randn(3, 2 * side, 2 * side), random.Random(0), []
+
+    def crop():
+        sides = [[draw.randrange(side * 3 // 4, side * 5 // 4) for _ in "hw"] for _ in range(8)]
+        items[:] = [picture[:, :height, :width].clone() for height, width in sides]
+
+    crop()
+    with torch.no_grad():
+        yield tg.Step(lambda: layout.unpack(layout.apply(model, layout.pack(items)), items), reset=crop)
+
+
 @tg.workload(compare={"layout": [layouts.loop, layouts.ragged]})
 def one_long_item(layout):
     """For the peak memory: one item is 100 times as long as the other 63."""
@@ -217,8 +233,9 @@ def compiled_table(rounds):
 
 def stems_table(rounds):
     header("Case", "Loop", "`Ragged`", "Speed-up")
-    for name, results in points(f"{__file__}::stem", rounds, 0.15):
-        show(name, *map(time_of, results), ratio(results[-1]))
+    for workload, budget in ("stem", 0.15), ("first_stage", 1):
+        for name, results in points(f"{__file__}::{workload}", rounds, budget):
+            show(name, *map(time_of, results), ratio(results[-1]))
 
 
 def operations_table(rounds):

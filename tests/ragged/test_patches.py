@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchgauge.ragged import Ragged, patches
+from torchgauge.ragged.ops import convolution
 
 
 def images(draw, channels=3):
@@ -18,13 +19,17 @@ def images(draw, channels=3):
     return [torch.randn(channels, *each, dtype=torch.float64) for each in sides]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(15))
 def test_values_and_two_derivatives_equal_the_loops(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(patches, "_MOST_ELEMENTS", draw.choice([1, 3000, 1 << 17]))
     kernel, stride, padding, dilation = (
         (draw.randint(a, b), draw.randint(a, b)) for a, b in [(2, 5), (1, 3), (0, 3), (1, 2)]
     )
+    if seed % 3 == 0:  # As a vision transformer cuts them, from images of any size.
+        monkeypatch.setattr(convolution, "_ONEDNN_ELEMENTS", 0)
+        kernel = stride = (draw.randint(4, 9), draw.randint(4, 9))
+        padding, dilation = seed // 9, 1
     items = images(draw, channels := draw.randint(1, 7))
     layer = nn.Conv2d(channels, 9, kernel, stride, padding, dilation, bias=seed % 2).double()
 

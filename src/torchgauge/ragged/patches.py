@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgauge._torch.ragged import runs_plainly
-
 from .batch import Ragged, wrap
 from .sizes import Dim, each
 from .storage import Packed
@@ -20,26 +18,10 @@ from .tiles import WindowAxis
 _MOST_ELEMENTS = 1 << 17  # The patches of one product stay in the cache.
 
 
-def can_run(x: Ragged, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether these are plain operands that fit each other, and the images need no gradient."""
-    given = [weight] if bias is None else [weight, bias]
-    return (
-        x.dtype in (torch.float32, torch.float64)
-        and weight.shape[1] == x._data.dims[1]
-        and (bias is None or bias.shape == weight.shape[:1])
-        and all(
-            type(one) in (Tensor, torch.nn.Parameter) and one.is_cpu and one.dtype == x.dtype for one in given
-        )
-        and not (x.requires_grad and torch.is_grad_enabled())
-        and not torch.is_autocast_enabled("cpu")
-        and runs_plainly()
-    )
-
-
 def by_patches(
     x: Ragged, weight: Tensor, bias: Tensor | None, axes: Sequence[WindowAxis], sizes: Sequence[Dim]
 ) -> Ragged:
-    """`sizes` are the result's."""
+    """The images get no gradient. `sizes` are the result's."""
     n, matrix = x._data.n, weight.flatten(1)
     if bias is not None:
         matrix = torch.cat([matrix, bias[:, None]], 1)
@@ -74,8 +56,10 @@ def _patches(
     patches = like.new_empty(depth, room)
     patches[channels * taps :] = 1
     start = filled = 0
+    margins = (across.padding, across.padding, down.padding, down.padding)
     for image, (rows, columns) in zip(images, shapes, strict=True):
-        padded = torch.constant_pad_nd(image, (across.padding, across.padding, down.padding, down.padding))
+        padded = torch.constant_pad_nd(image, margins) if any(margins) else image
+        first = padded.storage_offset()
         _, plane, line, step = padded.stride()
         source = (
             plane,
@@ -93,7 +77,7 @@ def _patches(
                 continue
             shape = (channels, down.kernel, across.kernel, some, columns)
             patches.as_strided(shape, target, filled).copy_(
-                padded.as_strided(shape, source, done * source[3])
+                padded.as_strided(shape, source, first + done * source[3])
             )
             done, filled = done + some, filled + some * columns
     yield start, filled, patches[:, :filled]

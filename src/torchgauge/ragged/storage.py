@@ -41,8 +41,8 @@ def memory_of(tensor: Tensor) -> int:
 
 
 def is_planar(values: Tensor) -> bool:
-    """Whether rows by channels lie channel by channel."""
-    return values.dim() == 2 and values.stride(0) == 1 < values.stride(1) and values.is_cpu
+    """Whether rows by channels lie channel by channel, as a single channel does."""
+    return values.dim() == 2 and values.stride(0) == 1 <= values.stride(1) and values.is_cpu
 
 
 def _pack_slices(slices: Sequence[Tensor], dims: tuple[Dim, ...], rows: Rows) -> Tensor:

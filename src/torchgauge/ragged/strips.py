@@ -1,31 +1,27 @@
-"""Windows over images of few channels on a CPU, with no gradients: one call on a strip of several images.
+"""Max pooling of images of few channels on a CPU, with no gradients: on a strip of several images at once.
 
 The images lie one below the other, plane by plane, with their padding between them.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .batch import Ragged, wrap
-from .planning import rounded
 from .sizes import Dim, each
 from .storage import Loose
 from .tiles import WindowAxis
 
 _MOST_PIXELS = 1 << 15  # A strip and its result stay in the cache.
 _MOST_WIDENING = 1.5
-# oneDNN compiles a kernel for each new shape, so the sides are multiples of these.
-_ROWS, _COLUMNS = 32, 8
 
 
-def by_strip(
-    op: Callable[[Tensor], Tensor], x: Ragged, axes: Sequence[WindowAxis], sizes: Sequence[Dim], fill: float
-) -> Ragged:
-    """Run `op`, which must pad nothing. `sizes` are the result's."""
+def max_pool(x: Ragged, axes: Sequence[WindowAxis], sizes: Sequence[Dim]) -> Ragged:
+    """`sizes` are the result's."""
     (down, across), parts = axes, list(x._data.slices())
     like = parts[0]
     heights, widths = (each(size, len(parts)) for size in x._data.dims[2:])
@@ -34,13 +30,13 @@ def by_strip(
         # Each image starts on a step of the window.
         steps = [-(-(heights[item] + down.padding) // down.stride) for item in group]
         starts = [0, *itertools.accumulate(steps)]
-        height = rounded(starts[-1] * down.stride + down.padding, _ROWS)
-        width = rounded(widths[group[-1]] + 2 * across.padding, _COLUMNS)
-        strip = like.new_full((1, like.shape[1], height, width), fill)
+        height = starts[-1] * down.stride + down.padding
+        width = widths[group[-1]] + 2 * across.padding
+        strip = like.new_full((1, like.shape[1], height, width), -math.inf)
         for item, start in zip(group, starts, strict=False):
             corner = start * down.stride + down.padding, across.padding
             _box(strip, *corner, heights[item], widths[item]).copy_(parts[item])
-        out = op(strip)
+        out = _window_maxima(strip, axes)
         for item, start in zip(group, starts, strict=False):
             parts[item] = _box(out, start, 0, rows[item], columns[item]).clone()
     return wrap(Loose(parts), 0)
@@ -66,8 +62,8 @@ def _groups(heights: Sequence[int], widths: Sequence[int]) -> Iterator[list[int]
     yield group
 
 
-def window_maxima(strip: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
-    """Max pooling, one axis after the other. torch's kernel takes longer, since it also finds the indices."""
+def _window_maxima(strip: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+    """One axis after the other. torch's kernel takes longer, since it also finds the indices."""
     for dim, axis in enumerate(axes, 2):
         windows = strip.unfold(dim, axis.dilation * (axis.kernel - 1) + 1, axis.stride)
         strip = functools.reduce(torch.maximum, windows.unbind(-1)[:: axis.dilation])

@@ -63,7 +63,7 @@ class _TileMap(NamedTuple):
 def sides_for(axes: tuple[WindowAxis, ...], channels: int) -> tuple[int, ...] | None:
     """The size of a tile's result; None for windows so wide that tiles would be mostly border."""
     usual = _SIDES[len(axes)][(channels >= 32) + (channels >= 256)]
-    if any(axis.border > _MOST_WIDENING * usual or axis.padding < 0 for axis in axes):
+    if any(axis.border > _MOST_WIDENING * usual for axis in axes):
         return None
     return tuple(-(-max(usual, axis.border) // axis.stride) for axis in axes)
 

@@ -11,17 +11,18 @@ from torch import Tensor
 from torchgauge._torch.ragged import VALIDATIONS
 
 from ..arguments import normalized, rebuild
-from ..batch import Ragged, from_rows, is_ordinary
+from ..batch import Ragged, from_rows, is_ordinary, wrap
 from ..buckets import by_bucket
 from ..dispatch import TorchOp, handles, name_of
 from ..fallback import across
-from ..planning import Buckets, plan, seconds
+from ..planning import Buckets, loop, plan, seconds
 from ..sizes import each, has_empty, product
-from ..storage import tail_of
+from ..storage import Loose, tail_of
 from ..uploads import upload
 from .pointwise import pointwise
 from .rowwise import along_even_dim, is_shared
 from .views import spellings
+from .windows import is_narrow
 
 # Padding with these leaves the result as it is.
 _NEUTRAL = {"sum": 0, "mean": 0, "nansum": 0, "amax": -math.inf, "amin": math.inf, "any": 0, "all": 1}
@@ -110,6 +111,8 @@ def _pooled(x: Ragged, dims: Sequence[int], reduce: _Reduce) -> Any:
 def _groups(x: Ragged, passes: int) -> Buckets:
     """Buckets for an operation that goes over the elements this many times."""
     data = x._data
+    if is_narrow(x):
+        return loop(data.n)
     width = math.prod(size for size in data.dims if isinstance(size, int))
     once = seconds(x.device, copied=width)
     return plan(x.device, [data.dims[dim] for dim in x.ragged_dims], data.n, passes * once, 2 * once)
@@ -143,6 +146,8 @@ def mean(x: Ragged, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | Non
     dtype = dtype or x.dtype
     if not dtype.is_floating_point or not x._is_plain():
         return NotImplemented
+    if is_narrow(x):
+        return wrap(Loose([part.mean(tuple(dims), keepdim, dtype=dtype) for part in x._data.slices()]), 0)
     wide = torch.promote_types(dtype, torch.float32)  # A sum can overflow where the mean does not.
     sums = _padded(x, dims, keepdim, lambda block, at: block.sum(at, keepdim, dtype=wide), "sum")
     counts = each(product(x._data.dims[dim] for dim in dims), x._data.n)
