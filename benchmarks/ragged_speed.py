@@ -259,7 +259,7 @@ def operations_table(rounds):
         ("ragged_layers::layers", {"layer": layers, "channels": [32, 3], **others}),
         ("nested_compile::nested_compile", {"layout": ["packed", "strided", "ragged"], "mode": "eager"}),
     ]:
-        for name, (*rest, ragged) in points(f"{STUDIES}.{target}", rounds, 0.15, **chosen):
+        for name, (*rest, ragged) in points(f"{STUDIES}.{target}", 2 * rounds, 1.5, **chosen):
             best = min((each for each in rest if each.status == "ok"), key=lambda each: each.median_s)
             loop = next((over(ragged, each) for each in rest if each.variant["layout"] == "loop"), "")
             show(name, best.variant["layout"], over(ragged, best), loop)

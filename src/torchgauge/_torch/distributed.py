@@ -236,7 +236,7 @@ def dtensors_off_the_record() -> Iterator[None]:
 def _lists_in_linear_time() -> contextlib.AbstractContextManager[Any]:
     """For each tensor in an optimizer's list, DTensor searches all of them for strided shards.
 
-    That is half of the capture of a large model. Here each list is searched once, if it has none.
+    That is much of the capture of a large model. Here each list is searched once, if it has none.
     """
     from torch.distributed.tensor import _sharding_prop, placement_types
 
