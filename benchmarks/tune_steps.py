@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import torchgauge as tg
+from torchgauge._torch.settings import half_dtypes
 
 
 class Residual(nn.Module):
@@ -88,13 +89,18 @@ STEPS = {
 
 
 def grid(name):
-    """Every combination of the switches that apply on a CPU without 16-bit arithmetic."""
+    """Every combination of the switches that apply on this CPU."""
     axes = [
+        ["", *["bfloat16"] * ("bfloat16" in half_dtypes("cpu"))],
         ["", "model", *["blocks"] * name.startswith(("conv", "trans"))],
         ["", *["channels_last"] * name.startswith("conv"), *["math"] * name.startswith("trans")],
         ["", "foreach", "fused"] if STEPS[name][1] else ["", "inference_mode"],
     ]
     return ["+".join(filter(None, each)) or "plain" for each in itertools.product(*axes)]
+
+
+def in_bfloat16(model):
+    return torch.autocast("cpu", torch.bfloat16)(lambda x: model(x).float())
 
 
 def build(name, switches):
@@ -116,6 +122,7 @@ def build(name, switches):
     if "pasted" in switches:
         exec(Path(os.environ["PASTED"]).read_text(), {"model": model, "optimizer": optimizer})
     model = torch.compile(model) if "model" in switches else model
+    model = in_bfloat16(model) if "bfloat16" in switches else model
 
     def train():
         loss = functional.cross_entropy(model(x), labels)
