@@ -8,7 +8,7 @@ import pytest
 import torchgauge as tg
 from torchgauge.measure.rounds import Timed
 from torchgauge.measure.timing import open_timer
-from torchgauge.workers.handle import Worker
+from torchgauge.workers.handle import Worker, is_alive
 from torchgauge.workers.launcher import Launcher
 from torchgauge.workloads.sources import resolve
 
@@ -185,3 +185,22 @@ def test_a_warning_that_every_worker_logs_is_shown_once(run, caplog):
                 return lambda: 1
         """)
     assert caplog.text.count("mind the gap") == 1
+
+
+def test_what_a_case_started_has_freed_its_memory_when_the_case_is_over(launcher, write_workload):
+    source = """
+        import subprocess, sys
+        HOARD = "import time; kept = b'x' * 2**30; print(flush=True); time.sleep(999)"
+
+        @tg.workload
+        def work():
+            command = [sys.executable, "-c", HOARD]
+            child = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
+            child.stdout.readline()
+            return tg.Step(int, notes={"child": child.pid})
+        """
+    (case,) = launcher.plan(resolve(write_workload(source))).cases
+    with launcher.host(open_timer, case, "cpu") as worker:
+        child = int(worker.remote.facts().notes["child"])
+        assert is_alive(child)
+    assert not is_alive(child)

@@ -264,9 +264,10 @@ class Launcher:
 
     def _stop(self, pid: int) -> int:
         self._live.discard(pid)
-        self._server.ask("kill", pid)
+        started = self._server.ask("kill", pid)
         # Freeing a process takes tens of milliseconds, for which the server should not be held up.
-        while self._crowded and is_alive(pid):
+        # Ranks and loaders hold memory too, which the next case may need.
+        while any(map(is_alive, started)) or (self._crowded and is_alive(pid)):
             time.sleep(0.002)
         return self._server.ask("reap", pid)
 

@@ -98,11 +98,12 @@ class _Server:
         finally:
             os._exit(1)
 
-    def kill(self, pid: int) -> None:
-        """Kill a worker with everything that it started."""
-        _kill_descendants(pid)
+    def kill(self, pid: int) -> list[int]:
+        """Kill a worker with everything that it started. Gives the ids of the latter."""
+        started = _kill_descendants(pid)
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
+        return started
 
     def reap(self, pid: int) -> int:
         """A killed worker's exit code."""
@@ -156,11 +157,14 @@ def _use_gpu() -> None:
     import_module("torchgauge.workers.machine").use_gpu()
 
 
-def _kill_descendants(pid: int) -> None:
+def _kill_descendants(pid: int) -> list[int]:
+    killed = []
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
+                killed.append(child.pid)
+    return killed
 
 
 def _prctl(option: int, value: int) -> None:
