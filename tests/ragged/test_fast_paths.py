@@ -1,6 +1,7 @@
 """Every bucketed operator against the loop, over random sizes and settings."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -263,6 +264,17 @@ def test_large_float32_products_by_onednn(shape, monkeypatch):
     torch.testing.assert_close(actual, derivatives(lambda model: map(model, items)), rtol=1e-4, atol=1e-5)
     with torch.inference_mode():
         torch.testing.assert_close(list(linear(Ragged(items))), list(map(linear, items)))
+
+
+@pytest.mark.parametrize(("slow", "rows", "calls"), [(True, 256, 1), (False, 256, 0), (False, 2048, 1)])
+@pytest.mark.skipif(not products.has_onednn_linear(), reason="needs a torch with oneDNN")
+def test_where_mkl_lags_a_little_only_the_largest_products_leave_it(slow, rows, calls, monkeypatch):
+    monkeypatch.setattr(products, "_mkl_lags", lambda: True)
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: slow)
+    monkeypatch.setattr(products, "onednn_linear", spy := mock.Mock(wraps=products.onednn_linear))
+    x, weight = torch.randn(rows, 256).float(), torch.randn(256, 256).float()
+    torch.testing.assert_close(products.rows_times(x, weight), x @ weight.T, rtol=1e-4, atol=1e-4)
+    assert spy.call_count == calls
 
 
 def test_a_batch_too_large_for_the_allocator_to_reuse_runs_a_call_per_item(matches_loop, monkeypatch):

@@ -1,7 +1,8 @@
 """The product of packed rows with a weight, which is most of a ragged model's time.
 
-torch sends float32 products to MKL, which runs at half speed on AMD processors that have AVX-512. oneDNN,
-also part of torch, does not, but it only pays on many rows: just what packing provides.
+torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also part of
+torch, uses it, but only pays on many rows: just what packing provides. It is twice as fast where the vector
+units are 512 bits wide. On Zen 4 they are half that, and it gains about a tenth.
 """
 
 import functools
@@ -13,13 +14,14 @@ from torch import Tensor
 
 from torchgauge._torch.ragged import has_onednn_linear, onednn_linear, runs_plainly
 
-_FEWEST_PRODUCTS = 1 << 23
+_FEWEST_PRODUCTS, _FEWEST_ON_ZEN_4 = 1 << 23, 1 << 27
 _SHORTEST_SIDE = 32
 
 
 def rows_times(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the faster library."""
-    if not (mkl_is_slow() and _onednn_pays(rows, weight, bias)):
+    slow = mkl_is_slow() or (_mkl_lags() and rows.numel() * len(weight) >= _FEWEST_ON_ZEN_4)
+    if not (slow and _onednn_pays(rows, weight, bias)):
         return F.linear(rows, weight, bias)
     flat = rows if rows.dim() == 2 else rows.flatten(0, -2)
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (rows, weight, bias))
@@ -36,6 +38,12 @@ def autocast_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 @functools.cache
 def mkl_is_slow() -> bool:
+    """Whether it runs at half speed. Zen 5 brought both the wide units and AVX-VNNI."""
+    return _mkl_lags() and bool(torch.cpu.get_capabilities().get("avx_vnni"))
+
+
+@functools.cache
+def _mkl_lags() -> bool:
     name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return "AMD" in name and wide and torch.backends.mkl.is_available() and has_onednn_linear()
