@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchgauge.ragged import Ragged, shifts, strips
+from torchgauge.ragged import Ragged, shifts, storage, strips
 
 
 def pair(draw, least, most):
@@ -70,6 +70,50 @@ def test_layers_and_their_gradients_equal_the_loops(matches_loop, channels):
         lambda x: x.softmax(2),
     ):
         matches_loop(layer, items)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 12, 20])
+@pytest.mark.parametrize("sides", [[(30, 40), (25, 33), (50, 31)], [(3, 4), (0, 2), (5, 1)]], ids=str)
+def test_work_along_the_channels_equals_the_loop(matches_loop, channels, sides):
+    items = [torch.randn(channels, *each) for each in sides]
+    labels = [torch.randint(channels, each) for each in sides]
+    for layer in (
+        lambda x: x.softmax(1),
+        lambda x: F.log_softmax(x.transpose(1, 2), 2),
+        lambda x: x.cumsum(1),
+        lambda x: x.sort(1, True),
+        lambda x: x.topk(1, 1),
+        lambda x: F.glu(torch.cat([x, x.cos()], 1), 1),
+        F.normalize,
+    ):
+        matches_loop(layer, items)
+    matches_loop(lambda x, y: F.nll_loss(x.log_softmax(1), y, reduction="none"), items, labels)
+    matches_loop(lambda x, y: F.cross_entropy(x, y, reduction="none"), items, labels)
+
+
+@pytest.mark.parametrize("channels", [3, 12])
+def test_a_softmax_over_channels_goes_on_as_in_the_loop(matches_loop, channels):
+    def written_through_a_view(x):
+        out = x.softmax(1)
+        out[:, 1:].mul_(2)
+        return out.view(len(x), -1)
+
+    items = [torch.randn(channels, *size) for size in [(30, 40), (25, 33), (50, 31)]]
+    matches_loop(written_through_a_view, items, grad=False)
+    for layer in nn.Conv2d(channels, 9, 3), nn.Conv2d(channels, 2, 1), nn.BatchNorm2d(channels).eval():
+        matches_loop(nn.Sequential(nn.Softmax(1), layer, nn.MaxPool2d(2)), items)
+
+
+@pytest.mark.parametrize("classes", [2, storage.FEW_CLASSES - 1])
+def test_softmax_gets_few_classes_as_planes(classes):
+    """On rows that do not fill a vector, it takes over ten times as long."""
+    x = Ragged([torch.randn(classes, *size) for size in [(30, 40), (25, 33)]])
+    with torch.profiler.profile(record_shapes=True) as run:
+        x.softmax(1), F.log_softmax(x, 1), F.cross_entropy(x, x.argmax(1))
+    shapes = [
+        each.input_shapes[0] for each in run.events() if each.name.endswith("_softmax") and "::_" in each.name
+    ]
+    assert [shape[-2:] for shape in shapes] == [[classes, 30 * 40 + 25 * 33]] * 3
 
 
 def test_kernels_get_one_channel_with_the_loops_strides():

@@ -21,6 +21,9 @@ Rows = tuple[int, ...]
 FEW_CHANNELS = 8
 """Rows of fewer channels do not fill a CPU's vector, and kernels take several times as long on them."""
 
+FEW_CLASSES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""A CPU's softmax takes over ten times as long on shorter rows, which do not fill a vector, as on planes."""
+
 PLANE = 512
 """From this many pixels an image, few channels are stored and run plane by plane, as in the loop."""
 

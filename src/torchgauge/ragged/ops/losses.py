@@ -9,7 +9,7 @@ from ..dispatch import TorchOp, handles, name_of, named
 from ..errors import RaggedError
 from ..fallback import item_by_item
 from ..sizes import total
-from ..storage import tail_of
+from ..storage import FEW_CLASSES, is_planar, tail_of
 from .pointwise import pointwise
 from .rowwise import is_shared
 
@@ -21,8 +21,6 @@ _PER_ROW = """
     cosine_embedding_loss gaussian_nll_loss multi_margin_loss multilabel_margin_loss
     multilabel_soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss
 """
-# The CPU's softmax takes several times as long on rows that do not fill a vector as it does on columns.
-_FEW_CLASSES = 8
 
 
 def _reduction(options: dict[str, Any]) -> str:
@@ -94,7 +92,8 @@ def _cross_entropy(func: TorchOp, x: Any, target: Any, **options: Any) -> Any:
         rows = (0, *range(2, x.dim()))
     target_rows = rows if probabilities else tuple(max(dim - 1, 0) for dim in rows)
     scores, labels = x._data.pack(rows), target._data.pack(target_rows)
-    if func is F.cross_entropy and x.is_cpu and scores.dim() == 2 and scores.shape[1] < _FEW_CLASSES:
+    short = func is F.cross_entropy and x.is_cpu and scores.dim() == 2 and scores.shape[1] < FEW_CLASSES
+    if short or is_planar(scores):
         out = func(scores.T[None], labels.t()[None], **options).squeeze(0)
     else:
         out = func(scores, labels, **options)

@@ -17,7 +17,7 @@ from ..dispatch import TorchOp, handles, name_of
 from ..fallback import across
 from ..planning import Buckets, loop, plan, seconds
 from ..sizes import each, has_empty, product
-from ..storage import Loose, tail_of
+from ..storage import FEW_CLASSES, Loose, tail_of
 from ..uploads import upload
 from .pointwise import pointwise
 from .rowwise import along_even_dim, is_shared
@@ -165,7 +165,7 @@ def _softmax(func: TorchOp, x: Ragged, dim: int | None = None, *args: Any, **kwa
     if dim == x._batch:
         return across(func, (x, dim, *args), kwargs)
     if x._is_uniform([dim]):
-        return along_even_dim(x, dim, lambda values, at: func(values, at, *args, **kwargs))
+        return along_even_dim(x, dim, lambda values, at: func(values, at, *args, **kwargs), FEW_CLASSES)
     if not x._is_plain() or not x.dtype.is_floating_point or has_empty(x._data.dims):
         return NotImplemented
     sizes = {row: x._data.dims[row] for row in x._rows() if row}

@@ -167,15 +167,20 @@ def _prelu(func: TorchOp, x: Any, weight: Any) -> Any:
     return _per_channel(x, lambda values: func(values, weight), pooled=False)
 
 
-def along_even_dim(x: Ragged, dim: int, op: Callable[[Tensor, int], Any]) -> Any:
-    """Apply `op(values, dim)`, which keeps the rank, along a dimension that has one size for all items."""
+def along_even_dim(x: Ragged, dim: int, op: Callable[[Tensor, int], Any], shortest: int = 0) -> Any:
+    """Apply `op(values, dim)`, which keeps the rank, along a dimension that has one size for all items.
+
+    Channels go to `op` as planes if they lie so, or if a CPU's rows of them would be under `shortest`.
+    """
     if not x._is_uniform([dim]):
         return NotImplemented
     rows = x._rows(keep=[dim])
-    out = op(x._data.pack(rows), 1 + tail_of(x.dim(), rows).index(dim))
-    if is_ordinary(out):
-        return from_rows(out, x, rows)
-    return rebuild(out, [from_rows(part, x, rows) for part in out])
+    values = x._data.pack(rows)
+    channels = values.is_cpu and values.dim() == 2 and dim < max(rows, default=0)
+    turned = channels and (is_planar(values) or values.shape[1] < shortest)
+    out = op(values.T, 0) if turned else op(values, 1 + tail_of(x.dim(), rows).index(dim))
+    parts = [from_rows(part.T if turned else part, x, rows) for part in ([out] if is_ordinary(out) else out)]
+    return parts[0] if is_ordinary(out) else rebuild(out, parts)
 
 
 def _along(default: int | None) -> TorchOp:
