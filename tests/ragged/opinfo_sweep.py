@@ -29,7 +29,7 @@ UNDETERMINED = """
     fractional jiterator max_unpool
 """.split()  # noqa: SIM905
 # These trust their caller about shapes, and crash on operands that were cut.
-UNCHECKED = ("_", "torch.ops", "native_", "linalg.ldl_solve")
+UNCHECKED = ("_", "torch.ops", "native_", "linalg.ldl_solve", "lu_unpack")
 MOST_ELEMENTS = 4000
 
 

@@ -393,3 +393,14 @@ def test_a_custom_function_cannot_lose_gradients_silently():
         Double.apply(x)
     x.map(Double.apply).sum().backward()
     assert x.grad.tolist() == [[2, 2], [2, 2, 2]]
+
+
+def test_no_trial_gives_wrong_pivots_to_a_kernel_that_trusts_them():
+    factors, pivots = torch.linalg.lu_factor(torch.randn(3, 4, 5))
+    expected = torch.lu_unpack(factors, pivots)
+    if torch.__version__ < "2.14":
+        with pytest.raises(RaggedError, match="cannot be found out safely"):
+            torch.lu_unpack(Ragged(factors.unbind()), pivots)
+        pivots = Ragged(pivots.unbind())
+    actual = torch.lu_unpack(Ragged(factors.unbind()), pivots)
+    torch.testing.assert_close([part.to_dense() for part in actual], list(expected))

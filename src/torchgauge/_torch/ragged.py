@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+UNCHECKED = ("linalg_ldl_solve", *(["lu_unpack"] if torch.__version__ < "2.14" else []))
+"""Public operators that trust the shape of their pivots, and corrupt memory if it is wrong."""
+
 VALIDATIONS = [torch._is_all_true, torch._is_any_true, torch.Tensor._is_all_true, torch.Tensor._is_any_true]
 """How `torch.distributions` checks its arguments."""
 

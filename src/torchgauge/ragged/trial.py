@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchgauge._torch.ragged import is_foreign_operator
+from torchgauge._torch.ragged import UNCHECKED, is_foreign_operator
 
 from .arguments import cut, leaves, runs_along, substitute, written_by
 from .batch import Ragged, is_ordinary
@@ -201,7 +201,7 @@ def _checks_shapes(func: TorchOp) -> bool:
     """Whether wrong shapes are sure to raise. Private and third-party kernels may read out of bounds."""
     name = name_of(func)
     private = name.startswith("_") and not name.endswith("__")
-    return not private and name != "linalg_ldl_solve" and not is_foreign_operator(func)
+    return not private and name not in UNCHECKED and not is_foreign_operator(func)
 
 
 def _agree(expected: Tensor, actual: Tensor) -> bool:
