@@ -21,7 +21,10 @@ Rows = tuple[int, ...]
 FEW_CHANNELS = 8
 """Rows of fewer channels do not fill a CPU's vector, and kernels take several times as long on them."""
 
-FEW_CLASSES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+CPU_VECTOR = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""The float32 values in one of the CPU's vectors."""
+
+FEW_CLASSES = CPU_VECTOR
 """A CPU's softmax takes over ten times as long on shorter rows, which do not fill a vector, as on planes."""
 
 PLANE = 512

@@ -16,13 +16,12 @@ from ..fallback import item_by_item
 from ..planning import Buckets, plan, seconds
 from ..products import autocast_dtype
 from ..sizes import Dim, each, has_empty
+from ..storage import CPU_VECTOR
 from .rowwise import is_shared, linear, times_matrix
 from .views import spellings
 
 # Some of the work grows with the length, and the rest with its square; they are equal at about this length.
 _LINEAR_WORK = 24
-# The CPU kernel is faster on short sequences when no keys are left over from its vectors.
-_CPU_STEP = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
 
 def _plan(x: Ragged, queries: Dim, keys: Dim, width: int, by_matmul: bool = False) -> Buckets:
@@ -30,7 +29,8 @@ def _plan(x: Ragged, queries: Dim, keys: Dim, width: int, by_matmul: bool = Fals
     device, n, switches = x.device, x._data.n, torch.backends.cuda
     cell_s = seconds(device, flops=4 * width, copied=8)
     if not planning.is_accelerator(device):
-        return plan(device, [queries, keys], n, cell_s, copy_s=0, margin=_LINEAR_WORK, step=_CPU_STEP)
+        # The CPU kernel is faster on short sequences when no keys are left over from its vectors.
+        return plan(device, [queries, keys], n, cell_s, copy_s=0, margin=_LINEAR_WORK, step=CPU_VECTOR)
     if by_matmul or has_empty([queries, keys]):
         return plan(device, [queries, keys], n, cell_s, copy_s=0, margin=_LINEAR_WORK, step=16)
     if switches.math_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled():
